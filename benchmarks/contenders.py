@@ -1,0 +1,116 @@
+"""ckpt and its peers behind one interface. Every save is durable by the time that it is done."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+from torch.distributed.checkpoint.filesystem import FileSystemWriter
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+
+import ckpt
+from benchmarks.workloads import State
+
+Wait = Callable[[], object]
+
+
+class Contender(ABC):
+    """Saves one state again and again, as a training run does, so it may keep plans and buffers."""
+
+    measures: tuple[str, ...] = ("save", "cold load", "warm load", "async stall")
+
+    def __init__(self, state: State) -> None:
+        self.state = state
+
+    @abstractmethod
+    def save(self, path: Path) -> None: ...
+
+    @abstractmethod
+    def load(self, target: State, path: Path) -> None: ...
+
+    def async_save(self, path: Path) -> Wait:
+        """Return as soon as the state may change, with a function that waits for the rest. By default, block."""
+        self.save(path)
+        return lambda: None
+
+    def unpack(self, target: State) -> None:  # noqa: B027
+        """Untimed, after a load: lets a contender that stands for a hardware limit have its bytes checked."""
+
+
+class Ckpt(Contender):
+    def save(self, path: Path) -> None:
+        ckpt.save(self.state, path)
+
+    def async_save(self, path: Path) -> Wait:
+        return ckpt.async_save(self.state, path).result
+
+    def load(self, target: State, path: Path) -> None:
+        ckpt.load(target, path)
+
+
+class Dcp(Contender):
+    """torch.distributed.checkpoint with its defaults, which include fsync."""
+
+    def __init__(self, state: State) -> None:
+        super().__init__(state)
+        # Its background collectives hang if they share a group with the foreground's.
+        self.background_group = dist.new_group(backend="gloo")
+        self.stager: DefaultStager | None = None
+
+    def save_arguments(self, path: Path) -> dict[str, Any]:
+        return {"checkpoint_id": path}
+
+    def save(self, path: Path) -> None:
+        state_dict_saver.save(self.state, **self.save_arguments(path))
+
+    def async_save(self, path: Path) -> Wait:
+        future = state_dict_saver.async_save(
+            self.state, process_group=self.background_group, async_stager=self.stager, **self.save_arguments(path)
+        )
+        assert isinstance(future, Future), "staging must be over when async_save returns"
+        return future.result
+
+    def load(self, target: State, path: Path) -> None:
+        state_dict_loader.load(target, checkpoint_id=path)
+
+
+class TunedDcp(Dcp):
+    """With two writer threads, the plan cache, and a stager that keeps its buffers."""
+
+    def __init__(self, state: State) -> None:
+        super().__init__(state)
+        self.stager = DefaultStager(
+            StagingOptions(
+                use_pinned_memory=False, use_shared_memory=False, use_async_staging=False, use_non_blocking_copy=False
+            )
+        )
+
+    def save_arguments(self, path: Path) -> dict[str, Any]:
+        return {
+            "storage_writer": FileSystemWriter(path, thread_count=2),
+            "planner": DefaultSavePlanner(enable_plan_caching=True),
+        }
+
+
+class TorchSave(Contender):
+    """One file of local tensors for each rank: no metadata, no commit and no resharding."""
+
+    measures = ("save", "cold load", "warm load")
+
+    def save(self, path: Path) -> None:
+        path.mkdir(exist_ok=True)
+        with open(path / f"rank{dist.get_rank()}.pt", "wb") as file:
+            torch.save({key: tensor.to_local() for key, tensor in self.state.items()}, file)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def load(self, target: State, path: Path) -> None:
+        loaded = torch.load(path / f"rank{dist.get_rank()}.pt", weights_only=True, mmap=True)
+        for key, tensor in target.items():
+            tensor.to_local().copy_(loaded[key])

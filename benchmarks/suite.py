@@ -1,0 +1,66 @@
+"""What a suite is given and what it returns. A new suite is a module with a `SUITE`, listed in `__main__`."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Options:
+    workloads: Sequence[str]
+    contenders: Sequence[str]
+    repeats: int
+    scratch: Path
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One contender's seconds for one measure, a value for each round."""
+
+    workload: str
+    contender: str
+    measure: str
+    seconds: Sequence[float]
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+
+@dataclass(frozen=True)
+class Target:
+    """A bound on ckpt's median: "within" `factor` times the fastest peer's, or `factor` times "faster" than it."""
+
+    workload: str
+    measure: str
+    kind: Literal["within", "faster"]
+    factor: float
+    peers: tuple[str, ...]
+
+    def ratio(self, timings: Sequence[Timing]) -> float | None:
+        """None unless ckpt and all the peers ran, since a missing peer might have been the fastest."""
+        medians = {t.contender: t.median for t in timings if (t.workload, t.measure) == (self.workload, self.measure)}
+        if not medians.keys() >= {"ckpt", *self.peers}:
+            return None
+        fastest = min(medians[peer] for peer in self.peers)
+        return medians["ckpt"] / fastest if self.kind == "within" else fastest / medians["ckpt"]
+
+    def verdict(self, timings: Sequence[Timing]) -> Literal["met", "missed", "not run"]:
+        if (ratio := self.ratio(timings)) is None:
+            return "not run"
+        met = ratio <= self.factor if self.kind == "within" else ratio >= self.factor
+        return "met" if met else "missed"
+
+
+@dataclass(frozen=True)
+class Results:
+    timings: Sequence[Timing]
+    targets: Sequence[Target]
+
+
+@dataclass(frozen=True)
+class Suite:
+    run: Callable[[Options], Results]
+    contenders: Sequence[str]
