@@ -1,0 +1,203 @@
+"""Everything that outlives a call, kept once for each process group.
+
+A context holds the connection to the group's store, cached plans, the snapshot buffer and the pending save.
+`release` frees them. A forked child starts with no contexts, and so never waits for its parent's save.
+"""
+
+from __future__ import annotations
+
+import atexit
+import concurrent.futures.thread  # noqa: F401  (see the end of the file)
+import logging
+import math
+import os
+import secrets
+import sys
+import threading
+import traceback
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from ckpt.core import torch_private
+from ckpt.core.agreement import Ranks
+from ckpt.core.errors import CheckpointError
+from ckpt.core.mailbox import Mailbox
+from ckpt.core.snapshot import Snapshot
+
+T = TypeVar("T")
+Common = TypeVar("Common")
+Own = TypeVar("Own")
+
+Timeout = float | timedelta
+DEFAULT_TIMEOUT = 600.0
+
+
+class PendingSave(Future[None]):
+    """A background save. Done without an exception means committed."""
+
+    reported = False
+
+    def result(self, timeout: float | None = None) -> None:
+        self.exception(timeout)
+        super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self.reported = True
+        return error
+
+
+class PlanCache:
+    """The last plan of one kind. It holds no tensors, and is reused only if no rank's description has changed."""
+
+    def __init__(self) -> None:
+        self._description: object = None
+        self._id = ""
+        self._plan: Any = None
+
+    def get(
+        self,
+        ranks: Ranks,
+        phase: str,
+        description: object,
+        report: Callable[[], T],
+        plan: Callable[[list[T]], tuple[Common, Sequence[Own]]],
+    ) -> tuple[Common, Own]:
+        mine = self._id if description == self._description else ""
+        agreed = ranks.decide(
+            phase, mine, lambda ids: ids[0] if ids[0] and len(set(ids)) == 1 else secrets.token_hex(8)
+        )
+        if agreed != mine:
+            self._plan = ranks.scatter(phase, report(), plan)
+            self._description, self._id = description, agreed
+        cached: tuple[Common, Own] = self._plan
+        return cached
+
+
+class Context:
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self._group = None if group is None else weakref.ref(group)
+        self.mailbox: Mailbox | None = None
+        if group is not None and group.size() > 1:
+            self.mailbox = Mailbox(torch_private.store_of(group), group.rank(), group.size())
+            weakref.finalize(self, self.mailbox.close).atexit = False
+        self.plans: defaultdict[str, PlanCache] = defaultdict(PlanCache)
+        self.snapshot = Snapshot()
+        self._pending: PendingSave | None = None
+        self._calls = 0
+
+    @property
+    def group(self) -> dist.ProcessGroup | None:
+        return None if self._group is None else self._group()
+
+    def ranks(self, call: str, timeout: Timeout = DEFAULT_TIMEOUT) -> Call:
+        """Start a call. Calls are matched across ranks by their order, so only the training thread starts them."""
+        self._calls += 1
+        return Call(self, str(self._calls), call, timeout)
+
+    def in_background(self, work: Callable[[], object]) -> PendingSave:
+        future = self._pending = PendingSave()
+        future.set_running_or_notify_cancel()
+        _unreported.add(future)
+
+        def run() -> None:
+            try:
+                work()
+            except BaseException as error:
+                future.set_exception(error)
+            else:
+                _unreported.discard(future)
+                future.set_result(None)
+
+        threading.Thread(target=run, name="ckpt-save").start()
+        return future
+
+    def wait(self) -> None:
+        """Wait for the pending save, and raise its failure unless the caller has already seen it."""
+        if (pending := self._pending) is None:
+            return
+        seen = pending.reported
+        error = pending.exception()
+        self._pending = None
+        _unreported.discard(pending)
+        if error is not None and not seen:
+            raise error
+
+    def release(self) -> None:
+        try:
+            self.wait()
+        finally:
+            self.plans.clear()
+            self.snapshot = Snapshot()
+            if self.mailbox is not None:
+                self.mailbox.close()
+
+
+class Call(Ranks):
+    """The ranks of one call, with their group's context."""
+
+    def __init__(self, context: Context, name: str, call: str, timeout: Timeout) -> None:
+        super().__init__(context.mailbox, name, call, seconds(timeout))
+        self.context = context
+
+
+def seconds(timeout: Timeout) -> float:
+    value = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise CheckpointError(f"timeout must be a positive number of seconds or a timedelta, not {timeout!r}.")
+    return min(float(value), threading.TIMEOUT_MAX / 2)
+
+
+_contexts: weakref.WeakKeyDictionary[object, Context] = weakref.WeakKeyDictionary()
+_unreported: set[PendingSave] = set()
+
+
+def context_for(group: dist.ProcessGroup | None = None) -> Context:
+    """The context of a group: by default of all ranks, or of this process alone if there is no process group."""
+    if group is None and dist.is_available() and dist.is_initialized():
+        group = dist.group.WORLD
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise CheckpointError(f"group must be a ProcessGroup that this rank belongs to, not {group!r}.")
+    owner = Context if group is None else group
+    if owner not in _contexts:
+        _contexts[owner] = Context(group)
+    return _contexts[owner]
+
+
+def release(group: dist.ProcessGroup | None = None) -> None:
+    """Finish the group's pending save, and free its snapshot buffer, cached plans and thread."""
+    context_for(group).release()
+
+
+def _forget_parent() -> None:
+    _contexts.clear()
+    _unreported.clear()
+
+
+def _finish_saves() -> None:
+    for future in list(_unreported):
+        Future.exception(future)
+
+
+def _report_lost_failures() -> None:
+    if failures := [future.exception() for future in list(_unreported) if future.done() and not future.reported]:
+        for error in failures:
+            print("A background save failed, and its checkpoint was not committed:", file=sys.stderr)
+            traceback.print_exception(error)
+        logging.shutdown()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)  # An exit handler has no other way to set the exit status.
+
+
+os.register_at_fork(after_in_child=_forget_parent)
+# Thread pools refuse work before `atexit` handlers run, and a save needs them. Hooks of this kind run in reverse
+# order, so ours comes before the one that importing concurrent.futures.thread has registered.
+threading._register_atexit(_finish_saves)  # type: ignore[attr-defined]
+atexit.register(_report_lost_failures)

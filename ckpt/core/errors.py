@@ -1,0 +1,48 @@
+"""Errors and warnings. Each message says what went wrong, where, and what to do."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+class CheckpointError(Exception):
+    """The base of every refusal and failure."""
+
+    rank: int | None = None
+    """The rank where it happened, once the ranks have agreed on it."""
+
+
+class CorruptCheckpointError(CheckpointError):
+    """Stored data is missing, cut short or fails its checksum."""
+
+
+class NoCheckpointError(CheckpointError):
+    """Nothing was committed at a path."""
+
+
+class StorageError(CheckpointError):
+    """Storage is unreachable, full or refuses access. This says nothing about the data on it."""
+
+
+class MissingRankError(CheckpointError):
+    """A rank did not take part before the deadline."""
+
+
+class TransferError(CheckpointError):
+    """Sending to or receiving from another rank failed, usually because that rank did."""
+
+
+class CheckpointWarning(UserWarning):
+    """The call worked, but not in the way that the caller may assume."""
+
+
+def enumerate_some(items: Iterable[object], limit: int = 8) -> str:
+    """The first few items, for a message that must stay readable with thousands."""
+    listed = list(items)
+    shown = ", ".join(repr(item) for item in listed[:limit])
+    return shown if len(listed) <= limit else f"{shown} and {len(listed) - limit} more"
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    listed = list(ranks)
+    return f"rank {listed[0]}" if len(listed) == 1 else f"ranks {enumerate_some(listed, 16)}"

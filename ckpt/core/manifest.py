@@ -1,0 +1,157 @@
+"""`manifest.json`: what a checkpoint holds and where. Writing it is the commit."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import xxhash
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+
+from ckpt.core.dtypes import ITEMSIZE
+from ckpt.core.errors import CheckpointError, CorruptCheckpointError
+from ckpt.core.placement import Placement
+
+MANIFEST = "manifest.json"
+FORMAT_VERSION = 1
+BLOCK_BYTES = 4 << 20
+
+Name = str | int | tuple[str]
+"""A step into a container: a string key, a sequence index, or any other key as typed JSON."""
+Path = tuple[Name, ...]
+
+
+def _inside_folder(name: str) -> str:
+    if any(part in ("", ".", "..") for part in name.split("/")) or "\\" in name or "\0" in name:
+        raise ValueError(f"{name!r} is not a name inside the checkpoint's folder")
+    return name
+
+
+def _known_dtype(name: str) -> str:
+    if name not in ITEMSIZE:
+        raise ValueError(f"{name!r} is not a dtype")
+    return name
+
+
+FileName = Annotated[str, AfterValidator(_inside_folder)]
+Size = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+@dataclass(frozen=True, slots=True)
+class StoredFile:
+    """A file of the checkpoint. `checksum` covers its first `head` and last `tail` bytes.
+
+    In a data file those are the index, which covers the rest. For any other, `head` is the whole file.
+    """
+
+    name: FileName
+    role: Literal["tensors", "values", "placements", "other"]
+    rank: Size
+    size: Size
+    head: Size
+    tail: Size
+    checksum: str
+
+
+@dataclass(frozen=True, slots=True)
+class TensorEntry:
+    path: Path
+    dtype: Annotated[str, AfterValidator(_known_dtype)]
+    shape: tuple[Size, ...]
+    placement: Size = 0
+    """A position in the list of placements."""
+    tied_to: str | None = None
+    """The key under which this tensor's data is stored, if it is another."""
+    sharded: bool = False
+    """Whether the program held it in parts, rather than as a plain tensor."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * ITEMSIZE[self.dtype]
+
+
+@dataclass(frozen=True, slots=True)
+class ValueEntry:
+    path: Path
+    tree: Any = None
+    """The typed JSON of a small value that all its holders agree on."""
+    ranks: tuple[tuple[Size, Size], ...] = ()
+    """Otherwise, the ranges of ranks whose values file holds it."""
+    per_rank: bool = False
+
+    def holder_for(self, rank: int) -> int:
+        """`rank` if it saved a value of its own, and otherwise the first rank that did."""
+        return rank if any(start <= rank < stop for start, stop in self.ranks) else self.ranks[0][0]
+
+
+class Manifest(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    format: Literal["ckpt"] = "ckpt"
+    version: int = FORMAT_VERSION
+    backend: str
+    backend_version: int = 1
+    attempt: Annotated[str, Field(pattern=r"^[0-9a-f]*$")] = ""
+    created: float = 0.0
+    world_size: Annotated[int, Field(ge=1)] = 1
+    step: int | None = None
+    metrics: dict[str, float] = {}
+    block_bytes: Annotated[int, Field(ge=16, le=1 << 28)] = BLOCK_BYTES
+    tensors: dict[str, TensorEntry] = {}
+    values: dict[str, ValueEntry] = {}
+    tuples: tuple[Path, ...] = ()
+    """The sequences in the tree that are tuples and not lists."""
+    placements: tuple[Placement, ...] = ()
+    """Continued in the file whose role is "placements", if there is one."""
+    files: tuple[StoredFile, ...] = ()
+    folders: tuple[FileName, ...] = ()
+    """Folders that the backend wrote, whose files are too many to list here."""
+    attachments: tuple[FileName, ...] = ()
+    """Files that are kept in rank 0's values file, and copied out under these names for other tools."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(file.size for file in self.files)
+
+    def to_bytes(self) -> bytes:
+        fields = {"format": self.format, "version": self.version, **self.model_dump(exclude_defaults=True)}
+        # JSON has no NaN, and a metric may be one.
+        fields["metrics"] = {name: x if math.isfinite(x) else repr(x) for name, x in self.metrics.items()}
+        covered = json.dumps(fields, separators=(",", ":"), allow_nan=False).encode()[1:] + b"\n"
+        return _seal(covered) + covered
+
+    @classmethod
+    def from_bytes(cls, data: bytes, where: str) -> Manifest:
+        def damaged(reason: str) -> CorruptCheckpointError:
+            return CorruptCheckpointError(f"{where} {reason}. Load an earlier checkpoint, or restore it from a copy.")
+
+        try:
+            fields = json.loads(data)
+        except (ValueError, RecursionError):
+            raise damaged("is not valid JSON") from None
+        if not isinstance(fields, dict) or not {"xxh3", "attempt"} & fields.keys():
+            raise CheckpointError(f"{where} was not written by ckpt. Use another folder, or move that file away.")
+        version = fields.get("version")
+        newer = f"has format version {version}, and this ckpt reads up to {FORMAT_VERSION}: upgrade ckpt to read it"
+        is_newer = isinstance(version, int) and version > FORMAT_VERSION
+        seal = len(_seal(b""))
+        if data[:seal] != _seal(data[seal:]):
+            raise damaged(f"fails its checksum, or else it {newer}" if is_newer else "fails its checksum")
+        if is_newer:
+            raise CheckpointError(f"{where} {newer}.")
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise damaged(f"is malformed at {'.'.join(map(str, first['loc']))!r} ({first['msg']})") from None
+
+
+def checksum(data: bytes) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+def _seal(covered: bytes) -> bytes:
+    """How the file starts, in every format version: with the checksum of all the rest."""
+    return b'{"xxh3":"%s",' % checksum(covered).encode()

@@ -1,0 +1,56 @@
+"""Which rank's file holds which box of a tensor, in a size that does not grow with the ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from ckpt.core.box import Box, Shape
+
+
+class Run(NamedTuple):
+    """`length` boxes of one shape. From each to the next, the rank and the offset move by a fixed step."""
+
+    rank: int
+    offset: Shape
+    shape: Shape
+    length: int
+    rank_step: int
+    offset_step: Shape
+
+
+Placement = tuple[Run, ...]
+
+
+def compress(owners: Iterable[tuple[Box, int]]) -> Placement:
+    """A regular grid becomes a few runs, if it is walked along its longer side."""
+    by_rows = sorted(owners)
+    by_columns = sorted(by_rows, key=lambda owner: owner[0].offset[::-1])
+    return _runs(by_rows) if by_rows == by_columns else min(_runs(by_rows), _runs(by_columns), key=len)
+
+
+def expand(placement: Placement) -> Iterator[tuple[Box, int]]:
+    for run in placement:
+        for i in range(run.length):
+            offset = tuple(start + i * step for start, step in zip(run.offset, run.offset_step, strict=True))
+            yield Box(offset, run.shape), run.rank + i * run.rank_step
+
+
+def _runs(owners: list[tuple[Box, int]]) -> Placement:
+    def step(i: int) -> tuple[int, Shape]:
+        (a, a_rank), (b, b_rank) = owners[i - 1], owners[i]
+        return b_rank - a_rank, tuple(y - x for x, y in zip(a.offset, b.offset, strict=True))
+
+    runs, start = [], 0
+    while start < len(owners):
+        box, rank = owners[start]
+        stop, steps = start + 1, (0, (0,) * len(box.offset))
+        while stop < len(owners) and owners[stop][0].shape == box.shape:
+            if stop == start + 1:
+                steps = step(stop)
+            elif step(stop) != steps:
+                break
+            stop += 1
+        runs.append(Run(rank, box.offset, box.shape, stop - start, *steps))
+        start = stop
+    return tuple(runs)

@@ -1,0 +1,238 @@
+"""Plain values as typed JSON, so that they come back equal in value and type, and no pickle is needed.
+
+JSON's own types stand for themselves. Any other value is `{tag: payload}`, where the payload is again a value.
+Raw bytes lie beside the JSON, which refers to them by position.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from ckpt.core import torch_private
+from ckpt.core.errors import CheckpointError, CorruptCheckpointError
+from ckpt.core.memory import DTYPE_NAME, TORCH_DTYPE, bytes_of, flat_bytes
+
+T = TypeVar("T")
+
+MAX_DEPTH = 200
+_EXACT_IN_JSON = 2**53
+_FACTORIES = {kind.__name__: kind for kind in (bool, int, float, str, list, dict, set, tuple, Counter, deque)}
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    """A value, detached from the object that it was made from."""
+
+    tree: Any
+    raw: bytes = b""
+
+    def to_bytes(self) -> bytes:
+        return json.dumps(self.tree, separators=(",", ":")).encode() + b"\n" + self.raw
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Encoded:
+        text, _, raw = data.partition(b"\n")
+        return cls(json.loads(text), raw)
+
+
+@dataclass(frozen=True, slots=True)
+class _Codec:
+    tag: str
+    encode: Callable[[Any], object]
+    decode: Callable[[Any], object]
+
+
+_BY_TYPE: dict[type, _Codec] = {}
+_BY_TAG: dict[str, _Codec] = {}
+
+
+def register_codec(
+    cls: type[T], encode: Callable[[T], object], decode: Callable[[Any], T], name: str | None = None
+) -> None:
+    """Let instances of `cls` be saved as plain values.
+
+    `encode` turns one into a value that can be saved, and `decode` turns that back. The program that loads must
+    register the same `name`, which is the class's module and name by default.
+    """
+    if cls in (type(None), bool, int, float, str, list, dict, memoryview):
+        raise CheckpointError(f"{cls.__name__} is stored as it is, and cannot have a codec. Wrap it in your own type.")
+    _register(cls, f"codec:{name or f'{cls.__module__}.{cls.__qualname__}'}", encode, decode)
+
+
+def _register(cls: type, tag: str, encode: Callable[[Any], object], decode: Callable[[Any], object]) -> None:
+    _BY_TYPE[cls] = _BY_TAG[tag] = _Codec(tag, encode, decode)
+
+
+def has_codec(cls: type) -> bool:
+    return cls in _BY_TYPE
+
+
+def encode_value(value: object, key: str) -> Encoded:
+    raw: list[memoryview] = []
+    position = 0
+
+    def visit(value: Any, depth: int) -> object:
+        nonlocal position
+        kind = type(value)
+        if value is None or kind is bool or kind is str:
+            return value
+        if kind is int:
+            return value if abs(value) <= _EXACT_IN_JSON else {"int": hex(value)}
+        if kind is float:
+            return value if math.isfinite(value) else {"float": repr(value)}
+        if depth > MAX_DEPTH:
+            raise TypeError(f"it contains itself or is nested more than {MAX_DEPTH} deep")
+        if kind is list:
+            return [visit(item, depth + 1) for item in value]
+        if kind is dict:
+            if all(type(name) is str for name in value):
+                return {"dict": {name: visit(item, depth + 1) for name, item in value.items()}}
+            return {"pairs": visit(_pairs(value), depth + 1)}
+        if kind is memoryview:
+            raw.append(value)
+            position += value.nbytes
+            return {"raw": [position - value.nbytes, value.nbytes]}
+        codec = _BY_TYPE.get(kind)
+        if codec is None:
+            raise TypeError(f"it holds a {kind.__module__}.{kind.__qualname__}, which is not a plain value")
+        return {codec.tag: visit(codec.encode(value), depth + 1)}
+
+    try:
+        return Encoded(visit(value, 0), b"".join(raw))
+    except TypeError as error:
+        raise CheckpointError(
+            f"Cannot save {key!r}: {error}. Store plain values or tensors instead, give the object state_dict() and "
+            "load_state_dict(), or call ckpt.register_codec(cls, encode, decode)."
+        ) from None
+
+
+def decode_value(encoded: Encoded, key: str) -> Any:
+    raw = memoryview(encoded.raw)
+
+    def visit(node: Any) -> object:
+        if type(node) is list:
+            return [visit(item) for item in node]
+        if type(node) is not dict:
+            return node
+        ((tag, payload),) = node.items()
+        match tag:
+            case "int":
+                return int(payload, 16)
+            case "float":
+                return float(payload)
+            case "dict":
+                return {name: visit(item) for name, item in payload.items()}
+            case "pairs":
+                return {visit(name): visit(item) for name, item in payload}
+            case "raw":
+                return raw[payload[0] : payload[0] + payload[1]]
+        if tag not in _BY_TAG:
+            raise CheckpointError(
+                f"{key!r} was saved with the codec {tag.removeprefix('codec:')!r}, which is not registered here. "
+                "Call ckpt.register_codec() for it before loading, or leave the key out with select=."
+            )
+        argument = visit(payload)
+        try:
+            return _BY_TAG[tag].decode(argument)
+        except Exception as error:
+            if tag.startswith("codec:"):
+                raise CheckpointError(f"The {tag} cannot decode {key!r}: {error!r}. Correct the codec.") from error
+            raise
+
+    try:
+        return visit(encoded.tree)
+    except (ValueError, TypeError, LookupError, AttributeError, RuntimeError, OverflowError) as error:
+        raise CorruptCheckpointError(f"The value {key!r} is malformed ({error}). Load another checkpoint.") from error
+
+
+def _pairs(mapping: dict[object, object]) -> list[list[object]]:
+    return [[name, item] for name, item in mapping.items()]
+
+
+def _members(members: set[object]) -> list[object]:
+    # Sorted, because string hashes differ between ranks, and equal sets must encode equally.
+    return sorted(members, key=lambda member: encode_value(member, "a set").to_bytes())
+
+
+def _encode_defaultdict(value: defaultdict[object, object]) -> list[object]:
+    name = getattr(value.default_factory, "__name__", None)
+    if value.default_factory is not _FACTORIES.get(name or ""):
+        raise TypeError("it holds a defaultdict whose factory is not a built-in type")
+    return [name, dict(value)]
+
+
+def _encode_array(value: Any) -> list[object]:
+    if value.dtype.hasobject:
+        raise TypeError("it holds a numpy array of Python objects")
+    return [np.lib.format.dtype_to_descr(value.dtype), list(value.shape), memoryview(np.asarray(value).tobytes())]
+
+
+def _decode_array(parts: list[Any]) -> Any:
+    dtype, shape, data = np.lib.format.descr_to_dtype(parts[0]), parts[1], parts[2]
+    if dtype.hasobject or math.prod(shape) * dtype.itemsize != len(data):
+        raise ValueError("an array does not match its bytes")
+    return np.ndarray(shape, dtype, bytearray(data))
+
+
+def _encode_tensor(value: torch.Tensor) -> list[object]:
+    value = value.detach()
+    if value.is_quantized and value.qscheme() == torch.per_tensor_affine:
+        return ["per_tensor", value.int_repr(), value.q_scale(), value.q_zero_point()]
+    if value.is_quantized:
+        zeros = value.q_per_channel_zero_points()
+        return ["per_channel", value.int_repr(), value.q_per_channel_scales(), zeros, value.q_per_channel_axis()]
+    if value.is_sparse:
+        value = value.coalesce()
+        return ["sparse_coo", value.indices(), value.values(), list(value.shape)]
+    if value.layout != torch.strided or value.is_meta or value.is_nested or value.dtype not in DTYPE_NAME:
+        raise TypeError(f"it holds a {value.layout} tensor of {value.dtype} on {value.device}, which has no encoding")
+    return ["dense", DTYPE_NAME[value.dtype], list(value.shape), bytes_of(value)]
+
+
+def _decode_tensor(parts: list[Any]) -> torch.Tensor:
+    match parts:
+        case ["per_tensor", *arguments]:
+            return torch_private.quantized_per_tensor(*arguments)
+        case ["per_channel", *arguments]:
+            return torch_private.quantized_per_channel(*arguments)
+        case ["sparse_coo", indices, values, shape]:
+            return torch.sparse_coo_tensor(indices, values, shape, check_invariants=True).coalesce()
+        case ["dense", dtype, shape, data] if math.prod(shape) * TORCH_DTYPE[dtype].itemsize == len(data):
+            tensor = torch.empty(shape, dtype=TORCH_DTYPE[dtype], device="cpu")
+            flat_bytes(tensor).numpy()[:] = np.frombuffer(data, np.uint8)
+            return tensor
+    raise ValueError("a tensor does not match its bytes")
+
+
+_register(tuple, "tuple", list, tuple)
+_register(set, "set", _members, set)
+_register(frozenset, "frozenset", _members, frozenset)
+_register(bytes, "bytes", memoryview, memoryview.tobytes)
+_register(bytearray, "bytearray", memoryview, lambda data: bytearray(data.tobytes()))
+_register(complex, "complex", lambda z: [z.real, z.imag], lambda parts: complex(*parts))
+_register(range, "range", lambda r: [r.start, r.stop, r.step], lambda parts: range(*parts))
+_register(deque, "deque", lambda d: [list(d), d.maxlen], lambda parts: deque(*parts))
+_register(OrderedDict, "OrderedDict", _pairs, OrderedDict)
+_register(Counter, "Counter", dict, Counter)
+_register(defaultdict, "defaultdict", _encode_defaultdict, lambda p: defaultdict(p[0] and _FACTORIES[p[0]], p[1]))
+_register(np.ndarray, "ndarray", _encode_array, _decode_array)
+for _scalar in set(np.sctypeDict.values()) - {np.object_}:
+    _register(_scalar, "numpy_scalar", _encode_array, lambda parts: _decode_array(parts)[()])
+_register(torch.nn.Parameter, "tensor", _encode_tensor, _decode_tensor)
+_register(torch.Tensor, "tensor", _encode_tensor, _decode_tensor)
+_register(torch.Size, "torch.Size", list, torch.Size)
+_register(torch.device, "torch.device", str, torch.device)
+_register(
+    torch.dtype,
+    "torch.dtype",
+    str,
+    {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}.__getitem__,
+)

@@ -1,0 +1,81 @@
+"""The interface that every store implements."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
+
+
+class FileInfo(NamedTuple):
+    size: int
+    modified: float
+    """Seconds since the epoch, by the store's clock."""
+
+
+class Writer(Protocol):
+    def write(self, data: memoryview, /) -> object:
+        """Append bytes. The caller may reuse `data` as soon as this returns."""
+
+
+class Storage(ABC):
+    """A folder of files, named by relative paths with forward slashes. Safe to use from several threads.
+
+    A file that is not there raises FileNotFoundError, and a read past its end EOFError. Any other failure is an
+    OSError or a StorageError, and must not be taken to mean that data is absent or damaged.
+    """
+
+    url: str
+    """The folder's name for messages and comparisons. It holds no credentials."""
+
+    is_local = False
+    """Whether reads go through this host's page cache."""
+
+    read_threads = 4
+    """How many reads in flight keep the store busy."""
+
+    @abstractmethod
+    def child(self, name: str) -> Storage:
+        """A folder inside this one, which need not exist."""
+
+    @abstractmethod
+    def folders(self) -> list[str]:
+        """The folders directly inside this one, as they are now."""
+
+    @abstractmethod
+    def files(self) -> dict[str, FileInfo]:
+        """The files directly inside this one, as they are now. A folder that does not exist has none."""
+
+    @abstractmethod
+    def get(self, name: str) -> bytes:
+        """The whole of a small file."""
+
+    @abstractmethod
+    def read_into(self, name: str, offset: int, buffers: Sequence[memoryview]) -> None:
+        """Fill the buffers, in order, with the bytes from `offset` on."""
+
+    @abstractmethod
+    def put(self, name: str, data: bytes, *, exclusive: bool = False) -> None:
+        """Write a small file atomically and durably. If `exclusive`, raise FileExistsError rather than replace one."""
+
+    @abstractmethod
+    def create(self, name: str, size: int) -> AbstractContextManager[Writer]:
+        """Write a file of `size` bytes as a stream. It is durable once the block ends without an exception."""
+
+    @abstractmethod
+    def delete(self, names: Iterable[str]) -> None:
+        """Durably delete those of the files that exist."""
+
+    def prune(self) -> None:  # noqa: B027
+        """Remove the folder itself if it is empty, on stores that have real folders."""
+
+    def describe(self, name: str) -> str:
+        return f"{self.url.rstrip('/')}/{name}"
+
+    def walk(self) -> dict[str, FileInfo]:
+        """The files at any depth."""
+        found = self.files()
+        for folder in self.folders():
+            found |= {f"{folder}/{name}": info for name, info in self.child(folder).walk().items()}
+        return found

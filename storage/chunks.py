@@ -1,0 +1,63 @@
+"""Turns a stream of writes into equal chunks, of which a few are on their way to the store at a time."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from types import TracebackType
+
+import numpy as np
+
+from ckpt.core.buffers import page_buffer
+
+# Below this, a copy is quicker than letting other threads run meanwhile, which numpy does and memoryview does not.
+_LONG_COPY = 256 << 10
+
+
+class ChunkWriter:
+    """Calls `send(offset, chunk)` on other threads. Chunks are page-aligned, and all but the last are full."""
+
+    def __init__(self, send: Callable[[int, memoryview], object], size: int, chunk_bytes: int, in_flight: int) -> None:
+        self._send, self._size, self._in_flight = send, size, in_flight
+        self._pool = ThreadPoolExecutor(in_flight, thread_name_prefix="ckpt-write")
+        self._sent: deque[tuple[Future[object], memoryview]] = deque()
+        self._chunk = memoryview(page_buffer(min(chunk_bytes, size)))
+        self._offset = self._filled = 0
+
+    def write(self, data: memoryview, /) -> None:
+        while len(data):
+            if self._filled == len(self._chunk):
+                self._flush()
+            count = min(len(data), len(self._chunk) - self._filled)
+            target = self._chunk[self._filled : self._filled + count]
+            if count < _LONG_COPY:
+                target[:] = data[:count]
+            else:
+                np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(data[:count], np.uint8))
+            self._filled += count
+            data = data[count:]
+
+    def _flush(self) -> None:
+        self._sent.append((self._pool.submit(self._send, self._offset, self._chunk), self._chunk))
+        self._offset += self._filled
+        self._filled = 0
+        if len(self._sent) > self._in_flight or self._sent[0][0].done():
+            oldest, self._chunk = self._sent.popleft()
+            oldest.result()
+        else:
+            self._chunk = memoryview(page_buffer(len(self._chunk)))
+
+    def __enter__(self) -> ChunkWriter:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        try:
+            if error is None:
+                if self._offset + self._filled != self._size:
+                    raise ValueError(f"{self._offset + self._filled} bytes were written to a file of {self._size}")
+                self._send(self._offset, self._chunk[: self._filled])
+                for future, _ in self._sent:
+                    future.result()
+        finally:
+            self._pool.shutdown(cancel_futures=True)

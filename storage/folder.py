@@ -1,0 +1,150 @@
+"""What a checkpoint's folder holds, judged by its manifest and markers, and how it is cleaned up.
+
+Only two kinds of file are ever deleted: those of a manifest that is being replaced or retired, and those of an
+attempt whose marker has expired. Retiring starts by writing a marker, so a crash leaves the second kind.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import time
+from collections.abc import Iterable, Mapping
+
+from pydantic import BaseModel, ValidationError
+
+from ckpt.core.errors import CheckpointError, CorruptCheckpointError, NoCheckpointError
+from ckpt.core.manifest import MANIFEST, FileName, Manifest
+from ckpt.storage.base import FileInfo, Storage
+from ckpt.storage.local import TEMPORARY_SUFFIX
+
+MARKER_LIFETIME = 600.0
+
+_DATA = re.compile(r"(?:rank\d+|placements)-([0-9a-f]{12})\.[a-z.]+")
+_MARKER = re.compile(r"attempt-([0-9a-f]{12})(\.claim)?\.json")
+
+
+class Marker(BaseModel):
+    """Says that an attempt's files may be deleted once the marker has expired, unless they were committed."""
+
+    created: float = 0.0
+    owns: tuple[FileName, ...] = ()
+    """The attempt's files and folders whose names do not carry its id."""
+
+    @classmethod
+    def read(cls, storage: Storage, name: str) -> Marker:
+        try:
+            return cls.model_validate(json.loads(storage.get(name)))
+        except (FileNotFoundError, ValueError, ValidationError, RecursionError):
+            return cls()
+
+    def write(self, storage: Storage, name: str) -> None:
+        storage.put(name, self.model_dump_json().encode())
+
+
+def marker_name(attempt: str, claim: bool = False) -> str:
+    return f"attempt-{attempt}{'.claim' if claim else ''}.json"
+
+
+def markers_in(files: Iterable[str]) -> dict[str, str]:
+    """Each marker's name, and the attempt that it is for."""
+    return {name: match[1] for name in files if (match := _MARKER.fullmatch(name))}
+
+
+def data_in(files: Iterable[str]) -> dict[str, str]:
+    """Each data file's name, and the attempt that wrote it."""
+    return {name: match[1] for name in files if (match := _DATA.fullmatch(name))}
+
+
+def manifest_bytes(storage: Storage) -> bytes:
+    try:
+        return storage.get(MANIFEST)
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    try:
+        files = storage.files()
+    except NotADirectoryError:
+        raise NoCheckpointError(f"{storage.url} is a file. Pass the checkpoint's folder.") from None
+    if MANIFEST in files:  # Committed just now.
+        return storage.get(MANIFEST)
+    marked = set(markers_in(files).values())
+    if set(data_in(files).values()) - marked:
+        raise CorruptCheckpointError(
+            f"{storage.describe(MANIFEST)} is missing, though its data files are there. "
+            "Load an earlier checkpoint, or restore the file from a copy."
+        )
+    if marked:
+        raise NoCheckpointError(f"The save to {storage.url} has not finished. Load a checkpoint that was committed.")
+    steps = [name for name in storage.folders() if name.startswith("step_")]
+    hint = f"Pass one of the steps inside it, such as {storage.describe(max(steps))}." if steps else "Check the path."
+    raise NoCheckpointError(f"There is no checkpoint at {storage.url}. {hint}")
+
+
+def read_manifest(storage: Storage) -> Manifest:
+    return Manifest.from_bytes(manifest_bytes(storage), storage.describe(MANIFEST))
+
+
+def fixed_names(manifest: Manifest) -> tuple[str, ...]:
+    """The checkpoint's files and folders whose names do not carry its attempt's id."""
+    names = [file.name for file in manifest.files if not _DATA.fullmatch(file.name)]
+    return (*names, *manifest.attachments, *manifest.folders)
+
+
+def files_of(storage: Storage, attempt: str, owns: Iterable[str], files: Mapping[str, FileInfo]) -> list[str]:
+    """All that an attempt wrote, but for its marker. `files` is the folder's listing."""
+    names = [name for name, writer in data_in(files).items() if writer == attempt]
+    folders = set(storage.folders()) if owns else set()
+    for name in owns:
+        names += [f"{name}/{inner}" for inner in storage.child(name).walk()] if name in folders else [name]
+    return names
+
+
+def discard(storage: Storage, attempt: str, owns: Iterable[str], marker: str) -> None:
+    """The marker goes last: data without one would count as damaged, and stay for ever."""
+    storage.delete(files_of(storage, attempt, list(owns), storage.files()))
+    storage.delete([marker])
+
+
+def retire(storage: Storage, manifest: Manifest) -> None:
+    """Delete a committed checkpoint, and nothing else in its folder."""
+    marker, owns = marker_name(manifest.attempt), fixed_names(manifest)
+    Marker(created=time.time(), owns=owns).write(storage, marker)
+    storage.delete([MANIFEST])
+    discard(storage, manifest.attempt, owns, marker)
+    storage.prune()
+
+
+def leftovers(storage: Storage) -> list[str]:
+    """The files of dead attempts, in the order in which they can be deleted."""
+    files = storage.files()
+    expired = [name for name, info in files.items() if time.time() - info.modified > MARKER_LIFETIME]
+    temporary = [name for name in expired if name.endswith(TEMPORARY_SUFFIX)]
+    dead = markers_in(expired)
+    if not dead:
+        return temporary
+    # Read after the listing, so that an attempt which committed in between is seen to have.
+    try:
+        current = Manifest.from_bytes(storage.get(MANIFEST), MANIFEST)
+    except FileNotFoundError:
+        current = None
+    except CheckpointError:
+        return []  # A manifest that cannot be read may need any of these files.
+    in_use = set(fixed_names(current)) if current else set()
+    for name in markers_in(files).keys() - dead.keys():
+        in_use.update(Marker.read(storage, name).owns)
+    names = []
+    for marker, attempt in dead.items():
+        if current is None or attempt != current.attempt:
+            owns = [name for name in Marker.read(storage, marker).owns if name not in in_use]
+            names += files_of(storage, attempt, owns, files)
+    return [*names, *temporary, *dead]
+
+
+def sweep(storage: Storage) -> list[str]:
+    """Delete the files of dead attempts, and return their names."""
+    if names := leftovers(storage):
+        markers = markers_in(names)
+        storage.delete(name for name in names if name not in markers)
+        storage.delete(markers)
+        storage.prune()
+    return names

@@ -1,0 +1,148 @@
+"""A folder on a local or network file system."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import secrets
+from collections.abc import Iterable, Iterator, Sequence
+
+from ckpt.storage.base import FileInfo, Storage, Writer
+from ckpt.storage.direct_io import stream_to
+
+TEMPORARY_SUFFIX = ".ckpt-tmp"
+_MAX_BUFFERS = 1024  # IOV_MAX
+
+
+class LocalStorage(Storage):
+    is_local = True
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.url = os.path.abspath(os.path.expanduser(path))
+
+    def child(self, name: str) -> LocalStorage:
+        return LocalStorage(self._path(name))
+
+    def folders(self) -> list[str]:
+        return sorted(entry.name for entry in self._entries() if entry.is_dir())
+
+    def files(self) -> dict[str, FileInfo]:
+        found = {}
+        for entry in self._entries():
+            with contextlib.suppress(FileNotFoundError):
+                if entry.is_file():
+                    found[entry.name] = FileInfo(entry.stat().st_size, entry.stat().st_mtime)
+        return found
+
+    def get(self, name: str) -> bytes:
+        with open(self._path(name), "rb") as file:
+            return file.read()
+
+    def read_into(self, name: str, offset: int, buffers: Sequence[memoryview]) -> None:
+        remaining = [buffer for buffer in buffers if len(buffer)]
+        with open(self._path(name), "rb", buffering=0) as file:
+            done = 0
+            while done < len(remaining):
+                count = os.preadv(file.fileno(), remaining[done : done + _MAX_BUFFERS], offset)
+                if count == 0:
+                    raise EOFError(f"{self.describe(name)} ends before byte {offset + 1}")
+                offset += count
+                while count and count >= len(remaining[done]):
+                    count -= len(remaining[done])
+                    done += 1
+                if count:
+                    remaining[done] = remaining[done][count:]
+
+    def put(self, name: str, data: bytes, *, exclusive: bool = False) -> None:
+        path = self._path(name)
+        temporary = f"{path}.{secrets.token_hex(4)}{TEMPORARY_SUFFIX}"
+        _make_folder(os.path.dirname(path))
+        try:
+            with _naming(path), open(temporary, "xb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            (os.link if exclusive else os.replace)(temporary, path)
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(temporary)
+        _sync_folder(os.path.dirname(path))
+
+    @contextlib.contextmanager
+    def create(self, name: str, size: int) -> Iterator[Writer]:
+        path = self._path(name)
+        _make_folder(os.path.dirname(path))
+        with _naming(path), open(path, "wb", buffering=0) as file:
+            with stream_to(file.fileno(), size) as writer:
+                yield writer
+            os.fsync(file.fileno())
+        _sync_folder(os.path.dirname(path))
+
+    def delete(self, names: Iterable[str]) -> None:
+        folders = set()
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self._path(name))
+                folders.add(os.path.dirname(self._path(name)))
+        for folder in sorted(folders, reverse=True):
+            while folder != self.url and _remove_if_empty(folder):
+                folder = os.path.dirname(folder)
+            with contextlib.suppress(FileNotFoundError):
+                _sync_folder(folder)
+
+    def prune(self) -> None:
+        _remove_if_empty(self.url)
+
+    def _path(self, name: str) -> str:
+        return os.path.join(self.url, name)
+
+    def _entries(self) -> list[os.DirEntry[str]]:
+        try:
+            with os.scandir(self.url) as entries:
+                return list(entries)
+        except FileNotFoundError:
+            return []
+
+
+@contextlib.contextmanager
+def _naming(path: str) -> Iterator[None]:
+    """Errors from a descriptor, such as a full disk, do not say which file they are about."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is not None and error.filename is None:
+            error.filename = path
+        raise
+
+
+def _make_folder(path: str) -> None:
+    """Like `makedirs`, but a power loss cannot take the new folders away with the files in them."""
+    if not os.path.isdir(path):
+        parent = os.path.dirname(path)
+        _make_folder(parent)
+        try:
+            os.mkdir(path)
+        except FileExistsError:
+            if not os.path.isdir(path):
+                raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), path) from None
+        _sync_folder(parent)
+
+
+def _sync_folder(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network file systems cannot sync a folder.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _remove_if_empty(folder: str) -> bool:
+    try:
+        os.rmdir(folder)
+    except OSError:
+        return False
+    return True

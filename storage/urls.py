@@ -1,0 +1,24 @@
+"""From a path or URL to its store."""
+
+from __future__ import annotations
+
+import os
+
+from ckpt.core.errors import CheckpointError
+from ckpt.storage.base import Storage
+from ckpt.storage.local import LocalStorage
+
+Location = str | os.PathLike[str] | Storage
+
+
+def open_storage(location: Location) -> Storage:
+    """The store for a location. This touches no file and opens no connection."""
+    if isinstance(location, Storage):
+        return location
+    text = os.fspath(location) if isinstance(location, str | os.PathLike) else None
+    if not isinstance(text, str) or not text:
+        raise CheckpointError(f"The path must be a non-empty str, a PathLike or a URL, not {location!r}.")
+    text = text.removeprefix("file://")
+    if "://" in text:
+        raise CheckpointError(f"There is no store for {text.partition('://')[0]}:// URLs. Use a path on a disk.")
+    return LocalStorage(text)
