@@ -1,0 +1,78 @@
+"""The backends by name, and the load strategy that reads any of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ckpt.core.agreement import Ranks
+from ckpt.core.box import Box
+from ckpt.core.context import Call, context_for
+from ckpt.core.errors import CheckpointError, enumerate_some
+from ckpt.core.manifest import MANIFEST, Manifest
+from ckpt.core.memory import TORCH_DTYPE
+from ckpt.core.shard import ShardedTensor
+from ckpt.storage import Storage, open_storage
+from ckpt.storage.folder import manifest_bytes
+from ckpt.strategies.base import LoadShardedStrategy, SaveShardedStrategy, ShardedStateDict, ShardReader, load_with
+from ckpt.strategies.checkpoint import Checkpoint
+from ckpt.strategies.safetensors.load import SafetensorsCheckpoint
+from ckpt.strategies.safetensors.save import SafetensorsSaveStrategy
+
+
+@dataclass(frozen=True, slots=True)
+class _Backend:
+    writer: Callable[[], SaveShardedStrategy]
+    reader: Callable[[Storage, Manifest], Checkpoint]
+    version: int = 1
+
+
+_BACKENDS = {"safetensors": _Backend(SafetensorsSaveStrategy, SafetensorsCheckpoint)}
+
+
+def save_strategy(backend: str) -> SaveShardedStrategy:
+    if backend not in _BACKENDS:
+        raise CheckpointError(f"There is no backend {backend!r}. Choose from {enumerate_some(_BACKENDS)}.")
+    return _BACKENDS[backend].writer()
+
+
+def open_checkpoint(storage: Storage, ranks: Ranks | None = None) -> Checkpoint:
+    """Rank 0 reads the manifest for all, so they see one checkpoint even while another job replaces it."""
+    data = ranks.broadcast("opening", lambda: manifest_bytes(storage)) if ranks else manifest_bytes(storage)
+    manifest = Manifest.from_bytes(data, storage.describe(MANIFEST))
+    backend = _BACKENDS.get(manifest.backend)
+    if backend is not None and manifest.backend_version > backend.version:
+        raise CheckpointError(
+            f"{storage.url} has version {manifest.backend_version} of the {manifest.backend} backend, and this "
+            f"ckpt reads up to {backend.version}: upgrade ckpt to read it."
+        )
+    return (backend.reader if backend else Checkpoint)(storage, manifest)
+
+
+class CheckpointLoadStrategy(LoadShardedStrategy):
+    """Reads a checkpoint of any known backend. On its own, each rank reads all that it needs."""
+
+    def load(self, sharded_state_dict: ShardedStateDict, checkpoint_dir: Any) -> Any:
+        context_for().wait()
+        return load_with(open_checkpoint(open_storage(checkpoint_dir)), sharded_state_dict)
+
+    def load_tensors_metadata(self, checkpoint_dir: Any) -> Mapping[str, ShardedTensor]:
+        return {
+            key: ShardedTensor(key, None, TORCH_DTYPE[entry.dtype], entry.shape, Box.whole(entry.shape))
+            for key, entry in open_checkpoint(open_storage(checkpoint_dir)).manifest.tensors.items()
+        }
+
+    def check_backend_compatibility(self, loaded_backend: str) -> None:
+        if loaded_backend not in _BACKENDS:
+            raise CheckpointError(
+                f"The checkpoint was written by the backend {loaded_backend!r}, and the known ones are "
+                f"{enumerate_some(_BACKENDS)}. Pass a strategy= that reads it."
+            )
+
+    def check_version_compatibility(self, loaded_version: int) -> None:
+        if loaded_version > max(backend.version for backend in _BACKENDS.values()):
+            raise CheckpointError(f"The checkpoint has the backend version {loaded_version}: upgrade ckpt to read it.")
+
+    def reader(self, checkpoint_dir: Any, ranks: Call, opened: Checkpoint | None = None) -> ShardReader:
+        return opened or open_checkpoint(open_storage(checkpoint_dir), ranks)

@@ -1,0 +1,179 @@
+"""The strategy interfaces.
+
+A strategy of your own implements `save` or `load`. The other methods are how `ckpt.save` and `ckpt.load` drive a
+strategy; their defaults are built on those two, and the built-in strategies override them.
+"""
+
+from __future__ import annotations
+
+import pathlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from ckpt.core.box import Box
+from ckpt.core.context import Call
+from ckpt.core.errors import CheckpointError
+from ckpt.core.manifest import StoredFile, TensorEntry
+from ckpt.core.memory import copy
+from ckpt.core.shard import ShardedTensor
+from ckpt.storage import Storage
+from ckpt.storage.whole_files import check_whole_file, describe_whole_file
+from ckpt.strategies.checkpoint import Checkpoint
+
+ShardedStateDict = Mapping[Any, Any]
+"""Shards in any nesting of dicts and lists. A shard is stored under its own key, not under its name here."""
+
+
+@dataclass(frozen=True, slots=True)
+class Destination:
+    """Where a save is being written, and by whom."""
+
+    storage: Storage
+    attempt: str
+    ranks: Call
+    tensors: Mapping[str, TensorEntry]
+    """All tensors of the checkpoint. Only rank 0 has them."""
+
+
+class SaveShardedStrategy(ABC):
+    fixed_names = True
+    """Whether a second save would write files of the same names. If so, it cannot replace a checkpoint."""
+
+    def __init__(self, backend: str, version: int) -> None:
+        self.backend, self.version = backend, version
+
+    @abstractmethod
+    def save(self, sharded_state_dict: ShardedStateDict, checkpoint_dir: Any) -> None:
+        """Write the shards that are main replicas. Called on every rank."""
+
+    def elect(self, shards: Sequence[ShardedTensor], ranks: Call) -> Sequence[ShardedTensor]:
+        """The same shards, with replica ids that say which this rank writes. Runs before any snapshot is taken."""
+        return shards
+
+    def folders(self, tensors: Mapping[str, TensorEntry]) -> Sequence[str]:
+        """The folders that `write` will fill with files that it does not return."""
+        return ()
+
+    def write(self, shards: Sequence[ShardedTensor], destination: Destination) -> list[StoredFile]:
+        """Write this rank's part of a save that the caller commits, and return the files to list in the manifest."""
+        storage, ranks = destination.storage, destination.ranks
+        before = ranks.broadcast("listing", storage.walk)
+        self.save(by_name(shards), folder_argument(storage))
+
+        def written() -> list[tuple[str, int]]:
+            changed = {name: info for name, info in storage.walk().items() if before.get(name) != info}
+            return sorted((name, info.size) for name, info in changed.items() if destination.attempt not in name)
+
+        mine = ranks.broadcast("writing", written)[ranks.rank :: ranks.size]
+        return [describe_whole_file(storage, name, size, ranks.rank) for name, size in mine]
+
+
+class ShardReader(Protocol):
+    """An open source of tensors."""
+
+    def blocks(self, key: str) -> Sequence[Box] | None:
+        """The boxes in which a tensor is stored and verified, or None if any box can be read on its own.
+
+        Tensors that are stored alike give the very same object.
+        """
+
+    def read(self, shards: Sequence[ShardedTensor]) -> None:
+        """Fill the shards, allocating those that have no data."""
+
+
+class LoadShardedStrategy(ABC):
+    @abstractmethod
+    def load(self, sharded_state_dict: ShardedStateDict, checkpoint_dir: Any) -> Any:
+        """The same dict with a loaded tensor for each shard: its `data`, filled, or a new one."""
+
+    def load_tensors_metadata(self, checkpoint_dir: Any) -> Mapping[str, ShardedTensor]:
+        """For each stored tensor, a shard without data that covers all of it."""
+        raise CheckpointError(f"{type(self).__name__} cannot list tensors. Implement load_tensors_metadata on it.")
+
+    def check_backend_compatibility(self, loaded_backend: str) -> None:  # noqa: B027
+        """Raise if this strategy cannot read what that backend wrote."""
+
+    def check_version_compatibility(self, loaded_version: int) -> None:  # noqa: B027
+        """Raise if this strategy cannot read that version of its backend."""
+
+    def reader(self, checkpoint_dir: Any, ranks: Call, opened: Checkpoint | None = None) -> ShardReader:
+        """Open a checkpoint, on every rank. `opened` is the same checkpoint, if the caller has read its manifest."""
+        if opened is not None:
+            for file in [file for file in opened.manifest.files if file.role == "other"][ranks.rank :: ranks.size]:
+                check_whole_file(opened.storage, file)
+            ranks.barrier("verifying")
+        return _StrategyReader(self, checkpoint_dir)
+
+
+@dataclass(frozen=True, slots=True)
+class _StrategyReader:
+    strategy: LoadShardedStrategy
+    checkpoint_dir: Any
+
+    def blocks(self, key: str) -> None:
+        return None
+
+    def read(self, shards: Sequence[ShardedTensor]) -> None:
+        named = by_name(shards)
+        loaded = self.strategy.load({name: s.with_data(s.data, 0) for name, s in named.items()}, self.checkpoint_dir)
+        for name, shard in named.items():
+            tensor = loaded.get(name) if isinstance(loaded, Mapping) else None
+            if not isinstance(tensor, torch.Tensor) or tensor.shape != shard.box.shape:
+                raise CheckpointError(
+                    f"{type(self.strategy).__name__}.load did not return a tensor of shape {shard.box.shape} for "
+                    f"{name!r}. It must return a dict with the same keys, holding the loaded tensors."
+                )
+            if shard.data is None:
+                shard.data = tensor.to(shard.dtype)
+            else:
+                copy(shard.data, tensor)
+
+
+def folder_argument(storage: Storage) -> pathlib.Path | str:
+    """The `checkpoint_dir` that a strategy is given: a Path on a disk, and a URL elsewhere."""
+    return pathlib.Path(storage.url) if storage.is_local else storage.url
+
+
+def by_name(shards: Iterable[ShardedTensor]) -> dict[str, ShardedTensor]:
+    named: dict[str, ShardedTensor] = {}
+    for shard in shards:
+        named[f"{shard.key}#{len(named)}" if shard.key in named else shard.key] = shard
+    return named
+
+
+def map_shards(function: Callable[[ShardedTensor], object], tree: Any) -> Any:
+    """The same nesting, with each shard replaced."""
+    if isinstance(tree, ShardedTensor):
+        return function(tree)
+    if isinstance(tree, Mapping):
+        return {name: map_shards(function, item) for name, item in tree.items()}
+    if isinstance(tree, list | tuple):
+        return [map_shards(function, item) for item in tree]
+    raise CheckpointError(
+        f"A sharded state dict holds ckpt.ShardedTensors only, not a {type(tree).__name__}. "
+        "ckpt.save and ckpt.load take any state."
+    )
+
+
+def shards_in(tree: ShardedStateDict) -> list[ShardedTensor]:
+    found: list[ShardedTensor] = []
+    map_shards(found.append, tree)
+    return found
+
+
+def load_with(reader: ShardReader, sharded_state_dict: ShardedStateDict) -> Any:
+    """`LoadShardedStrategy.load` in terms of a reader."""
+    wanted = map_shards(lambda s: s.with_data(None if s.data is None else s.data.detach(), 0), sharded_state_dict)
+    shards = shards_in(wanted)
+    reader.read(shards)
+    loaded = iter(shards)
+
+    def result(shard: ShardedTensor) -> torch.Tensor:
+        data = next(loaded).init_data()
+        return data if shard.data is None else shard.data
+
+    return map_shards(result, sharded_state_dict)

@@ -1,0 +1,99 @@
+"""Reads stored blocks into shards: neighbours in one request, on several threads, in bounded memory."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, Protocol
+
+import torch
+
+from ckpt.core.box import Box
+from ckpt.core.buffers import page_buffer
+from ckpt.core.memory import aligned, bytes_of, carve, is_dense
+from ckpt.core.shard import ShardedTensor
+from ckpt.strategies.exchange import deliver
+
+_REQUEST_BYTES = 8 << 20
+
+
+class BlockFile(Protocol):
+    url: str
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None: ...
+
+    def verify(self, block: int, data: memoryview, key: str) -> None: ...
+
+
+class BlockRead(NamedTuple):
+    """A box that is stored in row-major order at `offset`, and the shards that overlap it."""
+
+    file: BlockFile
+    offset: int
+    nbytes: int
+    number: int
+    box: Box
+    dtype: torch.dtype
+    targets: Sequence[ShardedTensor]
+
+
+def read_blocks(reads: Sequence[BlockRead], threads: int, on_read: Callable[[int], object]) -> None:
+    local = threading.local()
+
+    def scratch(size: int) -> torch.Tensor:
+        if len(getattr(local, "buffer", ())) < size:
+            local.buffer = torch.frombuffer(page_buffer(max(size, _REQUEST_BYTES)), dtype=torch.uint8)
+        buffer: torch.Tensor = local.buffer
+        return buffer
+
+    @torch.inference_mode()  # Lets this thread write to any tensor, however it was made.
+    def run(request: list[BlockRead]) -> None:
+        places = [_in_place(read) for read in request]
+        needed = sum(aligned(read.nbytes) for read, place in zip(request, places, strict=True) if place is None)
+        landed, start = [], 0
+        for read, place in zip(request, places, strict=True):
+            if place is None:
+                landed.append(carve(scratch(needed), start, read.dtype, read.box.shape))
+                start += aligned(read.nbytes)
+            else:
+                landed.append(place)
+        buffers = [bytes_of(tensor) for tensor in landed]
+        request[0].file.read_into(request[0].offset, buffers)
+        for read, place, tensor, buffer in zip(request, places, landed, buffers, strict=True):
+            read.file.verify(read.number, buffer, read.targets[0].key)
+            deliver(read.box, tensor, read.targets if place is None else read.targets[1:])
+        on_read(sum(map(len, buffers)))
+
+    # The threads copy on their own streams, which must not overtake work that the caller has queued.
+    for device in {target.view().device for read in reads for target in read.targets}:
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
+    with ThreadPoolExecutor(threads, thread_name_prefix="ckpt-read") as pool:
+        for _ in pool.map(run, _requests(reads)):  # The first failure cancels the requests that have not begun.
+            pass
+
+
+def _in_place(read: BlockRead) -> torch.Tensor | None:
+    """The first target's own memory for the block, if the stored bytes can go straight there."""
+    target = read.targets[0]
+    if target.box == read.box or target.box.intersect(read.box) == read.box:
+        view = target.view(read.box)
+        if view.dtype == read.dtype and view.is_cpu and is_dense(view):
+            return view
+    return None
+
+
+def _requests(reads: Sequence[BlockRead]) -> Iterator[list[BlockRead]]:
+    request: list[BlockRead] = []
+    for read in sorted(reads, key=lambda read: (read.file.url, read.offset)):
+        if request and (
+            read.file is not request[0].file
+            or read.offset != request[-1].offset + request[-1].nbytes
+            or read.offset + read.nbytes - request[0].offset > _REQUEST_BYTES
+        ):
+            yield request
+            request = []
+        request.append(read)
+    if request:
+        yield request

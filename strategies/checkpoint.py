@@ -1,0 +1,95 @@
+"""A committed checkpoint, open for reading. Each backend subclasses it to read its tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from ckpt.core.box import Box
+from ckpt.core.errors import CheckpointError, CorruptCheckpointError
+from ckpt.core.manifest import MANIFEST, Manifest, StoredFile, checksum
+from ckpt.core.placement import Placement
+from ckpt.core.shard import ShardedTensor
+from ckpt.core.values import Encoded, decode_value
+from ckpt.storage import Storage
+from ckpt.storage.whole_files import committed
+from ckpt.strategies.safetensors.file import DataFile
+
+PLACEMENTS = TypeAdapter(tuple[Placement, ...])
+
+
+class Checkpoint:
+    """Reads what is the same for all backends: plain values, attachments and placements."""
+
+    def __init__(self, storage: Storage, manifest: Manifest) -> None:
+        self.storage, self.manifest = storage, manifest
+        self.on_read: Callable[[int], object] = lambda nbytes: None
+        """Called, from any thread, as tensor data arrives."""
+        self._open: dict[tuple[str, int], DataFile] = {}
+
+    def blocks(self, key: str) -> Sequence[Box] | None:
+        return None
+
+    def read(self, shards: Sequence[ShardedTensor]) -> None:
+        raise CheckpointError(
+            f"{self.storage.url} was written by the backend {self.manifest.backend!r}, which is not registered here. "
+            "Pass a strategy= that reads it, or register the backend."
+        )
+
+    def value(self, key: str, rank: int = 0) -> Any:
+        """A plain value, as `rank` saved it or, if that rank did not, as the first that did."""
+        entry = self.manifest.values[key]
+        if not entry.ranks:
+            return decode_value(Encoded(entry.tree), key)
+        data = self.data_file("values", entry.holder_for(rank)).read_whole(f"value:{key}")
+        try:
+            return decode_value(Encoded.from_bytes(data), key)
+        except (ValueError, RecursionError):
+            raise CorruptCheckpointError(f"The value {key!r} in {self.storage.url} is not valid JSON.") from None
+
+    def attachment(self, name: str) -> bytes:
+        return self.data_file("values", 0).read_whole(f"file:{name}")
+
+    def check_wanted(self, shard: ShardedTensor) -> None:
+        entry = self.manifest.tensors.get(shard.key)
+        if entry is None:
+            raise CheckpointError(f"{self.storage.url} has no tensor {shard.key!r}. Check the key.")
+        if entry.shape != shard.global_shape or not (shard.box.shape == entry.shape or shard.box.fits(entry.shape)):
+            raise CheckpointError(
+                f"{shard.key!r} has the shape {entry.shape} in {self.storage.url}, but the part {shard.box} of "
+                f"a tensor of shape {shard.global_shape} is wanted. Check the model's configuration."
+            )
+
+    def data_file(self, role: str, rank: int) -> DataFile:
+        if (role, rank) not in self._open:
+            if (role, rank) not in self._files:
+                raise CorruptCheckpointError(f"{self.storage.describe(MANIFEST)} lists no {role} of rank {rank}.")
+            self._open[role, rank] = DataFile(self.storage, self._files[role, rank], self.manifest.block_bytes)
+        return self._open[role, rank]
+
+    def placement(self, number: int) -> Placement:
+        if number < len(self.manifest.placements):
+            return self.manifest.placements[number]
+        if (number := number - len(self.manifest.placements)) >= len(self._irregular_placements):
+            raise CorruptCheckpointError(f"{self.storage.describe(MANIFEST)} refers to a placement that it lacks.")
+        return self._irregular_placements[number]
+
+    @cached_property
+    def _files(self) -> dict[tuple[str, int], StoredFile]:
+        return {(file.role, file.rank): file for file in self.manifest.files}
+
+    @cached_property
+    def _irregular_placements(self) -> tuple[Placement, ...]:
+        if (file := self._files.get(("placements", 0))) is None:
+            return ()
+        with committed(self.storage, file.name):
+            data = self.storage.get(file.name)
+        if checksum(data) != file.checksum:
+            raise CorruptCheckpointError(f"{self.storage.describe(file.name)} fails its checksum.")
+        try:
+            return PLACEMENTS.validate_json(data)
+        except ValidationError:
+            raise CorruptCheckpointError(f"{self.storage.describe(file.name)} is malformed.") from None

@@ -1,0 +1,209 @@
+"""Writes and commits a checkpoint, whatever the backend. Nothing here uses a process group, so it can run in the
+background."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ckpt.core.context import DEFAULT_TIMEOUT, Call, Timeout, context_for
+from ckpt.core.errors import CheckpointError, MissingRankError, StorageError
+from ckpt.core.manifest import Manifest, Path, StoredFile, TensorEntry, ValueEntry, checksum
+from ckpt.core.shard import ShardedTensor, is_main_replica
+from ckpt.core.values import Encoded
+from ckpt.storage import Storage, open_storage
+from ckpt.storage.attempt import Attempt, new_attempt_id
+from ckpt.storage.folder import marker_name
+from ckpt.strategies.base import Destination, SaveShardedStrategy, ShardedStateDict, shards_in
+from ckpt.strategies.inventory import Inventory, Report
+from ckpt.strategies.layout import Layout, plan_layout
+from ckpt.strategies.safetensors.file import write_blobs
+
+_INLINE_BYTES = 16 << 10
+
+
+@dataclass(frozen=True, slots=True)
+class Outline:
+    """The state tree of all ranks together."""
+
+    paths: Mapping[str, Path] = field(default_factory=dict)
+    tuples: tuple[Path, ...] = ()
+    ties: Mapping[str, str] = field(default_factory=dict)
+    sharded: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True, slots=True)
+class Contents:
+    """What one rank brings to a save. The outline, the attachments, the step and the metrics are rank 0's."""
+
+    shards: Sequence[ShardedTensor]
+    values: Mapping[str, Encoded] = field(default_factory=dict)
+    """Values that all their holders agree on, and that this rank writes for them."""
+    own_values: Mapping[str, Encoded] = field(default_factory=dict)
+    outline: Outline = Outline()
+    attachments: Mapping[str, bytes] = field(default_factory=dict)
+    step: int | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)
+
+
+class Receipt(NamedTuple):
+    """What one rank has made durable."""
+
+    files: list[StoredFile]
+    workload: tuple[int, int]
+    inline: dict[str, Any]
+    stored: list[str]
+    own: list[str]
+
+
+class CommittingSaveStrategy(SaveShardedStrategy):
+    """A backend: it implements `write`, and its `save` is that inside a commit."""
+
+    timeout: Timeout = DEFAULT_TIMEOUT
+
+    def save(self, sharded_state_dict: ShardedStateDict, checkpoint_dir: Any) -> None:
+        with context_for().ranks("save", self.timeout) as ranks:
+            ranks.context.wait()
+            storage = open_storage(checkpoint_dir)
+            ranks.call = f"save to {storage.url}"
+            shards = [
+                s.with_data(s.data if s.data is None else s.data.detach(), s.replica_id)
+                for s in shards_in(sharded_state_dict)
+            ]
+            commit(self, Contents(self.elect(shards, ranks)), storage, ranks)
+
+
+def commit(strategy: SaveShardedStrategy, contents: Contents, storage: Storage, ranks: Call) -> int:
+    """Write and commit, and return the checkpoint's size. Call it inside `with ranks:`."""
+    inventory = Inventory.of_shards(contents.shards)
+
+    def plan(reports: list[Report]) -> tuple[None, list[Layout | None]]:
+        return None, [plan_layout(reports), *[None] * (ranks.size - 1)]
+
+    _, layout = ranks.context.plans["layout"].get(ranks, "checking the shards", inventory, inventory.report, plan)
+    tensors = _tensor_entries(layout, contents.outline) if layout else {}
+    attempt = Attempt(storage, new_attempt_id(), claim=strategy.fixed_names)
+    folders = tuple(strategy.folders(tensors))
+
+    def begin() -> str:
+        attempt.begin()
+        if taken := set(folders) & {*storage.folders(), *storage.files()} if folders else None:
+            raise CheckpointError(f"{storage.describe(min(taken))} is in the way of this save. Use an empty folder.")
+        if folders:
+            attempt.own(folders)
+        return attempt.id
+
+    def finish(receipts: list[Receipt]) -> int:
+        assert layout is not None
+        manifest = build_manifest(strategy, contents, layout, tensors, receipts, attempt.id)
+        manifest = manifest.model_copy(update={"folders": folders, "files": _with_index(manifest, layout, storage)})
+        attempt.commit(manifest, contents.attachments)
+        return manifest.nbytes
+
+    try:
+        with ranks.guard():
+            attempt_id = ranks.broadcast("starting", begin)
+            _check_shared(storage, marker_name(attempt_id, strategy.fixed_names), ranks)
+            receipt = _write(strategy, contents, Destination(storage, attempt_id, ranks, tensors))
+            return ranks.decide("writing", receipt, finish)
+    except BaseException as error:
+        if ranks.rank == 0:
+            stopped = isinstance(error, Exception) and not isinstance(error, MissingRankError)
+            attempt.abandon(writers_stopped=stopped)
+        raise
+
+
+def build_manifest(
+    strategy: SaveShardedStrategy,
+    contents: Contents,
+    layout: Layout,
+    tensors: dict[str, TensorEntry],
+    receipts: Sequence[Receipt],
+    attempt: str,
+) -> Manifest:
+    """Raises unless every rank's receipt matches the plan."""
+    paths = contents.outline.paths
+    values: dict[str, ValueEntry] = {}
+    owners: dict[str, list[tuple[int, int]]] = {}
+    for rank, (receipt, planned) in enumerate(zip(receipts, layout.workloads, strict=True)):
+        if receipt.workload != planned:
+            raise CheckpointError(
+                f"Rank {rank} wrote {receipt.workload} (shards, bytes) where the plan has {planned}, so nothing was "
+                "committed. A strategy must not change the shards that it is given."
+            )
+        values |= {key: ValueEntry(paths[key], tree) for key, tree in receipt.inline.items()}
+        values |= {key: ValueEntry(paths[key], ranks=((rank, rank + 1),)) for key in receipt.stored}
+        for key in receipt.own:
+            ranges = owners.setdefault(key, [])
+            ranges.append((ranges.pop()[0] if ranges and ranges[-1][1] == rank else rank, rank + 1))
+    values |= {key: ValueEntry(paths[key], ranks=tuple(ranges), per_rank=True) for key, ranges in owners.items()}
+    if unwritten := [key for key in paths if key not in tensors and key not in values]:
+        raise CheckpointError(f"No rank wrote {unwritten[0]!r}, so nothing was committed. Check the strategy.")
+    return Manifest(
+        backend=strategy.backend,
+        backend_version=strategy.version,
+        attempt=attempt,
+        created=time.time(),
+        world_size=len(receipts),
+        step=contents.step,
+        metrics=dict(contents.metrics),
+        tensors=tensors,
+        values={key: values[key] for key in paths if key in values},
+        tuples=contents.outline.tuples,
+        placements=layout.regular,
+        files=tuple(file for receipt in receipts for file in receipt.files),
+        attachments=tuple(contents.attachments),
+    )
+
+
+def _tensor_entries(layout: Layout, outline: Outline) -> dict[str, TensorEntry]:
+    if not outline.paths:
+        return layout.tensors
+    tensors = {}
+    for key, path in outline.paths.items():
+        if entry := layout.tensors.get(outline.ties.get(key, key)):
+            tied_to, sharded = outline.ties.get(key), key in outline.sharded
+            tensors[key] = TensorEntry(path, entry.dtype, entry.shape, entry.placement, tied_to, sharded)
+    return tensors
+
+
+def _check_shared(storage: Storage, marker: str, ranks: Call) -> None:
+    try:
+        if ranks.rank:
+            storage.get(marker)
+    except FileNotFoundError:
+        raise StorageError(
+            f"{storage.url} is not the same storage on all nodes: a file that rank 0 has just written is not there. "
+            "Save to a shared file system or to object storage."
+        ) from None
+    ranks.barrier("checking the storage")
+
+
+def _write(strategy: SaveShardedStrategy, contents: Contents, destination: Destination) -> Receipt:
+    mine = [shard for shard in contents.shards if is_main_replica(shard.replica_id) and 0 not in shard.box.shape]
+    files = strategy.write(contents.shards, destination)
+    inline, blobs = {}, {}
+    for key, value in contents.values.items():
+        if value.raw or len(value.to_bytes()) > _INLINE_BYTES:
+            blobs[key] = value
+        else:
+            inline[key] = value.tree
+    named = {f"value:{key}": value.to_bytes() for key, value in {**blobs, **contents.own_values}.items()}
+    if destination.ranks.rank == 0:
+        named |= {f"file:{name}": data for name, data in contents.attachments.items()}
+    if named:
+        files.append(write_blobs(destination.storage, destination.attempt, destination.ranks.rank, named))
+    workload = len(mine), sum(shard.nbytes for shard in mine)
+    return Receipt(files, workload, inline, list(blobs), list(contents.own_values))
+
+
+def _with_index(manifest: Manifest, layout: Layout, storage: Storage) -> tuple[StoredFile, ...]:
+    """Write the placements that are too long for the manifest, if any, and return all files."""
+    if not layout.irregular:
+        return manifest.files
+    name, data = f"placements-{manifest.attempt}.json", json.dumps(layout.irregular, separators=(",", ":")).encode()
+    storage.put(name, data)
+    return (*manifest.files, StoredFile(name, "placements", 0, len(data), len(data), 0, checksum(data)))

@@ -1,0 +1,162 @@
+"""Moves boxes of tensors between ranks, with at most one bucket going out and one coming in at a time."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from ckpt.core import torch_private
+from ckpt.core.box import Box
+from ckpt.core.errors import TransferError
+from ckpt.core.memory import aligned, carve, copy, flat_bytes, is_dense
+from ckpt.core.shard import ShardedTensor
+
+BUCKET_BYTES = 16 << 20
+_ALONE_BYTES = 256 << 10  # From this size on, a message of its own costs less than being packed and unpacked.
+_TAG = 0x636B  # Keeps these messages apart from the training's own.
+
+
+class Parcel(NamedTuple):
+    """A box to be sent or received, and the local shards that it comes from or goes to."""
+
+    box: Box
+    dtype: torch.dtype
+    shards: Sequence[ShardedTensor]
+
+    @property
+    def nbytes(self) -> int:
+        return self.box.numel * self.dtype.itemsize
+
+
+class Exchange:
+    """Transfers within one group. Every wait ends at a deadline, with a TransferError."""
+
+    def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
+        self._group, self._timeout = group, timeout
+        self._deadline = 0.0
+        self._device_types = torch_private.device_types_of(group)
+        self._device = torch.device("cpu")
+        if "cpu" not in self._device_types:
+            self._device = torch.device(self._device_types[0], torch.accelerator.current_device_index())
+        self._buckets: dict[str, torch.Tensor] = {}
+        self._connected = self._device.type == "cpu"
+
+    def swap(self, outgoing: Mapping[int, Sequence[Parcel]], incoming: Mapping[int, Sequence[Parcel]]) -> None:
+        """Send and receive parcels, by peer. The two ends of a pair list the same boxes in the same order.
+
+        In step `s` each rank sends to the rank `s` after it, so every message is awaited by a rank that is in the
+        same step, and no link carries more than its share.
+        """
+        self._deadline = time.monotonic() + self._timeout
+        rank, size = self._group.rank(), self._group.size()
+        if not self._connected:
+            # NCCL sets a group up in its first operation, which must include every rank.
+            probe = torch.zeros(1, device=self._device)
+            self._wait([dist.all_reduce(probe, group=self._group, async_op=True)], "all ranks")
+            self._connected = True
+        steps = {(peer - rank) % size for peer in outgoing} | {(rank - peer) % size for peer in incoming}
+        for step in sorted(steps):
+            target, source = (rank + step) % size, (rank - step) % size
+            sends, receives = _messages(outgoing.get(target, ())), _messages(incoming.get(source, ()))
+            for send, receive in itertools.zip_longest(sends, receives):
+                operations = []
+                if receive:
+                    arriving = self._buffer(receive, "in")
+                    operations.append(dist.P2POp(dist.irecv, arriving, None, self._group, _TAG, source))
+                if send:
+                    leaving = self._pack(send, self._buffer(send, "out"))
+                    operations.append(dist.P2POp(dist.isend, leaving, None, self._group, _TAG, target))
+                peers = " and ".join(f"rank {peer}" for peer in {op.group_peer for op in operations})
+                try:
+                    works = dist.batch_isend_irecv(operations)
+                except RuntimeError as error:
+                    raise _failed(peers, error) from error
+                self._wait(works, peers)
+                if receive:
+                    self._unpack(receive, arriving)
+
+    def broadcast(self, parcels: Iterable[tuple[int, Parcel]]) -> None:
+        """One broadcast for each `(source, parcel)`. All ranks list them all, with no shards if they have no use."""
+        self._deadline = time.monotonic() + self._timeout
+        for source, parcel in parcels:
+            buffer = self._buffer([parcel], "in")
+            if source == self._group.rank():
+                self._pack([parcel], buffer)
+            work = dist.broadcast(buffer, group=self._group, group_src=source, async_op=True)
+            self._wait([work], f"rank {source}")
+            if source != self._group.rank():
+                self._unpack([parcel], buffer)
+
+    def _buffer(self, message: Sequence[Parcel], bucket: str) -> torch.Tensor:
+        """The bytes that travel: a shard's own memory where that is possible, and otherwise a bucket."""
+        box, dtype, shards = message[0]
+        if len(message) == 1 and shards and shards[0].box.intersect(box) == box:
+            view = shards[0].view(box)
+            if view.dtype == dtype and view.device == self._device and is_dense(view):
+                return flat_bytes(view)
+        size = sum(aligned(parcel.nbytes) for parcel in message[:-1]) + message[-1].nbytes
+        if bucket not in self._buckets or len(self._buckets[bucket]) < size:
+            self._buckets.pop(bucket, None)
+            self._buckets[bucket] = torch.empty(size, dtype=torch.uint8, device=self._device)
+        return self._buckets[bucket][:size]
+
+    def _pack(self, message: Sequence[Parcel], buffer: torch.Tensor) -> torch.Tensor:
+        for parcel, slot in _slots(message, buffer):
+            copy(slot, parcel.shards[0].view(parcel.box))  # Costs nothing if the two are the same memory.
+        return buffer
+
+    def _unpack(self, message: Sequence[Parcel], buffer: torch.Tensor) -> None:
+        for parcel, slot in _slots(message, buffer):
+            deliver(parcel.box, slot, parcel.shards)
+
+    def _wait(self, works: Iterable[dist.Work | None], peers: str) -> None:
+        try:
+            for work in works:
+                if work is not None:
+                    work.wait(timedelta(seconds=max(self._deadline - time.monotonic(), 0.01)))
+        except RuntimeError as error:
+            raise _failed(peers, error) from error
+
+
+def deliver(box: Box, data: torch.Tensor, shards: Iterable[ShardedTensor]) -> None:
+    """Copy from `data`, which holds `box`, into whatever part of each shard it covers."""
+    for shard in shards:
+        if shard.box == box:
+            copy(shard.view(), data)
+        elif common := shard.box.intersect(box):
+            copy(shard.view(common), data[common.slices(box)])
+
+
+def _failed(peers: str, error: Exception) -> TransferError:
+    return TransferError(f"The exchange with {peers} failed: {error}. Check that rank's log, and the network.")
+
+
+def _messages(parcels: Iterable[Parcel]) -> Iterator[list[Parcel]]:
+    """Large parcels are cut to the size of a bucket, and small ones share one."""
+    small: list[Parcel] = []
+    size = 0
+    for parcel in parcels:
+        if parcel.nbytes >= _ALONE_BYTES:
+            for box in parcel.box.blocks(BUCKET_BYTES // parcel.dtype.itemsize):
+                yield [parcel._replace(box=box)]
+            continue
+        if size + parcel.nbytes > BUCKET_BYTES:
+            yield small
+            small, size = [], 0
+        small.append(parcel)
+        size += aligned(parcel.nbytes)
+    if small:
+        yield small
+
+
+def _slots(message: Sequence[Parcel], buffer: torch.Tensor) -> Iterator[tuple[Parcel, torch.Tensor]]:
+    start = 0
+    for parcel in message:
+        yield parcel, carve(buffer, start, parcel.dtype, parcel.box.shape)
+        start += aligned(parcel.nbytes)

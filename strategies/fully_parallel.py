@@ -1,0 +1,180 @@
+"""Wrappers that make any strategy fully parallel: every rank writes, or reads, an even share."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch.distributed as dist
+
+from ckpt.core.box import Box
+from ckpt.core.context import DEFAULT_TIMEOUT, Call, PlanCache, Timeout, context_for
+from ckpt.core.errors import CheckpointError
+from ckpt.core.manifest import StoredFile, TensorEntry
+from ckpt.core.shard import ShardedTensor
+from ckpt.strategies.base import (
+    Destination,
+    LoadShardedStrategy,
+    SaveShardedStrategy,
+    ShardedStateDict,
+    ShardReader,
+    load_with,
+    map_shards,
+    shards_in,
+)
+from ckpt.strategies.checkpoint import Checkpoint
+from ckpt.strategies.inventory import Inventory, Report
+from ckpt.strategies.load_plan import LoadShare, plan_load
+from ckpt.strategies.parallel_read import ParallelRead
+from ckpt.strategies.planner import ShardDistribution, Share, plan_save
+
+
+class _Distributing:
+    """What the two wrappers share: a group to spread the work over, and the plan for it."""
+
+    def __init__(self, group: dist.ProcessGroup | None, do_cache_distribution: bool, timeout: Timeout) -> None:
+        self.parallelization_group = group
+        self.do_cache_distribution = do_cache_distribution
+        self.cached_distribution: ShardDistribution | None = None
+        """The whole group's plan. It grows with the group, so ranks receive it only with `do_cache_distribution`."""
+        self._timeout = timeout
+        self._cache = PlanCache()
+
+    def _cache_for(self, ranks: Call, purpose: str) -> PlanCache:
+        return self._cache if self.do_cache_distribution else ranks.context.plans[purpose]
+
+    @contextlib.contextmanager
+    def _within_group(self, ranks: Call) -> Iterator[Call]:
+        if self.parallelization_group is None or self.parallelization_group is ranks.context.group:
+            yield ranks
+        else:
+            with context_for(self.parallelization_group).ranks(ranks.call, ranks.timeout) as members:
+                yield members
+
+
+class FullyParallelSaveStrategyWrapper(_Distributing, SaveShardedStrategy):
+    """Chooses one writer for each shard whose main replica is in the group. No tensor data is sent.
+
+    The wrapped strategy sees `replica_id` 0 on the chosen rank and 1 on the others.
+    """
+
+    def __init__(
+        self,
+        strategy: SaveShardedStrategy,
+        parallelization_group: dist.ProcessGroup | None = None,
+        do_cache_distribution: bool = False,
+        *,
+        timeout: Timeout = DEFAULT_TIMEOUT,
+    ) -> None:
+        _Distributing.__init__(self, parallelization_group, do_cache_distribution, timeout)
+        SaveShardedStrategy.__init__(self, strategy.backend, strategy.version)
+        self.base_strategy = strategy
+        self.fixed_names = strategy.fixed_names
+
+    def save(self, sharded_state_dict: ShardedStateDict, checkpoint_dir: Any) -> None:
+        with context_for().ranks(f"save to {checkpoint_dir}", self._timeout) as ranks:
+            elected = iter(self._distribute(shards_in(sharded_state_dict), ranks))
+            ranks.barrier("distributing")
+            self.base_strategy.save(map_shards(lambda _: next(elected), sharded_state_dict), checkpoint_dir)
+
+    def elect(self, shards: Sequence[ShardedTensor], ranks: Call) -> Sequence[ShardedTensor]:
+        return self.base_strategy.elect(self._distribute(shards, ranks), ranks)
+
+    def folders(self, tensors: Mapping[str, TensorEntry]) -> Sequence[str]:
+        return self.base_strategy.folders(tensors)
+
+    def write(self, shards: Sequence[ShardedTensor], destination: Destination) -> list[StoredFile]:
+        return self.base_strategy.write(shards, destination)
+
+    def _distribute(self, shards: Sequence[ShardedTensor], ranks: Call) -> list[ShardedTensor]:
+        def plan(reports: list[Report]) -> tuple[ShardDistribution | None, list[Share]]:
+            distribution, shares = plan_save(reports)
+            return distribution if self.do_cache_distribution else None, shares
+
+        with self._within_group(ranks) as members:
+            inventory = Inventory.of_shards(shards)
+            cache = self._cache_for(members, "writers")
+            self.cached_distribution, share = cache.get(members, "distributing", inventory, inventory.report, plan)
+        unclaimed: dict[Box, set[str]] = {}
+        for keys, box in share:
+            unclaimed.setdefault(box, set()).update(keys)
+        elected = []
+        for shard in shards:
+            mine = unclaimed.get(shard.box, set())
+            elected.append(shard.with_data(shard.data, 0 if shard.key in mine else 1))
+            mine.discard(shard.key)  # A rank may hold one shard twice.
+        return elected
+
+
+class FullyParallelLoadStrategyWrapper(_Distributing, LoadShardedStrategy):
+    """Has one rank read what several need, and exchanges it. The wrapped strategy sees only this rank's share.
+
+    `exchange_algo` is "buckets", which sends each piece only to the ranks that need it, or "broadcast", which makes
+    one broadcast to the whole group for each shard that is shared.
+    """
+
+    def __init__(
+        self,
+        strategy: LoadShardedStrategy,
+        parallelization_group: dist.ProcessGroup | None = None,
+        do_cache_distribution: bool = False,
+        exchange_algo: Literal["buckets", "broadcast"] = "buckets",
+        *,
+        timeout: Timeout = DEFAULT_TIMEOUT,
+    ) -> None:
+        if exchange_algo not in ("buckets", "broadcast"):
+            raise CheckpointError(f"exchange_algo must be 'buckets' or 'broadcast', not {exchange_algo!r}.")
+        super().__init__(parallelization_group, do_cache_distribution, timeout)
+        self.base_strategy, self.exchange_algo = strategy, exchange_algo
+
+    def load(self, sharded_state_dict: ShardedStateDict, checkpoint_dir: Any) -> Any:
+        with context_for().ranks(f"load from {checkpoint_dir}", self._timeout) as ranks:
+            return load_with(self.reader(checkpoint_dir, ranks), sharded_state_dict)
+
+    def load_tensors_metadata(self, checkpoint_dir: Any) -> Mapping[str, ShardedTensor]:
+        return self.base_strategy.load_tensors_metadata(checkpoint_dir)
+
+    def check_backend_compatibility(self, loaded_backend: str) -> None:
+        self.base_strategy.check_backend_compatibility(loaded_backend)
+
+    def check_version_compatibility(self, loaded_version: int) -> None:
+        self.base_strategy.check_version_compatibility(loaded_version)
+
+    def reader(self, checkpoint_dir: Any, ranks: Call, opened: Checkpoint | None = None) -> ShardReader:
+        return _ExchangingReader(self, self.base_strategy.reader(checkpoint_dir, ranks, opened), ranks)
+
+    def _read(self, shards: Sequence[ShardedTensor], source: ShardReader, ranks: Call) -> None:
+        broadcast = self.exchange_algo == "broadcast"
+
+        def plan(reports: list[Report]) -> tuple[tuple[ShardDistribution | None, int], list[LoadShare]]:
+            distribution, shares, rounds = plan_load(reports, source.blocks, broadcast=broadcast)
+            return (distribution if self.do_cache_distribution else None, rounds), shares
+
+        # Tied tensors may be wanted in two dtypes. A plan has one for each key, so the other is read apart.
+        dtypes = {shard.key: shard.dtype for shard in shards}
+        odd = [shard for shard in shards if shard.dtype != dtypes[shard.key]]
+        shards = [shard for shard in shards if shard.dtype == dtypes[shard.key]]
+        if odd:
+            source.read(odd)
+        with self._within_group(ranks) as members:
+            inventory = Inventory.of_shards(shards)
+            stored_as = source.manifest.attempt or object() if isinstance(source, Checkpoint) else None
+            (self.cached_distribution, rounds), share = self._cache_for(members, "readers").get(
+                members, "distributing", (inventory, stored_as, broadcast), inventory.report, plan
+            )
+            ParallelRead(shards, source, members, broadcast).run(share, rounds)
+
+
+@dataclass(frozen=True, slots=True)
+class _ExchangingReader:
+    wrapper: FullyParallelLoadStrategyWrapper
+    source: ShardReader
+    ranks: Call
+
+    def blocks(self, key: str) -> Sequence[Box] | None:
+        return self.source.blocks(key)
+
+    def read(self, shards: Sequence[ShardedTensor]) -> None:
+        self.wrapper._read(shards, self.source, self.ranks)

@@ -1,0 +1,97 @@
+"""Spreads shards evenly over the ranks that hold them. One pure function serves both save and load."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from ckpt.core.box import Box
+from ckpt.core.dtypes import ITEMSIZE
+from ckpt.core.shard import ShardId
+from ckpt.strategies.inventory import Report, survey
+
+
+class Batch(NamedTuple):
+    """The same box of each of several tensors: shards of one size, with the same holders."""
+
+    keys: tuple[str, ...]
+    box: Box
+    nbytes: int
+    holders: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class ShardDistribution:
+    """The rank of a group that writes, or reads, each shard."""
+
+    batches: tuple[Batch, ...]
+    choices: tuple[Sequence[int] | None, ...]
+    """For each batch, the rank chosen for each key. None where there is only one holder."""
+
+    @cached_property
+    def main_rank_for_shard(self) -> dict[ShardId, int]:
+        return dict(sorted(self._assignments()))
+
+    @cached_property
+    def shards_in_this_group(self) -> frozenset[ShardId]:
+        return frozenset(self.main_rank_for_shard)
+
+    def _assignments(self) -> Iterator[tuple[ShardId, int]]:
+        for (keys, box, _, holders), chosen in zip(self.batches, self.choices, strict=True):
+            for position, key in enumerate(keys):
+                yield (key, box.offset, box.shape), holders[0] if chosen is None else chosen[position]
+
+
+def distribute(batches: Sequence[Batch], size: int) -> ShardDistribution:
+    """Take shards by fewest holders, then largest size, then id, and give each to its least loaded holder."""
+    load = [0] * size
+    choices: list[list[int] | None] = []
+    heap_for: dict[tuple[int, ...], list[tuple[int, int]]] = {}
+    heaps, queue = {}, []
+    for number, (keys, box, nbytes, holders) in enumerate(batches):
+        if len(holders) == 1:
+            load[holders[0]] += nbytes * len(keys)
+            choices.append(None)
+            continue
+        choices.append([0] * len(keys))
+        if holders not in heap_for:
+            heap_for[holders] = [(0, rank) for rank in sorted(holders)]
+        heaps[number] = heap_for[holders]
+        queue += [(len(holders), -nbytes, key, box.offset, box.shape, number, i) for i, key in enumerate(keys)]
+    for _, negative_size, _, _, _, number, position in sorted(queue):
+        heap = heaps[number]
+        # Loads only grow, so an entry that is out of date can be corrected when it comes to the top.
+        while heap[0][0] != load[rank := heap[0][1]]:
+            heapq.heapreplace(heap, (load[rank], rank))
+        load[rank] -= negative_size
+        choices[number][position] = rank  # type: ignore[index]
+    return ShardDistribution(tuple(batches), tuple(choices))
+
+
+Share = list[tuple[tuple[str, ...], Box]]
+"""The shards that one rank writes: for each box, the keys."""
+
+
+def plan_save(reports: Sequence[Report]) -> tuple[ShardDistribution, list[Share]]:
+    """Distribute the shards whose main replica is in this group."""
+    batches = []
+    for family in survey(reports):
+        itemsize = ITEMSIZE[family.layout()[0]]
+        for box, (holders, mains) in family.replicas().items():
+            if mains:
+                batches.append(Batch(family.keys, box, box.numel * itemsize, tuple(holders)))
+    distribution = distribute(batches, len(reports))
+    shares: list[Share] = [[] for _ in reports]
+    for batch, chosen in zip(batches, distribution.choices, strict=True):
+        if chosen is None:
+            shares[batch.holders[0]].append((batch.keys, batch.box))
+            continue
+        keys_of: dict[int, list[str]] = {}
+        for key, rank in zip(batch.keys, chosen, strict=True):
+            keys_of.setdefault(rank, []).append(key)
+        for rank, keys in keys_of.items():
+            shares[rank].append((tuple(keys), batch.box))
+    return distribution, shares

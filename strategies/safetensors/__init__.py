@@ -1,0 +1,1 @@
+"""The default backend: one checksummed safetensors file of tensors for each rank."""

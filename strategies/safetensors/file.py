@@ -1,0 +1,142 @@
+"""A data file: valid safetensors, whose last tensor holds a checksum for each block of the others."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+import xxhash
+
+from ckpt.core.box import Box, Shape
+from ckpt.core.dtypes import ITEMSIZE, SAFETENSORS_CODE
+from ckpt.core.errors import CorruptCheckpointError
+from ckpt.core.manifest import BLOCK_BYTES, StoredFile, checksum
+from ckpt.storage import Storage
+from ckpt.storage.whole_files import committed
+
+CHECKSUMS = "checksums"
+_DIGEST_BYTES = 8
+_MAX_INDEX_BYTES = 1 << 30
+_ITEMSIZE_OF_CODE = {code: ITEMSIZE[name] for name, code in SAFETENSORS_CODE.items()}
+
+
+class Entry(NamedTuple):
+    name: str
+    dtype: str
+    shape: Shape
+
+
+def shard_name(key: str, box: Box) -> str:
+    return f"{key}@{','.join(map(str, box.offset))}"
+
+
+def _block_count(shape: Sequence[int], itemsize: int, block_bytes: int) -> int:
+    nbytes = math.prod(shape) * itemsize
+    return min(nbytes, 1) if nbytes <= block_bytes else len(Box.whole(shape).blocks(block_bytes // itemsize))
+
+
+def write_file(
+    storage: Storage,
+    name: str,
+    role: Literal["tensors", "values"],
+    rank: int,
+    entries: Sequence[Entry],
+    blocks: Iterable[memoryview],
+) -> StoredFile:
+    """`blocks` yields the entries' data in order, cut by `Box.blocks`."""
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    size = count = 0
+    for entry in entries:
+        itemsize = ITEMSIZE[entry.dtype]
+        code, shape = SAFETENSORS_CODE.get(entry.dtype), entry.shape
+        start, size = size, size + math.prod(shape) * itemsize
+        count += _block_count(shape, itemsize, BLOCK_BYTES)
+        header[entry.name] = {
+            "dtype": code or "U8",
+            "shape": shape if code else (*shape, itemsize),
+            "data_offsets": (start, size),
+        }
+    table_bytes = count * _DIGEST_BYTES
+    header[CHECKSUMS] = {"dtype": "U8", "shape": (count, _DIGEST_BYTES), "data_offsets": (size, size + table_bytes)}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(len(text) + 8) % 64)
+    head = len(text).to_bytes(8, "little") + text
+    size += len(head) + table_bytes
+
+    table = bytearray()
+    with storage.create(name, size) as file:
+        file.write(memoryview(head))
+        for block in blocks:
+            table += xxhash.xxh3_64_digest(block)
+            file.write(block)
+        file.write(memoryview(table))
+    return StoredFile(name, role, rank, size, len(head), len(table), checksum(head + table))
+
+
+def write_blobs(storage: Storage, attempt: str, rank: int, blobs: Mapping[str, bytes]) -> StoredFile:
+    entries = [Entry(name, "uint8", (len(data),)) for name, data in blobs.items()]
+    blocks = (
+        memoryview(data)[i : i + BLOCK_BYTES] for data in blobs.values() for i in range(0, len(data), BLOCK_BYTES)
+    )
+    return write_file(storage, f"rank{rank}-{attempt}.values.safetensors", "values", rank, entries, blocks)
+
+
+class Extent(NamedTuple):
+    """Where an entry lies in its file."""
+
+    offset: int
+    nbytes: int
+    first_block: int
+
+
+class DataFile:
+    """A data file whose index has been read and verified."""
+
+    def __init__(self, storage: Storage, stored: StoredFile, block_bytes: int) -> None:
+        self._storage, self._name, self._block_bytes = storage, stored.name, block_bytes
+        self.url = storage.describe(stored.name)
+        if stored.head + stored.tail > min(stored.size, _MAX_INDEX_BYTES):
+            raise CorruptCheckpointError(f"{self.url} has an index of an impossible size.")
+        head, table = bytearray(stored.head), bytearray(stored.tail)
+        self.read_into(stored.size - stored.tail, [memoryview(table)])
+        self.read_into(0, [memoryview(head)])
+        if checksum(bytes(head + table)) != stored.checksum:
+            raise CorruptCheckpointError(f"{self.url} fails its checksum in its index.")
+        self._table = bytes(table)
+        self.extents: dict[str, Extent] = {}
+        try:
+            block = 0
+            for name, entry in json.loads(head[8:]).items():
+                if name not in ("__metadata__", CHECKSUMS):
+                    (start, stop), itemsize = entry["data_offsets"], _ITEMSIZE_OF_CODE[entry["dtype"]]
+                    if not 0 <= start <= stop <= stored.size or stop - start != math.prod(entry["shape"]) * itemsize:
+                        raise ValueError(name)
+                    self.extents[name] = Extent(stored.head + start, stop - start, block)
+                    block += _block_count(entry["shape"], itemsize, block_bytes)
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+            raise CorruptCheckpointError(f"{self.url} has a malformed header ({error!r}).") from None
+
+    def extent(self, name: str, nbytes: int | None = None) -> Extent:
+        extent = self.extents.get(name)
+        if extent is None or nbytes not in (None, extent.nbytes):
+            raise CorruptCheckpointError(f"{self.url} does not hold {name!r} as the manifest describes it.")
+        return extent
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        with committed(self._storage, self._name):
+            self._storage.read_into(self._name, offset, buffers)
+
+    def verify(self, block: int, data: memoryview, key: str) -> None:
+        if xxhash.xxh3_64_digest(data) != self._table[block * _DIGEST_BYTES : (block + 1) * _DIGEST_BYTES]:
+            raise CorruptCheckpointError(f"{self.url} fails its checksum in {key!r}.")
+
+    def read_whole(self, name: str) -> bytes:
+        """A one-dimensional entry of bytes."""
+        offset, nbytes, first_block = self.extent(name)
+        data = memoryview(bytearray(nbytes))
+        self.read_into(offset, [data])
+        for block, start in enumerate(range(0, nbytes, self._block_bytes), first_block):
+            self.verify(block, data[start : start + self._block_bytes], name.partition(":")[2])
+        return data.tobytes()

@@ -1,0 +1,38 @@
+"""Writes a rank's shards as one stream, a block at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from ckpt.core.manifest import BLOCK_BYTES, StoredFile
+from ckpt.core.memory import DTYPE_NAME, bytes_of
+from ckpt.core.shard import ShardedTensor, is_main_replica
+from ckpt.strategies.base import Destination
+from ckpt.strategies.commit import CommittingSaveStrategy
+from ckpt.strategies.safetensors.file import Entry, shard_name, write_file
+
+
+class SafetensorsSaveStrategy(CommittingSaveStrategy):
+    """The default backend. Its files carry the attempt's id, so a save can replace a checkpoint atomically."""
+
+    fixed_names = False
+
+    def __init__(self) -> None:
+        super().__init__("safetensors", 1)
+
+    def write(self, shards: Sequence[ShardedTensor], destination: Destination) -> list[StoredFile]:
+        mine = [shard for shard in shards if is_main_replica(shard.replica_id) and 0 not in shard.box.shape]
+        if not mine:
+            return []
+        # Safetensors allows no padding, and readers that map the file need aligned tensors: so the widest go first.
+        mine.sort(key=lambda shard: -shard.dtype.itemsize)
+        entries = [Entry(shard_name(s.key, s.box), DTYPE_NAME[s.dtype], s.box.shape) for s in mine]
+        rank = destination.ranks.rank
+        name = f"rank{rank}-{destination.attempt}.safetensors"
+        return [write_file(destination.storage, name, "tensors", rank, entries, _blocks(mine))]
+
+
+def _blocks(shards: Sequence[ShardedTensor]) -> Iterator[memoryview]:
+    for shard in shards:
+        for block in shard.box.blocks(BLOCK_BYTES // shard.dtype.itemsize):
+            yield bytes_of(shard.view(block))
