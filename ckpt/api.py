@@ -1,0 +1,92 @@
+"""`save`, `async_save`, `load` and `read`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import torch.distributed as dist
+
+from ckpt.core.context import DEFAULT_TIMEOUT, Timeout
+from ckpt.pipeline.load import LoadOptions, load_state, read_state
+from ckpt.pipeline.matching import LoadReport
+from ckpt.pipeline.save import Save, SaveOptions
+from ckpt.storage import Location
+from ckpt.strategies import LoadShardedStrategy, SaveShardedStrategy
+
+
+def save(
+    state: object,
+    path: Location,
+    *,
+    backend: str = "safetensors",
+    strategy: SaveShardedStrategy | None = None,
+    group: dist.ProcessGroup | None = None,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    check_replicas: bool = False,
+) -> None:
+    """Write `state` to the folder `path`, and return once it is committed. Every rank of `group` calls it.
+
+    Args:
+        state: Any nesting of dicts, lists and tuples that holds tensors, DTensors, shards, plain values and objects
+            with `state_dict` and `load_state_dict`.
+        path: A checkpoint that is already there stays loadable until this one is committed.
+        backend: The format to write.
+        strategy: Writes the tensors, in place of the fully parallel wrapper around `backend`.
+        group: The ranks that hold the state. By default all, or this process if there is no process group.
+        timeout: How long a rank waits for the others in each phase, in seconds or as a timedelta.
+        check_replicas: Compare large replicated tensors whole, rather than by a sample.
+
+    Raises:
+        CheckpointError: On every rank, if any fails.
+    """
+    Save(state, path, SaveOptions(backend, strategy, group, timeout, check_replicas)).now()
+
+
+def async_save(
+    state: object,
+    path: Location,
+    *,
+    backend: str = "safetensors",
+    strategy: SaveShardedStrategy | None = None,
+    group: dist.ProcessGroup | None = None,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    check_replicas: bool = False,
+) -> Future[None]:
+    """Like `save`, but return as soon as this rank's share has been copied. The future is done once it is committed.
+
+    The next call on the group waits for it. A failure that nobody takes from the future is raised by that call,
+    or at exit.
+    """
+    return Save(state, path, SaveOptions(backend, strategy, group, timeout, check_replicas)).in_background()
+
+
+def load(
+    state: object,
+    path: Location,
+    *,
+    select: str | Sequence[str] | None = None,
+    strict: bool = True,
+    strategy: LoadShardedStrategy | None = None,
+    group: dist.ProcessGroup | None = None,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+) -> LoadReport:
+    """Fill `state` in place from the checkpoint at `path`, whatever layout and rank count saved it.
+
+    Args:
+        select: A name such as "model", or a list of names. The rest of both state and checkpoint is ignored.
+        strict: Refuse missing and unexpected keys, rather than list them in the report. A wrong shape is always
+            refused. A refusal comes before anything in `state` has changed.
+        strategy: Reads the tensors, in place of the default.
+
+    Raises:
+        CorruptCheckpointError: On every rank, if stored data is damaged. `state` may then be partly overwritten.
+        CheckpointError: On every rank, for any other failure.
+    """
+    return load_state(state, path, LoadOptions(select, strict, strategy, group, timeout))[0]
+
+
+def read(path: Location, *, select: str | Sequence[str] | None = None) -> Any:
+    """The saved state as nested dicts of whole CPU tensors and plain values. Needs no template and no other rank."""
+    return read_state(path, select)

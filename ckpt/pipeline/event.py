@@ -1,0 +1,33 @@
+"""The figures of one finished save or load."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from rich.filesize import decimal
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    kind: Literal["save", "load"]
+    step: int | None
+    path: str
+    nbytes: int
+    """Over all ranks."""
+    stall: float
+    """The seconds for which training was held up on this rank."""
+    seconds: float
+
+    @property
+    def throughput(self) -> float:
+        """In bytes per second."""
+        return self.nbytes / self.seconds
+
+    def __str__(self) -> str:
+        verb, where = ("Saved", "to") if self.kind == "save" else ("Loaded", "from")
+        what = "a checkpoint" if self.step is None else f"step {self.step}"
+        return (
+            f"{verb} {what} {where} {self.path}: {decimal(self.nbytes)}, stall {self.stall:.3f} s, "
+            f"time {self.seconds:.3f} s, {decimal(round(self.throughput))}/s"
+        )

@@ -1,0 +1,121 @@
+"""A load: open the checkpoint, match the state against it, read, and hand objects their state."""
+
+from __future__ import annotations
+
+import socket
+import time
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ckpt.core.box import Box
+from ckpt.core.context import DEFAULT_TIMEOUT, Call, Context, Timeout, context_for, seconds
+from ckpt.core.errors import CheckpointError, CheckpointWarning, CorruptCheckpointError, enumerate_some
+from ckpt.core.manifest import Manifest, TensorEntry
+from ckpt.core.memory import TORCH_DTYPE
+from ckpt.core.shard import ShardedTensor
+from ckpt.pipeline.event import Event
+from ckpt.pipeline.matching import LoadReport, check_selection, match
+from ckpt.state.saved import SavedTree
+from ckpt.state.target import Target
+from ckpt.state.tree import Selection, is_container, items_of
+from ckpt.storage import Location, Storage, open_storage
+from ckpt.strategies import CheckpointLoadStrategy, FullyParallelLoadStrategyWrapper, LoadShardedStrategy
+from ckpt.strategies.backends import open_checkpoint
+from ckpt.strategies.base import folder_argument
+
+
+@dataclass(frozen=True, slots=True)
+class LoadOptions:
+    select: str | Sequence[str] | None = None
+    strict: bool = True
+    strategy: LoadShardedStrategy | None = None
+    group: dist.ProcessGroup | None = None
+    timeout: Timeout = DEFAULT_TIMEOUT
+
+
+def load_state(state: object, path: Location, options: LoadOptions) -> tuple[LoadReport, Manifest, Event]:
+    started = time.perf_counter()
+    with context_for(options.group).ranks("load") as ranks:
+        ranks.timeout = seconds(options.timeout)
+        ranks.context.wait()
+        storage, selection = open_storage(path), Selection(options.select)
+        ranks.call = f"load from {storage.url}" + ("" if options.strict else " with strict=False")
+        checkpoint = open_checkpoint(storage, ranks)
+        manifest = checkpoint.manifest
+        strategy = options.strategy or _default_strategy(storage, ranks)
+        if not isinstance(strategy, LoadShardedStrategy):
+            raise CheckpointError(f"strategy must be a ckpt.strategies.LoadShardedStrategy, not {strategy!r}.")
+        strategy.check_backend_compatibility(manifest.backend)
+        strategy.check_version_compatibility(manifest.backend_version)
+        overwritten = ""
+        try:
+            target = Target(state, checkpoint, selection, ranks.rank, ranks.size)
+            report = match(target, ranks, options.strict)
+            reader = strategy.reader(folder_argument(storage), ranks, checkpoint)
+            overwritten = " The target is now partly overwritten."
+            reader.read(target.tensors.shards)
+        except CorruptCheckpointError as error:
+            if error.rank is None:
+                error.args = (f"{error}{overwritten} Load an earlier checkpoint.",)
+            raise
+        # Objects take their state only if every rank has its data: doing so may involve collectives.
+        ranks.barrier("reading")
+        target.finish()
+    for message in target.warnings:
+        warnings.warn(message, CheckpointWarning, stacklevel=3)
+    elapsed = time.perf_counter() - started
+    nbytes = manifest.nbytes
+    if selection.names is not None:
+        nbytes = sum(t.nbytes for key, t in manifest.tensors.items() if selection.covers(key) and not t.tied_to)
+    return report, manifest, Event("load", manifest.step, storage.url, nbytes, elapsed, elapsed)
+
+
+def _default_strategy(storage: Storage, ranks: Call) -> LoadShardedStrategy:
+    """On one host the page cache already reads each byte once, and copying from it beats any exchange."""
+    direct = CheckpointLoadStrategy()
+    one_host = ranks.decide("choosing readers", socket.gethostname(), lambda hosts: len(set(hosts)) == 1)
+    return direct if ranks.size == 1 or (one_host and storage.is_local) else FullyParallelLoadStrategyWrapper(direct)
+
+
+def read_state(path: Location, select: str | Sequence[str] | None) -> Any:
+    with Context(None).ranks("read") as ranks:
+        context_for().wait()
+        storage, selection = open_storage(path), Selection(select)
+        ranks.call = f"read of {storage.url}"
+        checkpoint = open_checkpoint(storage)
+        manifest = checkpoint.manifest
+        shards: dict[str, ShardedTensor] = {}
+        found: set[str] = set()
+
+        def tensor(key: str, entry: TensorEntry) -> torch.Tensor:
+            key = entry.tied_to or key
+            whole = ShardedTensor(key, None, TORCH_DTYPE[entry.dtype], entry.shape, Box.whole(entry.shape))
+            return shards.setdefault(key, whole).init_data()
+
+        def pruned(value: Any, key: str) -> Any:
+            """The selected parts of a plain value."""
+            if selection.covers(key):
+                found.update(selection.matching(key))
+                return value
+            items = (
+                (index, item, f"{key}.{index}") for index, item in (items_of(value) if is_container(value) else ())
+            )
+            return {i: pruned(item, at) for i, item, at in items if selection.covers(at) or selection.reaches_into(at)}
+
+        def keep(key: str) -> bool:
+            return selection.covers(key) or (key in manifest.values and selection.reaches_into(key))
+
+        tree = SavedTree(manifest).build((), tensor, lambda key: pruned(checkpoint.value(key), key), keep)
+        check_selection(selection, [*manifest.tensors, *manifest.values], storage.url, found)
+        checkpoint.read(list(shards.values()))
+    if manifest.world_size > 1 and (own := [k for k, entry in manifest.values.items() if entry.per_rank and keep(k)]):
+        message = (
+            f"{enumerate_some(own)} differed between ranks. The result has the first rank's value, normally rank 0's."
+        )
+        warnings.warn(message, CheckpointWarning, stacklevel=3)
+    return tree

@@ -1,0 +1,1 @@
+"""From live objects to shards and plain values, and back."""

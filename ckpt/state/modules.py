@@ -1,0 +1,97 @@
+"""Modules, under the names of the bare model, whatever wraps it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from ckpt.core.errors import CheckpointError
+from ckpt.core.manifest import Path
+from ckpt.core.torch_private import WRAPPER_ATTRIBUTES
+from ckpt.state.adapters import Adapter, Restore
+from ckpt.state.tree import Branch
+
+if TYPE_CHECKING:
+    from ckpt.state.target import Place, Target
+
+
+class ModuleAdapter(Adapter):
+    """One module, or the pipeline stages of one model that a rank holds."""
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._modules = [(module, bare_namer(module)) for module in modules]
+
+    def named_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """A tied parameter appears under each of its names."""
+        for module, bare in self._modules:
+            for name, parameter in module.named_parameters(remove_duplicate=False):
+                yield bare(name), parameter
+
+    def names_are_distinct(self) -> bool:
+        seen: dict[str, torch.Tensor] = {}
+        buffers = ((bare(n), b) for module, bare in self._modules for n, b in _persistent_buffers(module))
+        return all(seen.setdefault(name, tensor) is tensor for name, tensor in (*self.named_parameters(), *buffers))
+
+    def export(self, path: Path) -> Branch:
+        return Branch((bare(name), item) for module, bare in self._modules for name, item in _state(module).items())
+
+    def prepare(self, target: Target, place: Place) -> Restore:
+        states = [_state(module) for module, _ in self._modules]
+        restorers = [
+            target.visit(Branch((bare(name), item) for name, item in state.items()), place.inside("module"))
+            for state, (_, bare) in zip(states, self._modules, strict=True)
+        ]
+
+        def restore() -> None:
+            # The tensors are already filled. This is for hooks, extra state, and entries that are computed copies.
+            for state, (module, bare), restorer in zip(states, self._modules, restorers, strict=True):
+                loaded = restorer()
+                state.update({name: loaded[bare(name)] for name in state})
+                module.load_state_dict(state)
+
+        return restore
+
+
+def bare_namer(module: nn.Module) -> Callable[[str], str]:
+    """A function that drops the wrappers' attributes from a dotted name."""
+
+    def strip(name: str) -> str:
+        if "_mod" not in name:
+            return name
+        return ".".join(part for part in name.split(".") if part not in WRAPPER_ATTRIBUTES)
+
+    # "module" is a name that models use too, so it is dropped only below a real data-parallel wrapper.
+    parents = {
+        strip(f"{name}." if name else "")
+        for name, child in module.named_modules(remove_duplicate=False)
+        if isinstance(child, nn.parallel.DistributedDataParallel | nn.DataParallel)
+    }
+    innermost_first = sorted(parents, key=len, reverse=True)
+
+    def bare(name: str) -> str:
+        name = strip(name)
+        for parent in innermost_first:
+            if name.startswith(f"{parent}module."):
+                name = parent + name[len(parent) + len("module.") :]
+        return name
+
+    return bare
+
+
+def _state(module: nn.Module) -> dict[str, Any]:
+    # Detaching a DTensor goes through its dispatcher, and costs more than saving a small one.
+    keeps_vars = "keep_vars" in inspect.signature(module.state_dict).parameters
+    state = module.state_dict(keep_vars=True) if keeps_vars else module.state_dict()
+    if not isinstance(state, dict):
+        raise CheckpointError(f"{type(module).__name__}.state_dict() must return a dict, not {type(state).__name__}.")
+    return state
+
+
+def _persistent_buffers(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
+    buffers = list(module.named_buffers(remove_duplicate=False))
+    stored = _state(module) if buffers else {}
+    return [(name, buffer) for name, buffer in buffers if name in stored]

@@ -1,0 +1,65 @@
+"""Chooses the adapter for each object of a state, and names the parameters for its optimizers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from ckpt.core.errors import CheckpointError
+from ckpt.core.manifest import Path
+from ckpt.core.values import MAX_DEPTH
+from ckpt.state.adapters import Adapter, StatefulAdapter
+from ckpt.state.modules import ModuleAdapter
+from ckpt.state.optimizers import OptimizerAdapter
+from ckpt.state.tensors import is_tensor
+from ckpt.state.tree import is_container, is_plain, is_stateful, items_of, step_into
+
+
+class Objects:
+    def __init__(self, state: object) -> None:
+        if not (is_container(state) or is_stateful(state)):
+            raise CheckpointError(
+                f"state must be a dict, a list or an object with state_dict(), not a {type(state).__name__}. "
+                "Pass {'name': value}."
+            )
+        self._state = state
+
+    def adapter(self, value: Any, path: Path) -> Adapter | None:
+        """A list called "model" or "optimizer" is a rank's pipeline stages, and is stored as if it were one."""
+        if isinstance(value, Adapter):
+            return value
+        if isinstance(value, torch.nn.Module):
+            return ModuleAdapter([value])
+        if isinstance(value, torch.optim.Optimizer):
+            return OptimizerAdapter([value], self._names_of)
+        if type(value) in (list, tuple) and value and path:
+            if path[-1] == "model" and all(isinstance(item, torch.nn.Module) for item in value):
+                stages = ModuleAdapter(value)
+                return stages if stages.names_are_distinct() else None
+            if path[-1] == "optimizer" and all(isinstance(item, torch.optim.Optimizer) for item in value):
+                return OptimizerAdapter(value, self._names_of)
+        return StatefulAdapter(value) if is_stateful(value) else None
+
+    def _names_of(self, parameter: torch.Tensor) -> list[str]:
+        return self._parameter_names.get(id(parameter), [])
+
+    @cached_property
+    def _parameter_names(self) -> dict[int, list[str]]:
+        names: dict[int, list[str]] = {}
+        for name, parameter in self._named_parameters(self._state, (), ""):
+            names.setdefault(id(parameter), []).append(name)
+        return names
+
+    def _named_parameters(self, value: Any, path: Path, key: str) -> Iterator[tuple[str, torch.Tensor]]:
+        """The model's parameters go by their own names, and any others by their whole keys."""
+        if is_tensor(value):
+            yield key, value
+        elif isinstance(adapter := self.adapter(value, path), ModuleAdapter):
+            prefix = "" if not path or path[-1] == "model" else f"{key}."
+            yield from ((prefix + name, parameter) for name, parameter in adapter.named_parameters())
+        elif adapter is None and is_container(value) and len(path) < MAX_DEPTH and not is_plain(value):
+            for index, item in items_of(value):
+                yield from self._named_parameters(item, *step_into(value, index, path, key))

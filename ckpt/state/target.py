@@ -1,0 +1,266 @@
+"""Matches a live state against a checkpoint: what to read, what is amiss, and how to put it all in place.
+
+Building a `Target` changes nothing in the state, so a load that is refused leaves it as it was.
+"""
+
+from __future__ import annotations
+
+import copy as shallow
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from ckpt.core.errors import CheckpointError, enumerate_some
+from ckpt.core.manifest import Path, TensorEntry
+from ckpt.core.memory import TORCH_DTYPE
+from ckpt.core.shard import ShardedTensor
+from ckpt.core.values import MAX_DEPTH
+from ckpt.state.adapters import Restore, accessors
+from ckpt.state.flatten import checked_shard
+from ckpt.state.objects import Objects
+from ckpt.state.saved import SavedTree
+from ckpt.state.tensors import LocalTensor, TensorDescriber, is_tensor
+from ckpt.state.tree import PerRank, Selection, index_of, is_container, is_plain, is_stateful, items_of, step_into
+from ckpt.state.wanted import WantedTensors
+from ckpt.strategies.checkpoint import Checkpoint
+
+_NOTHING: Any = object()
+
+
+class Place(NamedTuple):
+    """A position in the live tree."""
+
+    path: Path
+    key: str
+    chosen: bool
+    """Whether the selection covers all of it."""
+    owner: Literal["caller", "module", "object"] = "caller"
+    """The caller's containers are updated in place. Those from a `state_dict()` are copied and handed back."""
+    given: Any = _NOTHING
+    """What was saved here, if that is part of a plain value saved further up."""
+
+    def inside(self, owner: Literal["module", "object"]) -> Place:
+        return self._replace(owner=owner)
+
+
+class Target:
+    def __init__(self, state: object, checkpoint: Checkpoint, selection: Selection, rank: int, size: int) -> None:
+        self.checkpoint, self.selection, self.rank, self.size = checkpoint, selection, rank, size
+        self.saved = SavedTree(checkpoint.manifest)
+        self.same_ranks = size == checkpoint.manifest.world_size
+        self.tensors = WantedTensors(checkpoint.manifest)
+        self.claimed: set[str] = set()
+        self.missing: list[str] = []
+        self.selected: set[str] = set()
+        """The names of the selection that the state has."""
+        self.warnings: list[str] = []
+        self._borrowed: list[str] = []
+        self._path_of: dict[str, Path] = {}
+        self._additions: dict[Path, dict[Any, Any]] = {}
+        self._objects, self._describer = Objects(state), TensorDescriber()
+        self._restore = self.visit(state, Place((), "", selection.names is None))
+        self.missing += self.tensors.missing()
+
+    def adoptable(self) -> list[str]:
+        """Saved values that this state lacks, but has a dict or list to put in."""
+        values = self.saved.manifest.values
+        return [key for key, entry in values.items() if key not in self.claimed and entry.path[:-1] in self._additions]
+
+    def adopt(self, key: str) -> None:
+        entry = self.saved.manifest.values[key]
+        value = self.read_value(key)
+        self._additions[entry.path[:-1]][index_of(entry.path[-1])] = PerRank(value) if entry.per_rank else value
+
+    def finish(self) -> None:
+        """Put values in place and hand objects their state, once the tensors have been read."""
+        self.tensors.finish()
+        self._restore()
+        if self._borrowed:
+            self.warnings.append(
+                f"{enumerate_some(self._borrowed)} differed between the {self.saved.manifest.world_size} ranks that "
+                f"saved the checkpoint. Rank {self.rank} of {self.size} got the first rank's value, normally rank 0's."
+            )
+
+    def child(self, place: Place, index: Any, container: object = {}) -> Place:
+        path, key = step_into(container, index, place.path, place.key)
+        chosen = place.chosen
+        if not chosen and (names := self.selection.matching(key)):
+            self.selected.update(names)
+            chosen = True
+        return Place(path, key, chosen, place.owner)
+
+    def has_value(self, place: Place) -> bool:
+        return place.given is not _NOTHING or self._key(place) in self.saved.manifest.values
+
+    def found_anything_under(self, place: Place) -> bool:
+        return self.has_value(place) or any(key in self.claimed for key in self.saved.keys_under(place.path))
+
+    def claim_all_under(self, place: Place) -> None:
+        self.claimed.update(self.saved.keys_under(place.path))
+
+    def read_value(self, key: str) -> Any:
+        entry = self.saved.manifest.values[key]
+        if entry.per_rank and (not self.same_ranks or entry.holder_for(self.rank) != self.rank):
+            self._borrowed.append(key)
+        self.claimed.add(key)
+        return self.checkpoint.value(key, self.rank if self.same_ranks else 0)
+
+    def values_of_all_ranks(self, place: Place) -> Iterator[Any]:
+        """Each rank's value, read as it is asked for, and this rank's first."""
+        key = self._key(place)
+        self.claimed.add(key)
+        entry = self.saved.manifest.values[key]
+        holders = [rank for start, stop in entry.ranks for rank in range(start, stop)] or [0]
+        nearest = self.rank * self.saved.manifest.world_size // self.size
+        for rank in sorted(holders, key=lambda rank: abs(rank - nearest)):
+            yield self.checkpoint.value(key, rank)
+
+    def want(self, tensor: Any, key: str) -> None:
+        self.claimed.add(key)
+        self.tensors.add(key, self._describer.describe(tensor, key))
+
+    def visit(self, value: Any, place: Place) -> Restore:
+        if isinstance(value, ShardedTensor):
+            return self._visit_shard(value, place)
+        if place.path and not place.chosen and not self.selection.reaches_into(place.key):
+            return lambda: value
+        if is_tensor(value):
+            return self._visit_tensor(value, place) if place.chosen else lambda: value
+        if len(place.path) > MAX_DEPTH:
+            raise CheckpointError(f"Cannot load into {place.key[:80]!r}: it contains itself or is nested too deeply.")
+        if adapter := self._objects.adapter(value, place.path):
+            restore = adapter.prepare(self, place)
+            return lambda: (restore(), value)[1]
+        if isinstance(value, PerRank):
+            return self._visit_per_rank(value, place) if place.chosen else lambda: value
+        if place.path and is_plain(value) and place.chosen:
+            if self.has_value(place):
+                loaded = self._value(place)
+                return lambda: _refill(value, loaded) if place.owner == "caller" else loaded
+            if place.owner == "object" and (built := self._allocate(place)) is not _NOTHING:
+                return lambda: built
+            if not (is_container(value) and self.saved.has(place.path)):
+                self.missing.append(place.key)
+                return lambda: value
+        return self._visit_container(value, place) if is_container(value) else lambda: value
+
+    def _visit_container(self, container: Any, place: Place) -> Restore:
+        whole = self._value(place) if place.path and self.has_value(place) else None
+        given = dict(items_of(whole)) if is_container(whole) else {}
+        restorers = {}
+        for index, item in items_of(container):
+            child = self.child(place, index, container)
+            restorers[index] = self.visit(item, child._replace(given=given.pop(index)) if index in given else child)
+        additions: dict[Any, Any] = {}
+        if place.owner != "module" and (place.path or not isinstance(container, tuple)):
+            additions = {index: item for index, item in given.items() if self.child(place, index, whole).chosen}
+            self._additions[place.path] = additions
+        elif not place.path and isinstance(container, tuple) and any(is_plain(item) for item in container):
+            raise CheckpointError("A tuple cannot be filled in place with plain values. Pass a dict or a list.")
+
+        def restore() -> Any:
+            items = {index: restorer() for index, restorer in restorers.items()}
+            if isinstance(container, dict):
+                result = container if place.owner == "caller" else shallow.copy(container)
+                for index, item in (items | additions).items():
+                    result[index] = item
+                return result
+            listed = [*items.values(), *(additions[index] for index in sorted(additions))]
+            if isinstance(container, list):
+                return _refill(container, listed) if place.owner == "caller" else listed
+            if len(listed) == len(container) and all(new is old for new, old in zip(listed, container, strict=True)):
+                return container
+            return container._make(listed) if hasattr(container, "_make") else tuple(listed)
+
+        return restore
+
+    def _visit_tensor(self, tensor: Any, place: Place) -> Restore:
+        key = self._key(place)
+        local = self._describer.describe(tensor, place.key)
+        if place.owner == "object" and local.is_small:
+            # Such a tensor is often shared with something else, as a scheduler's rates are with its optimizer's.
+            tensor = tensor.detach().clone()
+            local = self._describer.describe(tensor, place.key)
+        if self.has_value(place):
+            loaded = self._value(place)
+            if not is_tensor(loaded):
+                if place.owner == "module" or local.sharded:
+                    raise CheckpointError(f"{key!r} is a tensor here, but a {type(loaded).__name__} in the checkpoint.")
+                return lambda: loaded
+            self.tensors.add_loaded(key, local, loaded)
+        else:
+            self.claimed.add(key)
+            self.tensors.add(key, local)
+        return lambda: tensor
+
+    def _visit_shard(self, shard: ShardedTensor, place: Place) -> Restore:
+        if place.chosen or self.selection.covers(shard.key):
+            self.selected.update(self.selection.matching(shard.key))
+            shard.init_data()
+            pieces = [] if 0 in shard.box.shape else [(shard.box, checked_shard(shard).view())]
+            self.want(LocalTensor(shard.dtype, tuple(shard.global_shape), pieces), shard.key)
+        return lambda: shard
+
+    def _visit_per_rank(self, marker: PerRank[Any], place: Place) -> Restore:
+        old = marker.value
+        if not self.has_value(place):
+            # It may have been saved without the marker.
+            restore = self.visit(old, place)
+            return lambda: (setattr(marker, "value", restore()), marker)[1]  # type: ignore[func-returns-value]
+        loaded = self._value(place)
+
+        def put_back() -> PerRank[Any]:
+            if is_stateful(old):
+                accessors(old)[1](loaded)
+            elif isinstance(old, torch.Tensor) and isinstance(loaded, torch.Tensor):
+                if (old.shape, old.dtype, old.layout) == (loaded.shape, loaded.dtype, torch.strided):
+                    old.detach().copy_(loaded)
+                else:
+                    marker.value = loaded.to(old.device)
+            else:
+                marker.value = _refill(old, loaded)
+            return marker
+
+        return put_back
+
+    def _allocate(self, place: Place) -> Any:
+        """Tensors that an object has not made yet, and for which the caller can therefore give no template."""
+        tensors = self.saved.manifest.tensors
+        keys = list(self.saved.keys_under(place.path))
+        if not keys or any(tensors[key].sharded for key in keys if key in tensors):
+            return _NOTHING
+
+        def tensor(key: str, entry: TensorEntry) -> torch.Tensor:
+            data = torch.empty(entry.shape, dtype=TORCH_DTYPE[entry.dtype], device="cpu")
+            self.want(data, key)
+            return data
+
+        return self.saved.build(place.path, tensor, self.read_value)
+
+    def _value(self, place: Place) -> Any:
+        return place.given if place.given is not _NOTHING else self.read_value(self._key(place))
+
+    def _key(self, place: Place) -> str:
+        """The saved key for a place: by its path, or else by its dotted name, so that nesting need not match."""
+        key = self.saved.key_at.get(place.path, place.key)
+        if self._path_of.setdefault(key, place.path) != place.path and (
+            key in self.saved.manifest.tensors or key in self.saved.manifest.values
+        ):
+            raise CheckpointError(f"Two places in the state are both called {key!r}, and one was saved. Rename one.")
+        return key
+
+
+def _refill(old: Any, new: Any) -> Any:
+    """`new`, in `old`'s own container if it can be, so that other references to it see the change."""
+    if type(old) is type(new) and old is not new:
+        if isinstance(old, list):
+            old[:] = new
+            return old
+        if isinstance(old, dict | set) and getattr(old, "default_factory", None) is getattr(
+            new, "default_factory", None
+        ):
+            old.clear()
+            old.update(new)
+            return old
+    return new

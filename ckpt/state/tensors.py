@@ -1,0 +1,173 @@
+"""Every kind of tensor as boxes of a global one, on its own local memory."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from ckpt.core import torch_private
+from ckpt.core.box import Box, Shape
+from ckpt.core.errors import CheckpointError
+from ckpt.core.memory import DTYPE_NAME
+from ckpt.core.shard import ShardedTensor
+from ckpt.core.torch_private import StridedShard, TorchShardedTensor
+
+SMALL_BYTES = 64 << 10
+"""Up to this size a plain tensor may differ between ranks, as BatchNorm statistics do."""
+
+Span = tuple[int, int]
+_Pieces = list[tuple[Box, tuple[slice, ...] | None]]
+
+
+@dataclass(slots=True)
+class LocalTensor:
+    """What this rank holds of one global tensor."""
+
+    dtype: torch.dtype
+    shape: Shape
+    pieces: list[tuple[Box, torch.Tensor]]
+    """None of them is empty."""
+    sharded: bool = True
+
+    @property
+    def is_small(self) -> bool:
+        return not self.sharded and (not self.pieces or self.pieces[0][1].nbytes <= SMALL_BYTES)
+
+    def identity(self) -> object:
+        """Equal for tied tensors: those that are the same view of the same memory."""
+        return (
+            self.dtype,
+            self.shape,
+            *[
+                (box, data.data_ptr(), data.stride(), data.device, data.is_conj(), data.is_neg())
+                for box, data in self.pieces
+            ],
+        )
+
+    def shards(self, key: str) -> list[ShardedTensor]:
+        return [ShardedTensor(key, data, self.dtype, self.shape, box) for box, data in self.pieces]
+
+
+class TensorDescriber:
+    """Describes the tensors of one state. Most share their layout with others, so it remembers the layouts."""
+
+    def __init__(self) -> None:
+        self._layouts: dict[object, tuple[Shape, _Pieces | None]] = {}
+        self._wholes: dict[Shape, Box] = {}
+
+    def describe(self, tensor: Any, key: str) -> LocalTensor:
+        if isinstance(tensor, DTensor):
+            return self._describe_dtensor(tensor, key)
+        if isinstance(tensor, LocalTensor):
+            return tensor
+        if isinstance(tensor, TorchShardedTensor):
+            parts = [
+                (Box(tuple(s.metadata.shard_offsets), tuple(s.tensor.shape)), s.tensor) for s in tensor.local_shards()
+            ]
+            return LocalTensor(tensor.dtype, tuple(tensor.size()), [(b, memory(t, key)) for b, t in parts if b.numel])
+        data = memory(tensor, key)
+        shape = tuple(data.shape)
+        if shape not in self._wholes:
+            self._wholes[shape] = Box.whole(shape)
+        return LocalTensor(data.dtype, shape, [] if 0 in shape else [(self._wholes[shape], data)], sharded=False)
+
+    def _describe_dtensor(self, tensor: DTensor, key: str) -> LocalTensor:
+        local = memory(torch_private.local_tensor(tensor), key)
+        shape = tuple(tensor.shape)
+        signature = id(tensor.device_mesh), tensor.placements, shape
+        if (layout := self._layouts.get(signature)) is None:
+            layout = self._layouts[signature] = _dtensor_layout(tensor, key)
+        local_shape, pieces = layout
+        if pieces is None or (not pieces and not local.numel()):
+            return LocalTensor(local.dtype, shape, [])
+        if local.shape != local_shape:
+            raise CheckpointError(
+                f"{key!r} has a local tensor of shape {tuple(local.shape)}, but its placements {tensor.placements} "
+                f"and shape {shape} imply {local_shape}. For uneven shards, give from_local a shape and stride."
+            )
+        return LocalTensor(local.dtype, shape, [(box, local if at is None else local[at]) for box, at in pieces])
+
+
+def is_tensor(value: object) -> bool:
+    """Whether a value is stored as shards. Sparse and quantized tensors have no boxes, and are plain values."""
+    if isinstance(value, torch.Tensor):
+        return isinstance(value, TorchShardedTensor) or (value.layout is torch.strided and not value.is_quantized)
+    return isinstance(value, ShardedTensor | LocalTensor)
+
+
+def memory(tensor: torch.Tensor, key: str) -> torch.Tensor:
+    """The tensor, outside autograd, once it is known to be plain memory."""
+    if type(tensor) is not torch.Tensor:
+        if torch.nn.parameter.is_lazy(tensor):
+            raise CheckpointError(f"{key!r} belongs to a lazy module that has not run yet. Run one forward pass first.")
+        if torch_private.has_own_storage_format(tensor):
+            raise CheckpointError(f"{key!r} is a {type(tensor).__name__}, whose memory ckpt cannot read. Convert it.")
+    if tensor.is_meta:
+        raise CheckpointError(f"{key!r} is on the meta device and has no memory. Call to_empty(device=...) first.")
+    if tensor.dtype not in DTYPE_NAME or tensor.is_nested:
+        raise CheckpointError(f"{key!r} is nested or has the unknown dtype {tensor.dtype}. Convert it.")
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def _dtensor_layout(tensor: DTensor, key: str) -> tuple[Shape, _Pieces | None]:
+    """The local shape, and each global box with its place in the local tensor. No boxes on a rank outside the mesh."""
+    mesh = tensor.device_mesh
+    coordinate = mesh.get_coordinate()
+    spans: list[list[Span]] = [[(0, size)] for size in tensor.shape]
+    for mesh_dim, placement in enumerate(tensor.placements):
+        if isinstance(placement, Replicate):
+            continue
+        if not isinstance(placement, Shard | StridedShard):
+            raise CheckpointError(
+                f"{key!r} has the placement {placement!r}, so no rank holds its true values. "
+                "Redistribute it to Shard or Replicate first."
+            )
+        if coordinate is not None:
+            held = spans[placement.dim]
+            factor = int(placement.split_factor) if isinstance(placement, StridedShard) else 1
+            groups = [_chunk(held, factor, i) for i in range(factor)]
+            spans[placement.dim] = [
+                s for group in groups for s in _chunk(group, mesh.size(mesh_dim), coordinate[mesh_dim])
+            ]
+    if coordinate is None:
+        return (), None
+    axes = [_with_local_positions(held) for held in spans]
+    pieces: _Pieces = [
+        (
+            Box(tuple(a for a, _, _ in combo), tuple(n for _, n, _ in combo)),
+            tuple(slice(at, at + n) for _, n, at in combo),
+        )
+        for combo in itertools.product(*axes)
+    ]
+    local_shape = tuple(sum(size for _, size, _ in axis) for axis in axes)
+    return local_shape, [(pieces[0][0], None)] if len(pieces) == 1 else pieces
+
+
+def _chunk(spans: Sequence[Span], count: int, index: int) -> list[Span]:
+    """`torch.chunk` on the indices that the `(start, size)` spans list."""
+    length = -(-sum(size for _, size in spans) // count)
+    first, last, position, result = index * length, (index + 1) * length, 0, []
+    for start, size in spans:
+        low, high = max(first, position), min(last, position + size)
+        if low < high:
+            result.append((start + low - position, high - low))
+        position += size
+    return result
+
+
+def _with_local_positions(spans: Sequence[Span]) -> list[tuple[int, int, int]]:
+    """Each span's start, size and position in the local tensor, with neighbours joined."""
+    result: list[tuple[int, int, int]] = []
+    position = 0
+    for start, size in spans:
+        if result and result[-1][0] + result[-1][1] == start:
+            result[-1] = result[-1][0], result[-1][1] + size, result[-1][2]
+        elif size:
+            result.append((start, size, position))
+        position += size
+    return result

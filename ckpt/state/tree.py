@@ -1,0 +1,104 @@
+"""The vocabulary of a state tree: its markers, its names, and what counts as a plain value."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from ckpt.core.errors import CheckpointError
+from ckpt.core.manifest import Name, Path
+from ckpt.core.values import MAX_DEPTH, Encoded, decode_value, encode_value, has_codec
+from ckpt.state.adapters import Adapter
+from ckpt.state.tensors import is_tensor
+
+T = TypeVar("T")
+
+_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+
+
+@dataclass
+class PerRank(Generic[T]):
+    """A value that is each rank's own. A load puts it back in `value`, or into it if it has a `state_dict`."""
+
+    value: T
+
+
+@dataclass(frozen=True, slots=True)
+class Whole:
+    """To be stored as one plain value, although there may be tensors inside."""
+
+    value: object
+
+
+class Branch(dict[Any, Any]):
+    """A dict whose items are stored one by one, even if they are all plain values."""
+
+
+def is_stateful(value: object) -> bool:
+    has_methods = callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
+    return (has_methods or isinstance(value, torch.Generator)) and not has_codec(type(value))
+
+
+def is_container(value: object) -> bool:
+    return isinstance(value, dict | list | tuple) and not is_stateful(value)
+
+
+def is_plain(value: Any, depth: int = 0) -> bool:
+    """Whether a value is stored in one piece: it holds no tensor, marker or object with a state of its own."""
+    if type(value) in _SCALARS or depth > MAX_DEPTH:
+        return True
+    if is_tensor(value) or isinstance(value, PerRank | Whole | Branch | Adapter) or is_stateful(value):
+        return False
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            if type(item) not in _SCALARS and not is_plain(item, depth + 1):
+                return False
+    return True
+
+
+def items_of(container: Any) -> Iterable[tuple[Any, Any]]:
+    return container.items() if isinstance(container, dict) else enumerate(container)
+
+
+def step_into(container: object, index: Any, path: Path, key: str) -> tuple[Path, str]:
+    """The path and key of an item. A key is the path joined by dots, and so is not always unique."""
+    name: Name = index
+    if isinstance(container, dict) and type(index) is not str:
+        encoded = encode_value(index, f"a key of {key}" if path else "a key")
+        name = (json.dumps([encoded.tree, encoded.raw.hex()]),)
+    return (*path, name), f"{key}.{index}" if path else str(index)
+
+
+def index_of(name: Name) -> Any:
+    """The dict key or sequence index that a name stands for."""
+    if not isinstance(name, tuple):
+        return name
+    tree, raw = json.loads(name[0])
+    return decode_value(Encoded(tree, bytes.fromhex(raw)), "a key")
+
+
+class Selection:
+    """The `select` argument: names, each of which stands for everything under it."""
+
+    def __init__(self, select: str | Sequence[str] | None) -> None:
+        names = [select] if isinstance(select, str) else select
+        if names is not None and not (
+            isinstance(names, list | tuple | set | frozenset) and names and all(isinstance(n, str) and n for n in names)
+        ):
+            raise CheckpointError(f"select must be a name such as 'model', or a list of names, not {select!r}.")
+        self.names = None if names is None else tuple(sorted(names))
+        self._prefixes = tuple(f"{name}." for name in self.names or ())
+
+    def covers(self, key: str) -> bool:
+        return self.names is None or f"{key}.".startswith(self._prefixes)
+
+    def reaches_into(self, key: str) -> bool:
+        """Whether a name lies strictly below this key."""
+        return any(name.startswith(f"{key}.") for name in self.names or ())
+
+    def matching(self, key: str) -> list[str]:
+        return [name for name in self.names or () if f"{key}.".startswith(f"{name}.")]
