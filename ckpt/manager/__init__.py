@@ -1,0 +1,1 @@
+"""The training loop's side: when to save, what to keep, preemption and the position in the data."""
