@@ -184,6 +184,12 @@ def _decode_array(parts: list[Any]) -> Any:
 
 def _encode_tensor(value: torch.Tensor) -> list[object]:
     value = value.detach()
+    if value.dtype in (torch.quint4x2, torch.quint2x4):
+        # Torch cannot rebuild these from their packed codes, but quantizing their values again gives the same codes.
+        if value.qscheme() == torch.per_tensor_affine:
+            return ["packed_per_tensor", value.dequantize(), value.q_scale(), value.q_zero_point(), value.dtype]
+        scales, zeros = value.q_per_channel_scales(), value.q_per_channel_zero_points()
+        return ["packed_per_channel", value.dequantize(), scales, zeros, value.q_per_channel_axis(), value.dtype]
     if value.is_quantized and value.qscheme() == torch.per_tensor_affine:
         return ["per_tensor", value.int_repr(), value.q_scale(), value.q_zero_point()]
     if value.is_quantized:
@@ -203,6 +209,10 @@ def _decode_tensor(parts: list[Any]) -> torch.Tensor:
             return torch_private.quantized_per_tensor(*arguments)
         case ["per_channel", *arguments]:
             return torch_private.quantized_per_channel(*arguments)
+        case ["packed_per_tensor", values, scale, zero_point, dtype]:
+            return torch.quantize_per_tensor(torch.as_tensor(values), float(scale), int(zero_point), dtype)
+        case ["packed_per_channel", *arguments]:
+            return torch.quantize_per_channel(*arguments)
         case ["sparse_coo", indices, values, shape]:
             return torch.sparse_coo_tensor(indices, values, shape, check_invariants=True).coalesce()
         case ["dense", dtype, shape, data] if math.prod(shape) * TORCH_DTYPE[dtype].itemsize == len(data):
