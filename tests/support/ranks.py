@@ -1,6 +1,7 @@
 """Run a function on real gloo ranks, each in a process of its own."""
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import pickle
@@ -53,6 +54,26 @@ def run_ranks(world_size, function, *args, timeout=120, may_die=(), **kwargs):
             process.kill()
             process.join()
             receiver.close()
+
+
+def on_ranks(world_size, **options):
+    """Make a test's body run on every rank. Its fixtures are made once and sent to all of them."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def launch(**fixtures):
+            run_ranks(world_size, test, **options, **fixtures)
+
+        return launch
+
+    return decorate
+
+
+def gather(value):
+    """Every rank's `value`, in rank order."""
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
 
 
 def _collect(ranks, deadline, may_die):
