@@ -169,10 +169,11 @@ def test_repeated_calls_do_not_fill_the_store(path):
 @on_ranks(1)
 def test_a_forked_child_neither_waits_for_nor_disturbs_its_parents_save(path):
     dist.destroy_process_group()
-    parent, proceed = os.getpid(), threading.Event()
+    parent, writing, proceed = os.getpid(), threading.Event(), threading.Event()
 
-    with before("create", lambda *_: os.getpid() == parent and proceed.wait(60)):
+    with before("create", lambda *_: os.getpid() == parent and (writing.set(), proceed.wait(60))):
         future = ckpt.async_save({"w": noise(100)}, path / "parent")
+        assert writing.wait(30)
         if (child := os.fork()) == 0:
             try:
                 signal.alarm(30)
