@@ -42,6 +42,8 @@ def open_checkpoint(storage: Storage, ranks: Ranks | None = None) -> Checkpoint:
     data = ranks.broadcast("opening", lambda: manifest_bytes(storage)) if ranks else manifest_bytes(storage)
     manifest = Manifest.from_bytes(data, storage.describe(MANIFEST))
     backend = _BACKENDS.get(manifest.backend)
+    if backend is None and any(file.role == "tensors" for file in manifest.files):
+        return SafetensorsCheckpoint(storage, manifest)  # A strategy of the user's has delegated to it.
     if backend is not None and manifest.backend_version > backend.version:
         raise CheckpointError(
             f"{storage.url} has version {manifest.backend_version} of the {manifest.backend} backend, and this "
@@ -54,7 +56,7 @@ class CheckpointLoadStrategy(LoadShardedStrategy):
     """Reads a checkpoint of any known backend. On its own, each rank reads all that it needs."""
 
     def load(self, sharded_state_dict: ShardedStateDict, checkpoint_dir: Any) -> Any:
-        context_for().wait()
+        context_for().join()
         return load_with(open_checkpoint(open_storage(checkpoint_dir)), sharded_state_dict)
 
     def load_tensors_metadata(self, checkpoint_dir: Any) -> Mapping[str, ShardedTensor]:
@@ -75,4 +77,6 @@ class CheckpointLoadStrategy(LoadShardedStrategy):
             raise CheckpointError(f"The checkpoint has the backend version {loaded_version}: upgrade ckpt to read it.")
 
     def reader(self, checkpoint_dir: Any, ranks: Call, opened: Checkpoint | None = None) -> ShardReader:
+        if type(self).load is not CheckpointLoadStrategy.load:  # A subclass that overrides it expects it to be called.
+            return super().reader(checkpoint_dir, ranks, opened)
         return opened or open_checkpoint(open_storage(checkpoint_dir), ranks)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import pathlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -39,6 +40,10 @@ class Destination:
     """All tensors of the checkpoint. Only rank 0 has them."""
 
 
+SAVE_IN_PROGRESS: ContextVar[tuple[Destination, list[StoredFile]] | None] = ContextVar("save", default=None)
+"""Set while a strategy's `save` runs inside a commit, so that a backend to which it delegates joins that commit."""
+
+
 class SaveShardedStrategy(ABC):
     fixed_names = True
     """Whether a second save would write files of the same names. If so, it cannot replace a checkpoint."""
@@ -62,14 +67,19 @@ class SaveShardedStrategy(ABC):
         """Write this rank's part of a save that the caller commits, and return the files to list in the manifest."""
         storage, ranks = destination.storage, destination.ranks
         before = ranks.broadcast("listing", storage.walk)
-        self.save(by_name(shards), folder_argument(storage))
+        delegated: list[StoredFile] = []
+        token = SAVE_IN_PROGRESS.set((destination, delegated))
+        try:
+            self.save(by_name(shards), folder_argument(storage))
+        finally:
+            SAVE_IN_PROGRESS.reset(token)
 
         def written() -> list[tuple[str, int]]:
             changed = {name: info for name, info in storage.walk().items() if before.get(name) != info}
             return sorted((name, info.size) for name, info in changed.items() if destination.attempt not in name)
 
         mine = ranks.broadcast("writing", written)[ranks.rank :: ranks.size]
-        return [describe_whole_file(storage, name, size, ranks.rank) for name, size in mine]
+        return delegated + [describe_whole_file(storage, name, size, ranks.rank) for name, size in mine]
 
 
 class ShardReader(Protocol):

@@ -5,7 +5,8 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,12 +18,14 @@ from ckpt.core.values import Encoded
 from ckpt.storage import Storage, open_storage
 from ckpt.storage.attempt import Attempt, new_attempt_id
 from ckpt.storage.folder import marker_name
-from ckpt.strategies.base import Destination, SaveShardedStrategy, ShardedStateDict, shards_in
+from ckpt.strategies.base import SAVE_IN_PROGRESS, Destination, SaveShardedStrategy, ShardedStateDict, shards_in
 from ckpt.strategies.inventory import Inventory, Report
 from ckpt.strategies.layout import Layout, plan_layout
 from ckpt.strategies.safetensors.file import write_blobs
 
 _INLINE_BYTES = 16 << 10
+
+Write = Callable[[Sequence[ShardedTensor], Destination], list[StoredFile]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,11 +63,31 @@ class Receipt(NamedTuple):
 
 
 class CommittingSaveStrategy(SaveShardedStrategy):
-    """A backend: it implements `write`, and its `save` is that inside a commit."""
+    """A backend: it implements `write_shards`, and its `save` is that inside a commit."""
 
     timeout: Timeout = DEFAULT_TIMEOUT
 
+    @abstractmethod
+    def write_shards(self, shards: Sequence[ShardedTensor], destination: Destination) -> list[StoredFile]:
+        """Durably write these shards, none of them empty, and return the files to list in the manifest."""
+
+    def write(self, shards: Sequence[ShardedTensor], destination: Destination) -> list[StoredFile]:
+        if type(self).save is not CommittingSaveStrategy.save:  # A subclass that overrides it expects it to be called.
+            return super().write(shards, destination)
+        return self._write_main_replicas(shards, destination)
+
+    def _write_main_replicas(self, shards: Sequence[ShardedTensor], destination: Destination) -> list[StoredFile]:
+        return self.write_shards(_to_write(shards), destination)
+
     def save(self, sharded_state_dict: ShardedStateDict, checkpoint_dir: Any) -> None:
+        if in_progress := SAVE_IN_PROGRESS.get():
+            destination, files = in_progress
+            if files or str(checkpoint_dir) != destination.storage.url:
+                raise CheckpointError(
+                    "A strategy may delegate to a backend only once, and with its own checkpoint_dir."
+                )
+            files += self._write_main_replicas(shards_in(sharded_state_dict), destination)
+            return
         with context_for().ranks("save", self.timeout) as ranks:
             ranks.context.wait()
             storage = open_storage(checkpoint_dir)
@@ -73,10 +96,12 @@ class CommittingSaveStrategy(SaveShardedStrategy):
                 s.with_data(s.data if s.data is None else s.data.detach(), s.replica_id)
                 for s in shards_in(sharded_state_dict)
             ]
-            commit(self, Contents(self.elect(shards, ranks)), storage, ranks)
+            commit(self, Contents(self.elect(shards, ranks)), storage, ranks, self._write_main_replicas)
 
 
-def commit(strategy: SaveShardedStrategy, contents: Contents, storage: Storage, ranks: Call) -> int:
+def commit(
+    strategy: SaveShardedStrategy, contents: Contents, storage: Storage, ranks: Call, write: Write | None = None
+) -> int:
     """Write and commit, and return the checkpoint's size. Call it inside `with ranks:`."""
     inventory = Inventory.of_shards(contents.shards)
 
@@ -107,7 +132,7 @@ def commit(strategy: SaveShardedStrategy, contents: Contents, storage: Storage, 
         with ranks.guard():
             attempt_id = ranks.broadcast("starting", begin)
             _check_shared(storage, marker_name(attempt_id, strategy.fixed_names), ranks)
-            receipt = _write(strategy, contents, Destination(storage, attempt_id, ranks, tensors))
+            receipt = _write(write or strategy.write, contents, Destination(storage, attempt_id, ranks, tensors))
             return ranks.decide("writing", receipt, finish)
     except BaseException as error:
         if ranks.rank == 0:
@@ -182,9 +207,13 @@ def _check_shared(storage: Storage, marker: str, ranks: Call) -> None:
     ranks.barrier("checking the storage")
 
 
-def _write(strategy: SaveShardedStrategy, contents: Contents, destination: Destination) -> Receipt:
-    mine = [shard for shard in contents.shards if is_main_replica(shard.replica_id) and 0 not in shard.box.shape]
-    files = strategy.write(contents.shards, destination)
+def _to_write(shards: Sequence[ShardedTensor]) -> list[ShardedTensor]:
+    return [shard for shard in shards if is_main_replica(shard.replica_id) and 0 not in shard.box.shape]
+
+
+def _write(write: Write, contents: Contents, destination: Destination) -> Receipt:
+    mine = _to_write(contents.shards)
+    files = write(contents.shards, destination)
     inline, blobs = {}, {}
     for key, value in contents.values.items():
         if value.raw or len(value.to_bytes()) > _INLINE_BYTES:

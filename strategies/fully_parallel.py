@@ -50,6 +50,7 @@ class _Distributing:
         if self.parallelization_group is None or self.parallelization_group is ranks.context.group:
             yield ranks
         else:
+            ranks.barrier("entering the group")  # Either all ranks start the group's call, or none does.
             with context_for(self.parallelization_group).ranks(ranks.call, ranks.timeout) as members:
                 yield members
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ckpt.core.box import Box
 from ckpt.core.dtypes import ITEMSIZE
+from ckpt.core.errors import CheckpointError, name_ranks
 from ckpt.core.shard import ShardId
 from ckpt.strategies.inventory import Report, survey
 
@@ -81,6 +82,11 @@ def plan_save(reports: Sequence[Report]) -> tuple[ShardDistribution, list[Share]
     for family in survey(reports):
         itemsize = ITEMSIZE[family.layout()[0]]
         for box, (holders, mains) in family.replicas().items():
+            if len(mains) > 1:
+                raise CheckpointError(
+                    f"Cannot save {family.keys[0]!r}: the shard {box} has replica_id 0 on {name_ranks(mains)}, so "
+                    "these overlap. Give each further copy another replica_id. Nothing was written."
+                )
             if mains:
                 batches.append(Batch(family.keys, box, box.numel * itemsize, tuple(holders)))
     distribution = distribute(batches, len(reports))

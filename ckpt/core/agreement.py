@@ -130,6 +130,7 @@ class Ranks:
 
     def _abandon(self, mailbox: Mailbox, failure: _Failure) -> None:
         """On an interrupt, release the others from the round that they are in without waiting for them."""
+        mailbox.mark_broken(failure.message)
         with contextlib.suppress(CheckpointError):
             for number in (self._round, self._round + 1):
                 self._settle(mailbox, f"{self._name}/{number}", pickle.dumps(failure))
@@ -150,6 +151,8 @@ class Ranks:
             result = (self._lead if self.rank == 0 else self._follow)(mailbox, key, what, decide, timeout)
         except CheckpointError as error:
             self._outcome = error
+            if isinstance(error, MissingRankError):
+                mailbox.mark_broken(str(error))
             self._leave()
             raise
         self._last_agreed = time.monotonic()
@@ -252,6 +255,6 @@ class Ranks:
             store.delete_key(left) if self.rank == 0 else store.add(left, 1)
 
         with contextlib.suppress(MissingRankError):
-            patience = self.timeout if stale else min(self.timeout, _GRACE)
+            patience = self.timeout if stale else min(self.timeout / 2, _GRACE + 1)
             if self.rank or self._mailbox.poll(lambda store: store.add(left, 0) >= self.size - 1, min(patience, 30)):
                 self._mailbox.call(depart, patience)

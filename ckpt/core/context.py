@@ -26,7 +26,7 @@ import torch.distributed as dist
 
 from ckpt.core import torch_private
 from ckpt.core.agreement import Ranks
-from ckpt.core.errors import CheckpointError
+from ckpt.core.errors import CheckpointError, StorageError
 from ckpt.core.mailbox import Mailbox
 from ckpt.core.snapshot import Snapshot
 
@@ -41,7 +41,23 @@ DEFAULT_TIMEOUT = 600.0
 class PendingSave(Future[None]):
     """A background save. Done without an exception means committed."""
 
-    reported = False
+    def __init__(self, ranks: Ranks) -> None:
+        super().__init__()
+        self.reported = False
+        self.thread: threading.Thread | None = None
+        self._call = ranks.call
+        # Long enough for the save to name a missing rank itself, which says more than our giving up would.
+        self._patience = 2 * ranks.timeout + 5
+
+    def outcome(self) -> BaseException | None:
+        """Wait for the save, without counting as the caller's look at its failure."""
+        try:
+            return super().exception(self._patience)
+        except TimeoutError:
+            return StorageError(
+                f"The background {self._call} has still not finished after {self._patience:g} s. "
+                "Check the storage. If it is only slow, raise timeout=."
+            )
 
     def result(self, timeout: float | None = None) -> None:
         self.exception(timeout)
@@ -98,14 +114,12 @@ class Context:
 
     def ranks(self, call: str, timeout: Timeout = DEFAULT_TIMEOUT) -> Call:
         """Start a call. Calls are matched across ranks by their order, so only the training thread starts them."""
+        if self._pending is not None and self._pending.thread is threading.current_thread():
+            raise CheckpointError(f"A {call} cannot start from inside a background save. Make it in the training loop.")
         self._calls += 1
         return Call(self, str(self._calls), call, timeout)
 
-    def in_background(self, work: Callable[[], object]) -> PendingSave:
-        future = self._pending = PendingSave()
-        future.set_running_or_notify_cancel()
-        _unreported.add(future)
-
+    def in_background(self, ranks: Ranks, work: Callable[[], object]) -> PendingSave:
         def run() -> None:
             try:
                 work()
@@ -115,19 +129,32 @@ class Context:
                 _unreported.discard(future)
                 future.set_result(None)
 
-        threading.Thread(target=run, name="ckpt-save").start()
+        future = PendingSave(ranks)
+        future.set_running_or_notify_cancel()
+        # A daemon, so that a write which never returns cannot keep the process alive. The exit hook waits for it.
+        future.thread = threading.Thread(target=run, name="ckpt-save", daemon=True)
+        self._pending = future
+        _unreported.add(future)
+        future.thread.start()
         return future
 
+    def join(self) -> None:
+        """Wait for the pending save, and raise its failure unless the caller has seen it. Any thread may call this."""
+        pending = self._pending
+        if pending is not None and pending.thread is not threading.current_thread():
+            error = pending.outcome()
+            if error is not None and not pending.reported:
+                raise error
+
     def wait(self) -> None:
-        """Wait for the pending save, and raise its failure unless the caller has already seen it."""
-        if (pending := self._pending) is None:
-            return
-        seen = pending.reported
-        error = pending.exception()
-        self._pending = None
-        _unreported.discard(pending)
-        if error is not None and not seen:
-            raise error
+        """`join`, after which the save is done with, and the snapshot free for the next."""
+        pending = self._pending
+        try:
+            self.join()
+        finally:
+            if pending is not None and pending.done():
+                _unreported.discard(pending)
+                self._pending = None
 
     def release(self) -> None:
         try:
@@ -136,6 +163,8 @@ class Context:
             self.plans.clear()
             self.snapshot = Snapshot()
             if self.mailbox is not None:
+                if self.mailbox.start_afresh_if_broken():
+                    self._calls = 0
                 self.mailbox.close()
 
 
@@ -151,11 +180,12 @@ def seconds(timeout: Timeout) -> float:
     value = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
         raise CheckpointError(f"timeout must be a positive number of seconds or a timedelta, not {timeout!r}.")
-    return min(float(value), threading.TIMEOUT_MAX / 2)
+    return min(float(value), threading.TIMEOUT_MAX / 4)
 
 
 _contexts: weakref.WeakKeyDictionary[object, Context] = weakref.WeakKeyDictionary()
 _unreported: set[PendingSave] = set()
+_lost: list[BaseException] = []
 
 
 def context_for(group: dist.ProcessGroup | None = None) -> Context:
@@ -171,7 +201,10 @@ def context_for(group: dist.ProcessGroup | None = None) -> Context:
 
 
 def release(group: dist.ProcessGroup | None = None) -> None:
-    """Finish the group's pending save, and free its snapshot buffer, cached plans and thread."""
+    """Finish the group's pending save, and free its snapshot buffer, cached plans and thread.
+
+    After a call has timed out, the group works again once every rank has called this.
+    """
     context_for(group).release()
 
 
@@ -181,13 +214,17 @@ def _forget_parent() -> None:
 
 
 def _finish_saves() -> None:
-    for future in list(_unreported):
-        Future.exception(future)
+    saves = list(_unreported)
+    _unreported.clear()
+    _lost.extend(error for save in saves if (error := save.outcome()) and not save.reported)
+    if not all(save.done() for save in saves):  # The interpreter would go on to wait for their stuck threads.
+        _report_lost_failures()
 
 
 def _report_lost_failures() -> None:
-    if failures := [future.exception() for future in list(_unreported) if future.done() and not future.reported]:
-        for error in failures:
+    _finish_saves()
+    if _lost:
+        for error in _lost:
             print("A background save failed, and its checkpoint was not committed:", file=sys.stderr)
             traceback.print_exception(error)
         logging.shutdown()

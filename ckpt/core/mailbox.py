@@ -32,6 +32,7 @@ class Mailbox:
         self._root = dist.PrefixStore("ckpt", store)
         self._store: dist.Store = self._root
         self._joined = False
+        self._broken_by: str | None = None
         self._jobs: queue.SimpleQueue[_Job | None] | None = None
         self._starting = threading.Lock()
 
@@ -71,6 +72,11 @@ class Mailbox:
 
     def join(self, what: str, timeout: float) -> None:
         """Move to keys that no earlier life of this job has used: a store can outlive a restart."""
+        if self._broken_by is not None:
+            raise MissingRankError(
+                f"The ranks may be out of step since an earlier call, so {what} is refused. Restart the job, or call "
+                f"ckpt.release() on every rank. That call failed with: {self._broken_by}"
+            )
         if self._joined:
             return
         session, fresh = "", False
@@ -92,10 +98,25 @@ class Mailbox:
             self.call(lambda store: store.set("session", secrets.token_hex(6)), timeout)
         if not self.poll(arrive, timeout):
             missing = self.call(absent, timeout) or [0]
-            if self.rank == 0:
-                time.sleep(min(timeout, 1.0))  # This process may host the store, which the others are about to ask.
             raise MissingRankError(missing_message(missing, what, timeout))
         self._store, self._joined = dist.PrefixStore(session, self._root), True
+
+    def mark_broken(self, reason: str) -> None:
+        """A rank that skipped a call cannot be told from one that is late, and must not pair its next with ours."""
+        if self._broken_by is None:
+            self._broken_by = reason
+            if self._joined:
+                self.submit(lambda store: store.set("broken", "1"))
+
+    def start_afresh_if_broken(self) -> bool:
+        if self._joined and self._broken_by is None:
+            try:
+                if not self.call(lambda store: store.check(["broken"]), 10.0):
+                    return False
+            except MissingRankError:  # The job is ending, and the store's host has left first.
+                return False
+        self._store, self._joined, self._broken_by = self._root, False, None
+        return True
 
     def close(self) -> None:
         """End the thread. The next call starts another."""

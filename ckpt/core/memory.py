@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 import torch
 
 from ckpt.core.dtypes import ITEMSIZE
@@ -9,6 +11,7 @@ from ckpt.core.dtypes import ITEMSIZE
 TORCH_DTYPE: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ITEMSIZE if hasattr(torch, name)}
 DTYPE_NAME = {dtype: name for name, dtype in TORCH_DTYPE.items()}
 
+_SAMPLES = 509  # A prime, so that the samples do not fall in step with a tensor's rows.
 _INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -18,6 +21,17 @@ def as_integers(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.dtype == torch.complex128:
         tensor = torch.view_as_real(tensor)
     return tensor.view(_INTEGER[tensor.itemsize])
+
+
+def sample(tensor: torch.Tensor) -> torch.Tensor:
+    """Evenly spaced elements, the first and the last among them, as integers."""
+    integers = as_integers(tensor)
+    return integers.take(_sample_positions(integers.numel(), integers.device))
+
+
+@lru_cache(maxsize=256)
+def _sample_positions(numel: int, device: torch.device) -> torch.Tensor:
+    return torch.arange(_SAMPLES, device=device) * (numel - 1) // (_SAMPLES - 1)
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

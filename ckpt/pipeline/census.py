@@ -30,9 +30,10 @@ class Description:
     inventory: Inventory
     paths: tuple[Path, ...]
     tuples: tuple[Path, ...]
+    containers: tuple[str, ...]
 
     def report(self) -> tuple[Report, bytes]:
-        return self.inventory.report(), pack([self.inventory.keys, self.paths, self.tuples])
+        return self.inventory.report(), pack([self.inventory.keys, self.paths, self.tuples, self.containers])
 
 
 class Role(NamedTuple):
@@ -48,6 +49,12 @@ class Verdict(NamedTuple):
     keys: tuple[str, ...]
     stored_as: Literal["tensor", "value", "own", "tie"]
     tied_to: str | None = None
+
+
+class Census(NamedTuple):
+    verdicts: list[Verdict]
+    itemize: frozenset[Path] = frozenset()
+    """Containers that are one value on some ranks and hold tensors on others. If any, flatten again and repeat."""
 
 
 def describe(flat: FlatState) -> Description:
@@ -67,15 +74,21 @@ def describe(flat: FlatState) -> Description:
     explicit = Inventory.of_shards(shard for shards in flat.shards.values() for shard in shards)
     for key, number in zip(explicit.keys, explicit.holding_of, strict=True):
         holdings[key] = explicit.holdings[number]._replace(kind=EXPLICIT)
-    return Description(Inventory.of(holdings), tuple(flat.paths.values()), tuple(flat.tuples))
+    return Description(
+        Inventory.of(holdings), tuple(flat.paths.values()), tuple(flat.tuples), tuple(sorted(flat.containers))
+    )
 
 
 Roles = dict[int, dict[Box, Role]]
 """For each verdict, by position, the role of each box that a rank holds."""
 
 
-def take_census(reports: Sequence[tuple[Report, bytes]]) -> tuple[list[Verdict], list[tuple[Roles, Outline | None]]]:
-    """The verdicts, and each rank's roles. Rank 0 also gets the outline. Raises on gaps, overlaps and conflicts."""
+def take_census(reports: Sequence[tuple[Report, bytes]]) -> tuple[Census, list[tuple[Roles, Outline | None]]]:
+    """The census, and each rank's roles. Rank 0 also gets the outline. Raises on gaps, overlaps and conflicts."""
+    paths, tuples, containers = _merge_trees([packed for _, packed in reports])
+    parents = {path[:depth] for path in paths.values() for depth in range(1, len(path))}
+    if itemize := frozenset(paths[key] for key in containers if paths[key] in parents):
+        return Census([], itemize), [({}, None)] * len(reports)
     families = survey([report for report, _ in reports])
     verdicts = [Verdict(family.keys, _stored_as(family)) for family in families]
     tensors = {key for verdict in verdicts if verdict.stored_as == "tensor" for key in verdict.keys}
@@ -83,8 +96,8 @@ def take_census(reports: Sequence[tuple[Report, bytes]]) -> tuple[list[Verdict],
     for number, family in enumerate(families):
         if verdicts[number].stored_as == "tensor":
             dtype, shape = family.layout()
-            ties = {holding.tied_to for _, holding in family.holders if holding.pieces}
-            if len(ties) == 1 and (tied_to := ties.pop()) in tensors:
+            claims = {holding.tied_to for _, holding in family.holders if holding.pieces}
+            if len(claims) == 1 and (tied_to := claims.pop()) in tensors:
                 verdicts[number] = Verdict(family.keys, "tie", tied_to)
             else:
                 total += len(family.keys) * math.prod(shape) * ITEMSIZE[dtype]
@@ -106,8 +119,10 @@ def take_census(reports: Sequence[tuple[Report, bytes]]) -> tuple[list[Verdict],
             for rank in holders:
                 roles[rank].setdefault(number, {})[box] = copy
             roles[mains[0]][number][box] = copy._replace(main=True)
-    outline = _outline([packed for _, packed in reports], families, verdicts)
-    return verdicts, [(own, None if rank else outline) for rank, own in enumerate(roles)]
+    ties = {key: verdict.tied_to for verdict in verdicts if verdict.tied_to is not None for key in verdict.keys}
+    in_parts = (f for f in families if any(holding.kind in (SHARDED, EXPLICIT) for _, holding in f.holders))
+    outline = Outline(paths, tuples, ties, frozenset(key for family in in_parts for key in family.keys))
+    return Census(verdicts), [(own, None if rank else outline) for rank, own in enumerate(roles)]
 
 
 def _stored_as(family: Family) -> Literal["tensor", "value", "own"]:
@@ -141,16 +156,16 @@ def _check_cover(
         )
 
 
-def _outline(packed: Sequence[bytes], families: Sequence[Family], verdicts: Sequence[Verdict]) -> Outline:
+def _merge_trees(packed: Sequence[bytes]) -> tuple[dict[str, Path], tuple[Path, ...], set[str]]:
     def path(names: list[str | int | list[str]]) -> Path:
         return tuple([(name[0],) if isinstance(name, list) else name for name in names])
 
     paths: dict[str, Path] = {}
     tuples: dict[Path, None] = {}
+    containers: set[str] = set()
     for data in dict.fromkeys(packed):
-        keys, their_paths, their_tuples = unpack(data)
+        keys, their_paths, their_tuples, their_containers = unpack(data)
         paths |= {key: path(names) for key, names in zip(keys, their_paths, strict=True) if key not in paths}
         tuples |= dict.fromkeys(map(path, their_tuples))
-    ties = {key: verdict.tied_to for verdict in verdicts if verdict.tied_to is not None for key in verdict.keys}
-    in_parts = (f for f in families if any(holding.kind in (SHARDED, EXPLICIT) for _, holding in f.holders))
-    return Outline(paths, tuple(tuples), ties, frozenset(key for family in in_parts for key in family.keys))
+        containers.update(their_containers)
+    return paths, tuple(tuples), containers

@@ -65,7 +65,15 @@ def load_state(state: object, path: Location, options: LoadOptions) -> tuple[Loa
             raise
         # Objects take their state only if every rank has its data: doing so may involve collectives.
         ranks.barrier("reading")
-        target.finish()
+        try:
+            target.finish()
+        except CheckpointError:
+            raise
+        except Exception as error:
+            raise CheckpointError(
+                f"An object refused its state from {storage.url}: {type(error).__name__}: {error}. The target is now "
+                "partly overwritten. Check that the objects are built as they were for the save."
+            ) from error
     for message in target.warnings:
         warnings.warn(message, CheckpointWarning, stacklevel=3)
     elapsed = time.perf_counter() - started
@@ -84,7 +92,7 @@ def _default_strategy(storage: Storage, ranks: Call) -> LoadShardedStrategy:
 
 def read_state(path: Location, select: str | Sequence[str] | None) -> Any:
     with Context(None).ranks("read") as ranks:
-        context_for().wait()
+        context_for().join()
         storage, selection = open_storage(path), Selection(select)
         ranks.call = f"read of {storage.url}"
         checkpoint = open_checkpoint(storage)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -89,10 +90,14 @@ def _explain(url: str, report: LoadReport, wrong_shapes: Mapping[str, tuple[Shap
     if report.missing:
         lines.append(f"Missing from the checkpoint ({len(report.missing)}): {enumerate_some(report.missing)}.")
         for key in report.missing[:3]:
-            if near := difflib.get_close_matches(key, (report.unexpected or keys)[:2000], n=1):
+            if key in report.unexpected:
+                lines.append(f"  {key!r} is a sharded tensor there and a plain value here. Put a tensor in its place.")
+            elif near := difflib.get_close_matches(key, (report.unexpected or keys)[:2000], n=1):
                 lines.append(f"  For {key!r}, did you mean {near[0]!r}?")
     if report.unexpected:
         lines.append(f"Unexpected in the checkpoint ({len(report.unexpected)}): {enumerate_some(report.unexpected)}.")
-    if report.missing or report.unexpected:
+    if any(re.search(r"state\.\d+\.\w+$", key) for key in report.unexpected):
+        lines.append("A new optimizer's state_dict() has no tensors to fill. Pass the optimizer itself, also to save.")
+    elif report.missing or report.unexpected:
         lines.append("To load only a part, name it with select=, or pass strict=False.")
     return "\n".join(lines)

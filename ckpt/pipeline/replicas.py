@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
 
 import torch
 import xxhash
@@ -12,11 +11,9 @@ from ckpt.core.agreement import Ranks
 from ckpt.core.box import Box, Shape
 from ckpt.core.errors import CheckpointError, name_ranks
 from ckpt.core.manifest import BLOCK_BYTES
-from ckpt.core.memory import as_integers, bytes_of
+from ckpt.core.memory import as_integers, bytes_of, sample
 from ckpt.core.values import Encoded
 from ckpt.state.tensors import SMALL_BYTES
-
-_SAMPLES = 509  # A prime, so that the samples do not fall in step with a tensor's rows.
 
 _Item = tuple[str, Shape]
 
@@ -42,8 +39,7 @@ class ReplicaCheck:
             self._record(cohort, (key, box.offset), digest.digest())
             return
         if data.nbytes > SMALL_BYTES:
-            data = as_integers(data)
-            data = data.take(_sample_positions(data.numel(), data.device))
+            data = sample(data)
         if data.is_cpu:
             self._record(cohort, (key, box.offset), bytes_of(data))
         else:
@@ -75,11 +71,6 @@ class ReplicaCheck:
 
     def _record(self, cohort: int, item: _Item, data: bytes | memoryview) -> None:
         self._digests.setdefault(cohort, {})[item] = xxhash.xxh3_64_digest(data)
-
-
-@lru_cache(maxsize=256)
-def _sample_positions(numel: int, device: torch.device) -> torch.Tensor:
-    return torch.arange(_SAMPLES, device=device) * (numel - 1) // (_SAMPLES - 1)
 
 
 def _split_cohorts(summaries: Sequence[dict[int, bytes]]) -> set[int]:

@@ -12,9 +12,10 @@ import torch.distributed as dist
 from ckpt.core.box import Box
 from ckpt.core.context import DEFAULT_TIMEOUT, Call, PendingSave, Timeout, context_for, seconds
 from ckpt.core.errors import CheckpointError
+from ckpt.core.manifest import Path
 from ckpt.core.shard import ShardedTensor
 from ckpt.core.values import Encoded, encode_value
-from ckpt.pipeline.census import describe, take_census
+from ckpt.pipeline.census import Roles, Verdict, describe, take_census
 from ckpt.pipeline.event import Event
 from ckpt.pipeline.replicas import ReplicaCheck
 from ckpt.state.flatten import FlatState, flatten
@@ -58,7 +59,7 @@ class Save:
             ranks.call = f"save to {self._storage.url}"
             annotations = annotate()
             self._step = annotations.step
-            contents = _agree_on_contents(flatten(state), ranks, options.check_replicas)
+            contents = _agree_on_contents(state, ranks, options.check_replicas)
             self._contents = replace(
                 contents,
                 shards=self._strategy.elect(contents.shards, ranks),
@@ -78,7 +79,7 @@ class Save:
         with self._ranks.guard():
             self._contents = replace(self._contents, shards=self._ranks.context.snapshot.capture(self._contents.shards))
         stall = time.perf_counter() - self._started
-        return self._ranks.context.in_background(lambda: then(replace(self.now(), stall=stall)))
+        return self._ranks.context.in_background(self._ranks, lambda: then(replace(self.now(), stall=stall)))
 
 
 def _strategy(options: SaveOptions) -> SaveShardedStrategy:
@@ -91,12 +92,23 @@ def _strategy(options: SaveOptions) -> SaveShardedStrategy:
     return options.strategy
 
 
-def _agree_on_contents(flat: FlatState, ranks: Call, whole_replicas: bool) -> Contents:
+def _census(state: object, ranks: Call) -> tuple[FlatState, list[Verdict], Roles, Outline | None]:
+    itemized: frozenset[Path] = frozenset()
+    while True:
+        flat = flatten(state, itemized)
+        description = describe(flat)
+        cache = ranks.context.plans[f"census {len(itemized)}"]
+        census, (roles, outline) = cache.get(ranks, "planning", description, description.report, take_census)
+        if census.itemize <= itemized and census.itemize:
+            raise CheckpointError(f"The ranks hold different kinds of thing at {min(census.itemize, key=repr)}.")
+        if not census.itemize:
+            return flat, census.verdicts, roles, outline
+        itemized |= census.itemize
+
+
+def _agree_on_contents(state: object, ranks: Call, whole_replicas: bool) -> Contents:
     """This rank's shards, with one main replica each over all ranks, and the values that it writes."""
-    description = describe(flat)
-    verdicts, (roles, outline) = ranks.context.plans["census"].get(
-        ranks, "planning", description, description.report, take_census
-    )
+    flat, verdicts, roles, outline = _census(state, ranks)
     number_of = {key: number for number, verdict in enumerate(verdicts) for key in verdict.keys}
     check = ReplicaCheck(whole_replicas)
     shards: list[ShardedTensor] = []

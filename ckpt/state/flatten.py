@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,9 +26,12 @@ class FlatState:
     """The caller's own shards, which say for themselves which replica is the main one."""
     values: dict[str, Encoded] = field(default_factory=dict)
     own_values: dict[str, Encoded] = field(default_factory=dict)
+    containers: set[str] = field(default_factory=set)
+    """The values that are dicts or sequences, and could be stored item by item."""
 
 
-def flatten(state: object) -> FlatState:
+def flatten(state: object, itemized: Collection[Path] = ()) -> FlatState:
+    """`itemized` are containers to store item by item, although on this rank they may hold no tensor."""
     flat, objects, describer = FlatState(), Objects(state), TensorDescriber()
     leaves: list[tuple[str, Path, Any]] = []
 
@@ -40,7 +44,7 @@ def flatten(state: object) -> FlatState:
             raise CheckpointError(f"Cannot save {key[:80]!r}: it contains itself or is nested too deeply.")
         elif adapter := objects.adapter(value, path):
             visit(adapter.export(path), path, key)
-        elif is_container(value) and not (path and is_plain(value)):
+        elif is_container(value) and (not path or path in itemized or not is_plain(value)):
             if isinstance(value, tuple):
                 flat.tuples.append(path)
             for index, item in items_of(value):
@@ -61,6 +65,8 @@ def flatten(state: object) -> FlatState:
             own = accessors(value.value)[0]() if is_stateful(value.value) else value.value
             flat.own_values[key] = encode_value(own, key)
         else:
+            if is_container(value):
+                flat.containers.add(key)
             flat.values[key] = encode_value(value.value if isinstance(value, Whole) else value, key)
     return flat
 

@@ -43,23 +43,25 @@ class Objects:
                 return OptimizerAdapter(value, self._names_of)
         return StatefulAdapter(value) if is_stateful(value) else None
 
-    def _names_of(self, parameter: torch.Tensor) -> list[str]:
-        return self._parameter_names.get(id(parameter), [])
+    def _names_of(self, parameter: torch.Tensor) -> dict[str, str]:
+        return self._parameter_names.get(id(parameter), {})
 
     @cached_property
-    def _parameter_names(self) -> dict[int, list[str]]:
-        names: dict[int, list[str]] = {}
-        for name, parameter in self._named_parameters(self._state, (), ""):
-            names.setdefault(id(parameter), []).append(name)
+    def _parameter_names(self) -> dict[int, dict[str, str]]:
+        """For each parameter, its names, each with its key in the state."""
+        names: dict[int, dict[str, str]] = {}
+        for name, key, parameter in self._named_parameters(self._state, (), ""):
+            names.setdefault(id(parameter), {})[name] = key
         return names
 
-    def _named_parameters(self, value: Any, path: Path, key: str) -> Iterator[tuple[str, torch.Tensor]]:
+    def _named_parameters(self, value: Any, path: Path, key: str) -> Iterator[tuple[str, str, torch.Tensor]]:
         """The model's parameters go by their own names, and any others by their whole keys."""
         if is_tensor(value):
-            yield key, value
+            yield key, key, value
         elif isinstance(adapter := self.adapter(value, path), ModuleAdapter):
-            prefix = "" if not path or path[-1] == "model" else f"{key}."
-            yield from ((prefix + name, parameter) for name, parameter in adapter.named_parameters())
+            for name, parameter in adapter.named_parameters():
+                whole = f"{key}.{name}" if path else name
+                yield name if path[-1:] == ("model",) else whole, whole, parameter
         elif adapter is None and is_container(value) and len(path) < MAX_DEPTH and not is_plain(value):
             for index, item in items_of(value):
                 yield from self._named_parameters(item, *step_into(value, index, path, key))

@@ -19,12 +19,13 @@ if TYPE_CHECKING:
     from ckpt.state.target import Place, Target
 
 _MEMBERSHIP = ("params", "param_names")
+_SCHEDULER_SETTINGS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}
 
 
 class OptimizerAdapter(Adapter):
     """Stored as `state.<parameter>.<field>`, and `param_groups`, a list whose `params` are names."""
 
-    def __init__(self, optimizers: Sequence[Optimizer], names_of: Callable[[torch.Tensor], list[str]]) -> None:
+    def __init__(self, optimizers: Sequence[Optimizer], names_of: Callable[[torch.Tensor], dict[str, str]]) -> None:
         self._optimizers, self._names_of = optimizers, names_of
 
     def export(self, path: Path) -> Branch:
@@ -33,7 +34,7 @@ class OptimizerAdapter(Adapter):
         for optimizer in self._optimizers:
             native = optimizer.state_dict()
             for group, packed in zip(optimizer.param_groups, native["param_groups"], strict=True):
-                names = [self._names_of(parameter)[0] for parameter in group["params"]]
+                names = [next(iter(self._names_of(parameter))) for parameter in group["params"]]
                 groups.append({**_settings(packed), "params": names})
                 for name, index in zip(names, packed["params"], strict=True):
                     if fields := native["state"].get(index):
@@ -60,10 +61,12 @@ class OptimizerAdapter(Adapter):
             for group in optimizer.param_groups:
                 if groups_at.chosen:
                     settings[id(group)] = self._settings_for(group, saved_groups, groups_at.key)
+                    _check_kind(optimizer, settings[id(group)], place.key)
                 for parameter in group["params"]:
                     known = [name for name in self._names_of(parameter) if name in saved_groups]
                     if known and (at := target.child(state_at, known[0])).chosen:
-                        states[parameter] = _allocate(target, at, parameter, optimizer.state.get(parameter, {}))
+                        key, existing = self._names_of(parameter)[known[0]], optimizer.state.get(parameter, {})
+                        states[parameter] = _allocate(target, at, parameter, key, existing)
 
         def restore() -> None:
             for optimizer, native, rest in zip(self._optimizers, natives, restore_rest(), strict=True):
@@ -77,7 +80,7 @@ class OptimizerAdapter(Adapter):
     def _check_names(self) -> None:
         seen: dict[str, torch.Tensor] = {}
         for parameter in self._parameters():
-            if not (names := self._names_of(parameter)):
+            if not (names := list(self._names_of(parameter))):
                 raise CheckpointError(
                     f"The optimizer has a parameter of shape {tuple(parameter.shape)} that no module in the state "
                     "holds, so it has no name. Put the model in the same state, and build the optimizer after "
@@ -93,7 +96,7 @@ class OptimizerAdapter(Adapter):
     def _saved_groups(self, target: Target, at: Place) -> dict[str, dict[str, Any]]:
         """The saved group of each parameter name. Pipeline stages saved different ones, on different ranks."""
         found: dict[str, dict[str, Any]] = {}
-        unknown = [self._names_of(parameter) for parameter in self._parameters()]
+        unknown = [list(self._names_of(parameter)) for parameter in self._parameters()]
         total = len(unknown)
         for groups in target.values_of_all_ranks(at):
             found = {name: group for group in groups for name in group["params"]} | found
@@ -127,11 +130,31 @@ def _settings(group: dict[str, Any]) -> dict[str, Any]:
     return {name: item for name, item in group.items() if name not in _MEMBERSHIP}
 
 
-def _allocate(target: Target, at: Place, parameter: torch.Tensor, existing: dict[str, Any]) -> dict[str, Any]:
+def _check_kind(optimizer: Optimizer, saved: dict[str, Any], key: str) -> None:
+    """Settings come and go with torch's versions, but each side having some that the other lacks is another class."""
+    lacking = optimizer.defaults.keys() - saved.keys()
+    foreign = saved.keys() - optimizer.defaults.keys() - optimizer.param_groups[0].keys() - _SCHEDULER_SETTINGS
+    if lacking and foreign:
+        raise CheckpointError(
+            f"{key!r} was saved by another kind of optimizer than {type(optimizer).__name__}: it has the settings "
+            f"{enumerate_some(sorted(foreign))}, and lacks {enumerate_some(sorted(lacking))}. Use the same kind, or "
+            "leave it out with select=."
+        )
+
+
+def _allocate(
+    target: Target, at: Place, parameter: torch.Tensor, parameter_key: str, existing: dict[str, Any]
+) -> dict[str, Any]:
     """One parameter's saved state, with a tensor to be filled for each that was stored."""
+    saved_parameter = target.saved.manifest.tensors.get(parameter_key)
+    if saved_parameter is not None and saved_parameter.shape != parameter.shape:
+        target.tensors.wrong_shapes[parameter_key] = saved_parameter.shape, tuple(parameter.shape)
+        return {}
 
     def tensor(key: str, entry: TensorEntry) -> torch.Tensor:
         dtype, field = TORCH_DTYPE[entry.dtype], entry.path[-1]
+        if entry.shape and saved_parameter is not None and entry.dtype == saved_parameter.dtype:
+            dtype = parameter.dtype  # State that had its parameter's dtype follows the parameter through a cast.
         if not entry.shape and (field == "step" or parameter.ndim or not isinstance(parameter, DTensor)):
             result = torch.empty((), dtype=dtype, device="cpu" if field == "step" else parameter.device)
         elif entry.shape == parameter.shape:

@@ -38,7 +38,7 @@ def set_rng_state(state: dict[str, Any]) -> None:
 
 
 class RandomState(Adapter):
-    """Each rank gets its own streams back. On another rank count it gets new ones, derived from rank 0's."""
+    """Each rank gets its own streams back. On another rank count it gets new ones, derived from saved ones."""
 
     def export(self, path: Path) -> PerRank[dict[str, Any]]:
         return PerRank(get_rng_state())

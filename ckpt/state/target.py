@@ -6,9 +6,12 @@ Building a `Target` changes nothing in the state, so a load that is refused leav
 from __future__ import annotations
 
 import copy as shallow
+from collections import deque
 from collections.abc import Iterator
+from itertools import count, takewhile
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 
 from ckpt.core.errors import CheckpointError, enumerate_some
@@ -26,6 +29,7 @@ from ckpt.state.wanted import WantedTensors
 from ckpt.strategies.checkpoint import Checkpoint
 
 _NOTHING: Any = object()
+_CONTAINER_TRAITS = ("default_factory", "maxlen", "shape", "dtype")
 
 
 class Place(NamedTuple):
@@ -58,9 +62,11 @@ class Target:
         self._borrowed: list[str] = []
         self._path_of: dict[str, Path] = {}
         self._additions: dict[Path, dict[Any, Any]] = {}
+        self._filled: set[int] = set()
         self._objects, self._describer = Objects(state), TensorDescriber()
         self._restore = self.visit(state, Place((), "", selection.names is None))
         self.missing += self.tensors.missing()
+        self.tensors.separate_overlaps()
 
     def adoptable(self) -> list[str]:
         """Saved values that this state lacks, but has a dict or list to put in."""
@@ -75,7 +81,9 @@ class Target:
     def finish(self) -> None:
         """Put values in place and hand objects their state, once the tensors have been read."""
         self.tensors.finish()
+        samples = self.tensors.samples()
         self._restore()
+        self.tensors.check_unchanged(samples)
         if self._borrowed:
             self.warnings.append(
                 f"{enumerate_some(self._borrowed)} differed between the {self.saved.manifest.world_size} ranks that "
@@ -137,9 +145,12 @@ class Target:
         if place.path and is_plain(value) and place.chosen:
             if self.has_value(place):
                 loaded = self._value(place)
-                return lambda: _refill(value, loaded) if place.owner == "caller" else loaded
-            if place.owner == "object" and (built := self._allocate(place)) is not _NOTHING:
-                return lambda: built
+            elif place.owner == "object" or (place.owner == "caller" and _is_placeholder(value)):
+                loaded = self._allocate(place)
+            else:
+                loaded = _NOTHING
+            if loaded is not _NOTHING:
+                return lambda: self._refill(value, loaded) if place.owner == "caller" else loaded
             if not (is_container(value) and self.saved.has(place.path)):
                 self.missing.append(place.key)
                 return lambda: value
@@ -155,20 +166,24 @@ class Target:
         additions: dict[Any, Any] = {}
         if place.owner != "module" and (place.path or not isinstance(container, tuple)):
             additions = {index: item for index, item in given.items() if self.child(place, index, whole).chosen}
-            self._additions[place.path] = additions
+            # An item cannot follow one that stays out of the list.
+            if isinstance(container, dict) or self._only_values_follow(place, len(container)):
+                self._additions[place.path] = additions
         elif not place.path and isinstance(container, tuple) and any(is_plain(item) for item in container):
             raise CheckpointError("A tuple cannot be filled in place with plain values. Pass a dict or a list.")
 
         def restore() -> Any:
             items = {index: restorer() for index, restorer in restorers.items()}
             if isinstance(container, dict):
-                result = container if place.owner == "caller" else shallow.copy(container)
+                result = (
+                    container if place.owner == "caller" and self._first_fill(container) else shallow.copy(container)
+                )
                 for index, item in (items | additions).items():
                     result[index] = item
                 return result
             listed = [*items.values(), *(additions[index] for index in sorted(additions))]
             if isinstance(container, list):
-                return _refill(container, listed) if place.owner == "caller" else listed
+                return self._refill(container, listed) if place.owner == "caller" else listed
             if len(listed) == len(container) and all(new is old for new, old in zip(listed, container, strict=True)):
                 return container
             return container._make(listed) if hasattr(container, "_make") else tuple(listed)
@@ -178,7 +193,12 @@ class Target:
     def _visit_tensor(self, tensor: Any, place: Place) -> Restore:
         key = self._key(place)
         local = self._describer.describe(tensor, place.key)
-        if place.owner == "object" and local.is_small:
+        if place.owner == "object" and not local.sharded and 0 in local.shape:
+            if (grown := self._allocate(place)) is not _NOTHING:
+                return lambda: grown.to(tensor.device)
+        elif place.owner == "object" and not local.is_small:
+            self.tensors.watch(key, local)
+        elif place.owner == "object":
             # Such a tensor is often shared with something else, as a scheduler's rates are with its optimizer's.
             tensor = tensor.detach().clone()
             local = self._describer.describe(tensor, place.key)
@@ -209,6 +229,12 @@ class Target:
             restore = self.visit(old, place)
             return lambda: (setattr(marker, "value", restore()), marker)[1]  # type: ignore[func-returns-value]
         loaded = self._value(place)
+        if isinstance(old, torch.nn.Module) and isinstance(loaded, dict):
+            for name, tensor in old.state_dict().items():
+                if name not in loaded:
+                    self.missing.append(f"{place.key}.{name}")
+                elif isinstance(tensor, torch.Tensor) and tensor.shape != loaded[name].shape:
+                    self.tensors.wrong_shapes[f"{place.key}.{name}"] = tuple(loaded[name].shape), tuple(tensor.shape)
 
         def put_back() -> PerRank[Any]:
             if is_stateful(old):
@@ -219,13 +245,13 @@ class Target:
                 else:
                     marker.value = loaded.to(old.device)
             else:
-                marker.value = _refill(old, loaded)
+                marker.value = self._refill(old, loaded)
             return marker
 
         return put_back
 
     def _allocate(self, place: Place) -> Any:
-        """Tensors that an object has not made yet, and for which the caller can therefore give no template."""
+        """Tensors that the program has not made yet, and for which it holds a placeholder such as None or []."""
         tensors = self.saved.manifest.tensors
         keys = list(self.saved.keys_under(place.path))
         if not keys or any(tensors[key].sharded for key in keys if key in tensors):
@@ -250,17 +276,35 @@ class Target:
             raise CheckpointError(f"Two places in the state are both called {key!r}, and one was saved. Rename one.")
         return key
 
+    def _only_values_follow(self, place: Place, length: int) -> bool:
+        paths = takewhile(self.saved.has, ((*place.path, index) for index in count(length)))
+        return all(self.saved.key_at.get(path) in self.saved.manifest.values for path in paths)
 
-def _refill(old: Any, new: Any) -> Any:
-    """`new`, in `old`'s own container if it can be, so that other references to it see the change."""
-    if type(old) is type(new) and old is not new:
-        if isinstance(old, list):
-            old[:] = new
-            return old
-        if isinstance(old, dict | set) and getattr(old, "default_factory", None) is getattr(
-            new, "default_factory", None
-        ):
+    def _first_fill(self, container: object) -> bool:
+        """A container that stands at two places is filled for the first, and replaced at the second."""
+        first = id(container) not in self._filled
+        self._filled.add(id(container))
+        return first
+
+    def _refill(self, old: Any, new: Any) -> Any:
+        """`new`, in `old`'s own container if it can be, so that other references to it see the change."""
+        if type(old) is not type(new) or old is new or not self._first_fill(old):
+            return new
+        if any(getattr(old, name, None) != getattr(new, name, None) for name in _CONTAINER_TRAITS):
+            return new
+        if isinstance(old, dict | set):
             old.clear()
             old.update(new)
-            return old
-    return new
+        elif isinstance(old, list | deque):
+            old.clear()
+            old.extend(new)
+        elif isinstance(old, np.ndarray) and old.flags.writeable and old.flags.owndata:
+            old[...] = new
+        else:
+            return new
+        return old
+
+
+def _is_placeholder(value: Any) -> bool:
+    """An empty dict is not one: it is what a new optimizer's raw state is, and filling that would reach nothing."""
+    return not is_container(value) or (isinstance(value, list | tuple) and not value)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 
 from ckpt.core.box import Box, Shape
-from ckpt.core.errors import CheckpointError
+from ckpt.core.errors import CheckpointError, enumerate_some
 from ckpt.core.manifest import Manifest
-from ckpt.core.memory import DTYPE_NAME, as_integers
+from ckpt.core.memory import DTYPE_NAME, as_integers, copy, sample
 from ckpt.core.shard import ShardedTensor
 from ckpt.state.tensors import LocalTensor
 from ckpt.strategies.exchange import deliver
@@ -21,7 +21,8 @@ class WantedTensors:
         self.wrong_shapes: dict[str, tuple[Shape, Shape]] = {}
         self._filled_from: dict[object, str] = {}
         self._absent: list[tuple[str, LocalTensor]] = []
-        self._twins: list[tuple[str, str, torch.Tensor, torch.Tensor]] = []
+        self._overlapping: list[tuple[ShardedTensor, torch.Tensor]] = []
+        self._watched: list[tuple[str, torch.Tensor]] = []
         self._loaded: list[tuple[torch.Tensor, list[ShardedTensor]]] = []
 
     def add(self, key: str, local: LocalTensor) -> None:
@@ -32,15 +33,41 @@ class WantedTensors:
         if not self._fits(key, local, entry.dtype, entry.shape) or not local.pieces:
             return
         source, identity = entry.tied_to or key, local.identity()
-        if (twin := self._filled_from.get(identity)) is None:
+        if self._filled_from.get(identity) != source:
             self._filled_from[identity] = source
             self.shards += local.shards(source)
-        elif twin != source:
-            # Tied here but stored apart: whichever was read last would win, so both are read and compared.
-            for shard in local.shards(source):
-                second = torch.empty_like(shard.view())
-                self.shards.append(shard.with_data(second, 0))
-                self._twins.append((twin, key, shard.view(), second))
+
+    def separate_overlaps(self) -> None:
+        """Of two targets that share memory the last read would win, so both are read elsewhere, and compared."""
+        spans = []
+        for number, shard in enumerate(self.shards):
+            data = shard.view()
+            spans.append((data.get_device(), data.data_ptr(), data.nbytes if data.is_contiguous() else 1, number))
+        overlapping, reach, farthest = set(), (-2, 0), 0
+        for device, start, size, number in sorted(spans):
+            if (device, start) < reach:
+                overlapping |= {farthest, number}
+            if (device, start + size) > reach:
+                reach, farthest = (device, start + size), number
+        for number in sorted(overlapping):
+            shard = self.shards[number]
+            self.shards[number] = shard.with_data(torch.empty_like(shard.view()), 0)
+            self._overlapping.append((shard, self.shards[number].view()))
+
+    def watch(self, key: str, local: LocalTensor) -> None:
+        """An object's large tensor is filled in place, and so its `load_state_dict` is handed its own memory."""
+        self._watched += [(key, data) for _, data in local.pieces]
+
+    def samples(self) -> list[torch.Tensor]:
+        return [sample(data) for _, data in self._watched]
+
+    def check_unchanged(self, samples: list[torch.Tensor]) -> None:
+        for (key, data), before in zip(self._watched, samples, strict=True):
+            if not torch.equal(sample(data), before):
+                raise CheckpointError(
+                    f"{key!r} was loaded in place, and then changed by its owner's load_state_dict. That method is "
+                    "given the tensors that state_dict() returned: do not reset them there, or return copies."
+                )
 
     def add_loaded(self, key: str, local: LocalTensor, value: torch.Tensor) -> None:
         """A tensor that was stored as a plain value, and is therefore already in memory."""
@@ -51,16 +78,17 @@ class WantedTensors:
         """A tensor that is filled under another of its names is not missing."""
         return [key for key, local in self._absent if not local.pieces or local.identity() not in self._filled_from]
 
+    @torch.inference_mode()
     def finish(self) -> None:
-        for first_key, second_key, first, second in self._twins:
-            if not torch.equal(as_integers(first), as_integers(second)):
-                raise CheckpointError(
-                    f"{first_key!r} and {second_key!r} are one tied tensor here, but differ in the checkpoint. "
-                    "The target is now partly overwritten. Untie them, and load again."
-                )
-        with torch.inference_mode():
-            for value, shards in self._loaded:
-                deliver(Box.whole(value.shape), value, shards)
+        for shard, loaded in self._overlapping:
+            copy(shard.view(), loaded)
+        if any(not torch.equal(as_integers(s.view()), as_integers(loaded)) for s, loaded in self._overlapping):
+            raise CheckpointError(
+                f"{enumerate_some(shard.key for shard, _ in self._overlapping)} are tied or share memory here, but "
+                "differ in the checkpoint. The target is now partly overwritten. Untie them, and load again."
+            )
+        for value, shards in self._loaded:
+            deliver(Box.whole(value.shape), value, shards)
 
     def _fits(self, key: str, local: LocalTensor, dtype: str, shape: Shape) -> bool:
         if shape != local.shape:

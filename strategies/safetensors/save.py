@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from ckpt.core.manifest import BLOCK_BYTES, StoredFile
 from ckpt.core.memory import DTYPE_NAME, bytes_of
-from ckpt.core.shard import ShardedTensor, is_main_replica
+from ckpt.core.shard import ShardedTensor
 from ckpt.strategies.base import Destination
 from ckpt.strategies.commit import CommittingSaveStrategy
 from ckpt.strategies.safetensors.file import Entry, shard_name, write_file
@@ -20,12 +20,11 @@ class SafetensorsSaveStrategy(CommittingSaveStrategy):
     def __init__(self) -> None:
         super().__init__("safetensors", 1)
 
-    def write(self, shards: Sequence[ShardedTensor], destination: Destination) -> list[StoredFile]:
-        mine = [shard for shard in shards if is_main_replica(shard.replica_id) and 0 not in shard.box.shape]
-        if not mine:
+    def write_shards(self, shards: Sequence[ShardedTensor], destination: Destination) -> list[StoredFile]:
+        if not shards:
             return []
         # Safetensors allows no padding, and readers that map the file need aligned tensors: so the widest go first.
-        mine.sort(key=lambda shard: -shard.dtype.itemsize)
+        mine = sorted(shards, key=lambda shard: -shard.dtype.itemsize)
         entries = [Entry(shard_name(s.key, s.box), DTYPE_NAME[s.dtype], s.box.shape) for s in mine]
         rank = destination.ranks.rank
         name = f"rank{rank}-{destination.attempt}.safetensors"

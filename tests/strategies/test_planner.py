@@ -46,8 +46,10 @@ def test_shards_go_by_coverage_size_and_id_to_their_least_loaded_holder(ranks):
 
 
 def test_replicas_are_spread_evenly_over_1024_simulated_ranks():
-    [report] = reports_of([[described(f"w{index}", (8,), Box.whole((8,))) for index in range(2048)]])
+    main, copy = reports_of(
+        [[described(f"w{index}", (8,), Box.whole((8,)), replica_id=id) for index in range(2048)] for id in (0, 1)]
+    )
 
-    _, shares = plan_save([report] * 1024)
+    _, shares = plan_save([main] + [copy] * 1023)
 
     assert [sum(len(keys) for keys, _ in share) for share in shares] == [2] * 1024
