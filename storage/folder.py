@@ -148,3 +148,9 @@ def sweep(storage: Storage) -> list[str]:
         storage.delete(markers)
         storage.prune()
     return names
+
+
+# Pydantic finishes setting itself up on first use, under a lock. If that happened on a background save's thread, a
+# child forked at that moment would inherit the lock held, and hang in its own first save.
+Marker(created=0.0).model_dump_json()
+Manifest.from_bytes(Manifest(backend="").to_bytes(), MANIFEST)
