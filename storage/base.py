@@ -30,7 +30,7 @@ class Storage(ABC):
     """The folder's name for messages and comparisons. It holds no credentials."""
 
     is_local = False
-    """Whether reads go through this host's page cache."""
+    """Whether `url` is a path that other programs on this host can open."""
 
     read_threads = 4
     """How many reads in flight keep the store busy."""
@@ -66,6 +66,10 @@ class Storage(ABC):
     @abstractmethod
     def delete(self, names: Iterable[str]) -> None:
         """Durably delete those of the files that exist."""
+
+    def in_memory(self, name: str) -> bool:
+        """Whether reading the file would be no more than a copy from this host's memory."""
+        return False
 
     def prune(self) -> None:  # noqa: B027
         """Remove the folder itself if it is empty, on stores that have real folders."""

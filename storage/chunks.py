@@ -7,12 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from types import TracebackType
 
-import numpy as np
-
-from ckpt.core.buffers import page_buffer
-
-# Below this, a copy is quicker than letting other threads run meanwhile, which numpy does and memoryview does not.
-_LONG_COPY = 256 << 10
+from ckpt.core.buffers import copy_bytes, page_buffer
 
 
 class ChunkWriter:
@@ -30,11 +25,7 @@ class ChunkWriter:
             if self._filled == len(self._chunk):
                 self._flush()
             count = min(len(data), len(self._chunk) - self._filled)
-            target = self._chunk[self._filled : self._filled + count]
-            if count < _LONG_COPY:
-                target[:] = data[:count]
-            else:
-                np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(data[:count], np.uint8))
+            copy_bytes(self._chunk[self._filled : self._filled + count], data[:count])
             self._filled += count
             data = data[count:]
 

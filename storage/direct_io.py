@@ -1,4 +1,4 @@
-"""Writes a large file past the page cache, which would only add a copy and evict the training data."""
+"""Moves large files past the page cache, which would only cost fresh pages and evict the training data."""
 
 from __future__ import annotations
 
@@ -9,11 +9,17 @@ import fcntl
 import mmap
 import os
 import sys
+import threading
+from collections.abc import Sequence
 
+from ckpt.core.buffers import copy_bytes, page_buffer
 from ckpt.storage.chunks import ChunkWriter
 
 _CHUNK_BYTES = 4 << 20
 _IN_FLIGHT = 4
+_READ_BYTES = (8 << 20) + mmap.PAGESIZE
+
+_thread = threading.local()
 
 
 def stream_to(descriptor: int, size: int) -> ChunkWriter:
@@ -36,6 +42,35 @@ def stream_to(descriptor: int, size: int) -> ChunkWriter:
         with contextlib.suppress(OSError):
             _set_direct(descriptor, True)
     return ChunkWriter(send, size, _CHUNK_BYTES, _IN_FLIGHT)
+
+
+def read_direct(descriptor: int, offset: int, buffers: Sequence[memoryview]) -> bool:
+    """Fill the buffers by way of an aligned one. False, for ordinary reads to take over, if that does not work."""
+    if not hasattr(_thread, "buffer"):
+        _thread.buffer = memoryview(page_buffer(_READ_BYTES))
+    end = offset + sum(map(len, buffers))
+    arrived = _thread.buffer[:0]
+    try:
+        _set_direct(descriptor, True)
+        for buffer in buffers:
+            while len(buffer):
+                if not len(arrived):
+                    skip = offset % mmap.PAGESIZE
+                    length = min(_READ_BYTES, -(-(skip + end - offset) // mmap.PAGESIZE) * mmap.PAGESIZE)
+                    arrived = _thread.buffer[skip : os.preadv(descriptor, [_thread.buffer[:length]], offset - skip)]
+                    if not len(arrived):
+                        return False
+                    offset += len(arrived)
+                count = min(len(buffer), len(arrived))
+                copy_bytes(buffer[:count], arrived[:count])
+                buffer, arrived = buffer[count:], arrived[count:]
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        return False
+    finally:
+        _set_direct(descriptor, False)
+    return True
 
 
 def _write_all(descriptor: int, data: memoryview, offset: int) -> None:

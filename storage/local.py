@@ -9,9 +9,11 @@ import secrets
 from collections.abc import Iterable, Iterator, Sequence
 
 from ckpt.storage.base import FileInfo, Storage, Writer
-from ckpt.storage.direct_io import stream_to
+from ckpt.storage.direct_io import read_direct, stream_to
+from ckpt.storage.page_cache import is_cached
 
 TEMPORARY_SUFFIX = ".ckpt-tmp"
+_DIRECT_BYTES = 256 << 10
 _MAX_BUFFERS = 1024  # IOV_MAX
 
 
@@ -42,6 +44,10 @@ class LocalStorage(Storage):
     def read_into(self, name: str, offset: int, buffers: Sequence[memoryview]) -> None:
         remaining = [buffer for buffer in buffers if len(buffer)]
         with open(self._path(name), "rb", buffering=0) as file:
+            size = sum(map(len, remaining))
+            cold = size >= _DIRECT_BYTES and not is_cached(file.fileno(), offset, size)
+            if cold and read_direct(file.fileno(), offset, remaining):
+                return
             done = 0
             while done < len(remaining):
                 count = os.preadv(file.fileno(), remaining[done : done + _MAX_BUFFERS], offset)
@@ -53,6 +59,13 @@ class LocalStorage(Storage):
                     done += 1
                 if count:
                     remaining[done] = remaining[done][count:]
+
+    def in_memory(self, name: str) -> bool:
+        try:
+            with open(self._path(name), "rb", buffering=0) as file:
+                return is_cached(file.fileno(), 0, os.fstat(file.fileno()).st_size)
+        except OSError:
+            return False
 
     def put(self, name: str, data: bytes, *, exclusive: bool = False) -> None:
         path = self._path(name)

@@ -7,6 +7,7 @@ import mmap
 import sys
 
 _MADV_WIPEONFORK = 18
+_LONG_COPY = 256 << 10
 
 
 def page_buffer(size: int) -> mmap.mmap:
@@ -17,3 +18,13 @@ def page_buffer(size: int) -> mmap.mmap:
             with contextlib.suppress(OSError):
                 buffer.madvise(advice)
     return buffer
+
+
+def copy_bytes(target: memoryview, source: memoryview) -> None:
+    """A long copy lets other threads run meanwhile, which numpy does and memoryview does not."""
+    if len(source) < _LONG_COPY:
+        target[:] = source
+    else:
+        import numpy as np  # Not at the top: reading a manifest should not have to wait for this import.
+
+        np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8))

@@ -19,14 +19,16 @@ from ckpt.core.manifest import Manifest, TensorEntry
 from ckpt.core.memory import TORCH_DTYPE
 from ckpt.core.shard import ShardedTensor
 from ckpt.pipeline.event import Event
+from ckpt.pipeline.garbage import collection_paused
 from ckpt.pipeline.matching import LoadReport, check_selection, match
 from ckpt.state.saved import SavedTree
 from ckpt.state.target import Target
 from ckpt.state.tree import Selection, is_container, items_of
-from ckpt.storage import Location, Storage, open_storage
+from ckpt.storage import Location, open_storage
 from ckpt.strategies import CheckpointLoadStrategy, FullyParallelLoadStrategyWrapper, LoadShardedStrategy
 from ckpt.strategies.backends import open_checkpoint
 from ckpt.strategies.base import folder_argument
+from ckpt.strategies.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,14 +42,14 @@ class LoadOptions:
 
 def load_state(state: object, path: Location, options: LoadOptions) -> tuple[LoadReport, Manifest, Event]:
     started = time.perf_counter()
-    with context_for(options.group).ranks("load") as ranks:
+    with collection_paused(), context_for(options.group).ranks("load") as ranks:
         ranks.timeout = seconds(options.timeout)
         ranks.context.wait()
         storage, selection = open_storage(path), Selection(options.select)
         ranks.call = f"load from {storage.url}" + ("" if options.strict else " with strict=False")
         checkpoint = open_checkpoint(storage, ranks)
         manifest = checkpoint.manifest
-        strategy = options.strategy or _default_strategy(storage, ranks)
+        strategy = options.strategy or _default_strategy(checkpoint, ranks)
         if not isinstance(strategy, LoadShardedStrategy):
             raise CheckpointError(f"strategy must be a ckpt.strategies.LoadShardedStrategy, not {strategy!r}.")
         strategy.check_backend_compatibility(manifest.backend)
@@ -83,11 +85,17 @@ def load_state(state: object, path: Location, options: LoadOptions) -> tuple[Loa
     return report, manifest, Event("load", manifest.step, storage.url, nbytes, elapsed, elapsed)
 
 
-def _default_strategy(storage: Storage, ranks: Call) -> LoadShardedStrategy:
-    """On one host the page cache already reads each byte once, and copying from it beats any exchange."""
+def _default_strategy(checkpoint: Checkpoint, ranks: Call) -> LoadShardedStrategy:
+    """Skip the exchange only where the data is in the page cache of the one host: copying from there is faster."""
+
+    def cached(hosts: list[str]) -> bool:
+        largest = max(checkpoint.manifest.files, key=lambda file: file.size, default=None)
+        return len(set(hosts)) == 1 and largest is not None and checkpoint.storage.in_memory(largest.name)
+
     direct = CheckpointLoadStrategy()
-    one_host = ranks.decide("choosing readers", socket.gethostname(), lambda hosts: len(set(hosts)) == 1)
-    return direct if ranks.size == 1 or (one_host and storage.is_local) else FullyParallelLoadStrategyWrapper(direct)
+    if ranks.size == 1 or ranks.decide("choosing readers", socket.gethostname(), cached):
+        return direct
+    return FullyParallelLoadStrategyWrapper(direct)
 
 
 def read_state(path: Location, select: str | Sequence[str] | None) -> Any:

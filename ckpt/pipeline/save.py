@@ -17,6 +17,7 @@ from ckpt.core.shard import ShardedTensor
 from ckpt.core.values import Encoded, encode_value
 from ckpt.pipeline.census import Roles, Verdict, describe, take_census
 from ckpt.pipeline.event import Event
+from ckpt.pipeline.garbage import collection_paused
 from ckpt.pipeline.replicas import ReplicaCheck
 from ckpt.state.flatten import FlatState, flatten
 from ckpt.storage import Location, open_storage
@@ -51,7 +52,7 @@ class Save:
     ) -> None:
         self._started = time.perf_counter()
         ranks = self._ranks = context_for(options.group).ranks("save")
-        with ranks.guard():
+        with collection_paused(), ranks.guard():
             ranks.timeout = seconds(options.timeout)
             ranks.context.wait()
             self._storage = open_storage(path)
@@ -76,7 +77,7 @@ class Save:
 
     def in_background(self, then: Callable[[Event], object] = lambda event: None) -> PendingSave:
         """Take a snapshot and return. `then` runs in the background too, after the commit."""
-        with self._ranks.guard():
+        with collection_paused(), self._ranks.guard():
             self._contents = replace(self._contents, shards=self._ranks.context.snapshot.capture(self._contents.shards))
         stall = time.perf_counter() - self._started
         return self._ranks.context.in_background(self._ranks, lambda: then(replace(self.now(), stall=stall)))

@@ -55,6 +55,7 @@ def flatten(state: object, itemized: Collection[Path] = ()) -> FlatState:
             leaves.append((key, path, value))
 
     visit(state, (), "")
+    visit = None  # type: ignore[assignment]  # It refers to itself, which would keep the leaves alive.
     for key, path, value in _with_unique_keys(leaves):
         if key in flat.shards:
             raise CheckpointError(f"{key!r} is both the key of a ShardedTensor and a place in the state. Rename one.")

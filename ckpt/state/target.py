@@ -84,6 +84,7 @@ class Target:
         samples = self.tensors.samples()
         self._restore()
         self.tensors.check_unchanged(samples)
+        del self._restore  # It refers back to this object, which would keep every tensor in it alive.
         if self._borrowed:
             self.warnings.append(
                 f"{enumerate_some(self._borrowed)} differed between the {self.saved.manifest.world_size} ranks that "

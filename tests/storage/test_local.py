@@ -81,3 +81,21 @@ def test_a_relative_path_is_fixed_when_it_is_opened(tmp_path, monkeypatch):
 def test_a_location_that_names_no_store_is_refused(location):
     with pytest.raises(ckpt.CheckpointError):
         open_storage(location)
+
+
+@pytest.mark.parametrize(
+    ("offset", "sizes"), [(0, [9 << 20]), (4099, [1, 300_000, 7, 9 << 20]), (9 << 20, [1_000_003])]
+)
+def test_reads_that_miss_the_page_cache_give_the_same_bytes(tmp_path, offset, sizes):
+    data = os.urandom((9 << 20) + 1_000_003)
+    storage = LocalStorage(tmp_path)
+    storage.put("file", data)
+    with open(tmp_path / "file", "rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    buffers = [memoryview(bytearray(size)) for size in sizes]
+
+    storage.read_into("file", offset, buffers)
+
+    assert b"".join(buffers) == data[offset : offset + sum(sizes)]
+    with pytest.raises(EOFError):
+        storage.read_into("file", 1 << 20, [memoryview(bytearray(len(data)))])
