@@ -3,14 +3,15 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from ckpt.core.errors import CheckpointError, CheckpointWarning, CorruptCheckpointError
+from ckpt.core.errors import CheckpointError, CheckpointWarning, CorruptCheckpointError, Preempted
 
 if TYPE_CHECKING:
     from ckpt.api import async_save, load, read, save
     from ckpt.core.context import release
     from ckpt.core.shard import ShardedTensor
     from ckpt.core.values import register_codec
-    from ckpt.manager.manager import CheckpointManager
+    from ckpt.manager.manager import CheckpointManager, FSDPCheckpointManager
+    from ckpt.manager.sampler import ElasticSampler
     from ckpt.pipeline.event import Event
     from ckpt.pipeline.matching import LoadReport
     from ckpt.state.tree import PerRank
@@ -20,9 +21,12 @@ __all__ = [
     "CheckpointManager",
     "CheckpointWarning",
     "CorruptCheckpointError",
+    "ElasticSampler",
     "Event",
+    "FSDPCheckpointManager",
     "LoadReport",
     "PerRank",
+    "Preempted",
     "ShardedTensor",
     "async_save",
     "load",
@@ -38,7 +42,8 @@ _HOMES = {
     "core.context": ("release",),
     "core.shard": ("ShardedTensor",),
     "core.values": ("register_codec",),
-    "manager.manager": ("CheckpointManager",),
+    "manager.manager": ("CheckpointManager", "FSDPCheckpointManager"),
+    "manager.sampler": ("ElasticSampler",),
     "pipeline.event": ("Event",),
     "pipeline.matching": ("LoadReport",),
     "state.tree": ("PerRank",),

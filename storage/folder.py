@@ -20,7 +20,7 @@ from ckpt.storage.local import TEMPORARY_SUFFIX
 
 MARKER_LIFETIME = 600.0
 
-_DATA = re.compile(r"(?:rank\d+|placements)-([0-9a-f]{12})\.[a-z.]+")
+_DATA = re.compile(r"(?:rank\d+|placements|damaged)-([0-9a-f]{12})\.[a-z.]+")
 _MARKER = re.compile(r"attempt-([0-9a-f]{12})(\.claim)?\.json")
 
 

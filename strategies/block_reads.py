@@ -38,7 +38,7 @@ class BlockRead(NamedTuple):
     targets: Sequence[ShardedTensor]
 
 
-def read_blocks(reads: Sequence[BlockRead], threads: int, on_read: Callable[[int], object]) -> None:
+def read_blocks(reads: Sequence[BlockRead], threads: int, on_progress: Callable[[int, int], object]) -> None:
     local = threading.local()
 
     def scratch(size: int) -> torch.Tensor:
@@ -63,12 +63,13 @@ def read_blocks(reads: Sequence[BlockRead], threads: int, on_read: Callable[[int
         for read, place, tensor, buffer in zip(request, places, landed, buffers, strict=True):
             read.file.verify(read.number, buffer, read.targets[0].key)
             deliver(read.box, tensor, read.targets if place is None else read.targets[1:])
-        on_read(sum(map(len, buffers)))
+        on_progress(sum(map(len, buffers)), 0)
 
     # The threads copy on their own streams, which must not overtake work that the caller has queued.
     for device in {target.view().device for read in reads for target in read.targets}:
         if device.type != "cpu":
             torch.accelerator.synchronize(device)
+    on_progress(0, sum(read.nbytes for read in reads))
     with ThreadPoolExecutor(threads, thread_name_prefix="ckpt-read") as pool:
         for _ in pool.map(run, _requests(reads)):  # The first failure cancels the requests that have not begun.
             pass

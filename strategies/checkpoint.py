@@ -26,8 +26,8 @@ class Checkpoint:
 
     def __init__(self, storage: Storage, manifest: Manifest) -> None:
         self.storage, self.manifest = storage, manifest
-        self.on_read: Callable[[int], object] = lambda nbytes: None
-        """Called, from any thread, as tensor data arrives."""
+        self.on_progress: Callable[[int, int], object] = lambda done, expected: None
+        """Called, from any thread, with how many more bytes of tensors have been read, and are about to be."""
         self._open: dict[tuple[str, int], DataFile] = {}
 
     def blocks(self, key: str) -> Sequence[Box] | None:

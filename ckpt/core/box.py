@@ -85,6 +85,23 @@ class Box:
         return "[" + ", ".join(f"{a}:{a + n}" for a, n in zip(self.offset, self.shape, strict=True)) + "]"
 
 
+def boxes_of_range(shape: Shape, start: int, stop: int) -> list[Box]:
+    """The elements `start` to `stop` of a flattened tensor, in order, as at most two boxes for each dimension."""
+    if start >= stop or not shape:
+        return [Box((), ())] if start < stop else []
+    row = math.prod(shape[1:])
+
+    def within(index: int) -> list[Box]:
+        inner = boxes_of_range(shape[1:], max(start - index * row, 0), min(stop - index * row, row))
+        return [Box((index, *box.offset), (1, *box.shape)) for box in inner]
+
+    first, last = -(-start // row), stop // row  # The whole rows.
+    if first > last:
+        return within(last)
+    whole = [Box((first, *[0] * len(shape[1:])), (last - first, *shape[1:]))] if first < last else []
+    return [*within(first - 1), *whole, *within(last)]
+
+
 class BoxIndex:
     """Finds the boxes that meet a given one, without looking at all of them."""
 

@@ -112,6 +112,15 @@ class Context:
     def group(self) -> dist.ProcessGroup | None:
         return None if self._group is None else self._group()
 
+    @property
+    def rank(self) -> int:
+        return 0 if self.mailbox is None else self.mailbox.rank
+
+    def has_failed(self) -> bool:
+        """Whether `wait` would raise at once."""
+        pending = self._pending
+        return pending is not None and pending.done() and not pending.reported and pending.outcome() is not None
+
     def ranks(self, call: str, timeout: Timeout = DEFAULT_TIMEOUT) -> Call:
         """Start a call. Calls are matched across ranks by their order, so only the training thread starts them."""
         if self._pending is not None and self._pending.thread is threading.current_thread():

@@ -36,6 +36,19 @@ class CheckpointWarning(UserWarning):
     """The call worked, but not in the way that the caller may assume."""
 
 
+class Preempted(SystemExit):
+    """The job was told to stop, and `step` is committed. Uncaught, it exits with status 75 and no traceback."""
+
+    STATUS = 75  # EX_TEMPFAIL: not finished, so run it again.
+
+    def __init__(self, step: int) -> None:
+        super().__init__(self.STATUS)
+        self.step = step
+
+    def __reduce__(self) -> tuple[type[Preempted], tuple[int]]:
+        return Preempted, (self.step,)
+
+
 def enumerate_some(items: Iterable[object], limit: int = 8) -> str:
     """The first few items, for a message that must stay readable with thousands."""
     listed = list(items)

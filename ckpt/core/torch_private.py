@@ -1,15 +1,19 @@
-"""The only module that touches private torch names, so that a torch upgrade is checked in one place."""
+"""The only module that touches private names of torch and torchdata, so that an upgrade is checked in one place."""
 
 from __future__ import annotations
+
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.distributed._shard.sharded_tensor import ShardedTensor as TorchShardedTensor
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 
 __all__ = ["StridedShard", "TorchShardedTensor"]
 
+FLAT_PARAMETER = "_flat_param"
 WRAPPER_ATTRIBUTES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 """Where torch.compile, activation checkpointing and FSDP1 keep the module that they wrap."""
 
@@ -39,3 +43,84 @@ def quantized_per_tensor(codes: torch.Tensor, scale: float, zero_point: int) -> 
 
 def quantized_per_channel(codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor, axis: int) -> torch.Tensor:
     return torch._make_per_channel_quantized_tensor(codes, scales, zeros, axis)
+
+
+class FlatSlice(NamedTuple):
+    """One original parameter inside an FSDP1 flat parameter, and the range of its elements that this rank holds."""
+
+    owners: list[tuple[torch.nn.Module, str]]
+    shape: tuple[int, ...]
+    is_plain: bool
+    flat: torch.Tensor
+    original: torch.Tensor | None
+    """With `use_orig_params`, the parameter that an optimizer steps."""
+    shard: torch.Tensor
+    position: int
+    start: int
+    size: int
+
+
+def _flat_handle(module: torch.nn.Module) -> Any:
+    return module._handle if isinstance(module, FullyShardedDataParallel) else None
+
+
+def flat_slices(module: torch.nn.Module) -> list[FlatSlice]:
+    """The parameters that this very module shards, if it is an FSDP1 wrapper."""
+    if (handle := _flat_handle(module)) is None:
+        return []
+    flat = handle.flat_param
+    shard = getattr(flat, "_local_shard", flat.data)  # After a forward pass, `data` may be the gathered whole.
+    tied: dict[tuple[torch.nn.Module, str], list[tuple[torch.nn.Module, str]]] = {}
+    for shared in flat._shared_param_infos:
+        tied.setdefault((shared.prim_module, shared.prim_param_name), []).append((shared.module, shared.param_name))
+    slices = []
+    for i, (info, held) in enumerate(zip(flat._param_infos, flat._shard_param_infos, strict=True)):
+        owner = info.module, info.param_name
+        where = (held.offset_in_shard, held.intra_param_start_idx, held.numel_in_shard) if held.in_shard else (0, 0, 0)
+        is_plain = flat._contiguities[i] and flat._param_extensions[i] is None
+        original = flat._params[i] if flat._params is not None else None
+        slices.append(
+            FlatSlice([owner, *tied.get(owner, [])], tuple(flat._shapes[i]), is_plain, flat, original, shard, *where)
+        )
+    return slices
+
+
+def drop_gathered_parameters(module: torch.nn.Module) -> None:
+    """FSDP1 keeps some parameters gathered after a forward pass, and would go on using those."""
+    handle = _flat_handle(module)
+    if handle is not None and hasattr(handle.flat_param, "_local_shard") and not handle.needs_unshard():
+        handle.reshard(handle.uses_sharded_strategy)
+        handle.post_reshard()
+        handle._prefetched = False
+
+
+def own_state(module: torch.nn.Module) -> dict[str, Any]:
+    """A module's parameters, persistent buffers and extra state, without its children's and without running hooks."""
+    state: dict[str, Any] = {}
+    module._save_to_state_dict(state, "", True)
+    return state
+
+
+def is_loader_worker(process: object) -> bool:
+    """Whether a multiprocessing process is a worker of torch's or torchdata's data loader."""
+    return getattr(getattr(process, "_target", None), "__name__", None) == "_worker_loop"
+
+
+def loader_has_begun(loader: Any) -> bool:
+    """Whether a StatefulDataLoader has an iterator. If not, asking for its state makes one."""
+    return loader._iterator is not None
+
+
+def loader_has_finished(state: dict[str, Any]) -> bool:
+    """Whether a StatefulDataLoader's state is from after the end of a pass."""
+    return bool(state["_iterator_finished"])
+
+
+def loader_batches_to_replay(state: dict[str, Any]) -> int:
+    """How many batches a StatefulDataLoader's state is ahead of its sampler's."""
+    return int(state.get("_steps_since_snapshot", 0))
+
+
+def skip_restored_pass(loader: Any) -> None:
+    """Have a StatefulDataLoader's next `iter` begin a pass, rather than go on with the one that was restored."""
+    loader._initial_iter_for_state_dict = False

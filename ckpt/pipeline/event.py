@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass
 from typing import Literal
 
@@ -23,6 +24,11 @@ class Event:
     def throughput(self) -> float:
         """In bytes per second."""
         return self.nbytes / self.seconds
+
+    def logged(self, rank: int) -> Event:
+        if rank == 0:
+            logging.getLogger("ckpt").info("%s", self)
+        return self
 
     def __str__(self) -> str:
         verb, where = ("Saved", "to") if self.kind == "save" else ("Loaded", "from")

@@ -21,6 +21,7 @@ from ckpt.core.shard import ShardedTensor
 from ckpt.pipeline.event import Event
 from ckpt.pipeline.garbage import collection_paused
 from ckpt.pipeline.matching import LoadReport, check_selection, match
+from ckpt.pipeline.progress import showing_progress
 from ckpt.state.saved import SavedTree
 from ckpt.state.target import Target
 from ckpt.state.tree import Selection, is_container, items_of
@@ -60,7 +61,8 @@ def load_state(state: object, path: Location, options: LoadOptions) -> tuple[Loa
             report = match(target, ranks, options.strict)
             reader = strategy.reader(folder_argument(storage), ranks, checkpoint)
             overwritten = " The target is now partly overwritten."
-            reader.read(target.tensors.shards)
+            with showing_progress(checkpoint, ranks.rank):
+                reader.read(target.tensors.shards)
         except CorruptCheckpointError as error:
             if error.rank is None:
                 error.args = (f"{error}{overwritten} Load an earlier checkpoint.",)
@@ -82,7 +84,7 @@ def load_state(state: object, path: Location, options: LoadOptions) -> tuple[Loa
     nbytes = manifest.nbytes
     if selection.names is not None:
         nbytes = sum(t.nbytes for key, t in manifest.tensors.items() if selection.covers(key) and not t.tied_to)
-    return report, manifest, Event("load", manifest.step, storage.url, nbytes, elapsed, elapsed)
+    return report, manifest, Event("load", manifest.step, storage.url, nbytes, elapsed, elapsed).logged(ranks.rank)
 
 
 def _default_strategy(checkpoint: Checkpoint, ranks: Call) -> LoadShardedStrategy:

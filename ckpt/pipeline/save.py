@@ -70,17 +70,25 @@ class Save:
             )
 
     def now(self) -> Event:
-        with self._ranks:
-            nbytes = commit(self._strategy, self._contents, self._storage, self._ranks)
-        elapsed = time.perf_counter() - self._started
-        return Event("save", self._step, self._storage.url, nbytes, elapsed, elapsed)
+        return self._commit(None, lambda: None)
 
-    def in_background(self, then: Callable[[Event], object] = lambda event: None) -> PendingSave:
-        """Take a snapshot and return. `then` runs in the background too, after the commit."""
+    def in_background(
+        self, tidy: Callable[[], object] = lambda: None, then: Callable[[Event], object] = lambda event: None
+    ) -> PendingSave:
+        """Take a snapshot and return. After the commit, rank 0 runs `tidy`, and then every rank runs `then`."""
         with collection_paused(), self._ranks.guard():
             self._contents = replace(self._contents, shards=self._ranks.context.snapshot.capture(self._contents.shards))
         stall = time.perf_counter() - self._started
-        return self._ranks.context.in_background(self._ranks, lambda: then(replace(self.now(), stall=stall)))
+        return self._ranks.context.in_background(self._ranks, lambda: then(self._commit(stall, tidy)))
+
+    def _commit(self, stall: float | None, tidy: Callable[[], object]) -> Event:
+        with self._ranks:
+            nbytes = commit(self._strategy, self._contents, self._storage, self._ranks)
+            elapsed = time.perf_counter() - self._started
+            if self._ranks.rank == 0:
+                tidy()
+        event = Event("save", self._step, self._storage.url, nbytes, elapsed if stall is None else stall, elapsed)
+        return event.logged(self._ranks.rank)
 
 
 def _strategy(options: SaveOptions) -> SaveShardedStrategy:

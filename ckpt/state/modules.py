@@ -8,11 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
 
+from ckpt.core.box import Shape
 from ckpt.core.errors import CheckpointError
 from ckpt.core.manifest import Path
 from ckpt.core.torch_private import WRAPPER_ATTRIBUTES
 from ckpt.state.adapters import Adapter, Restore
+from ckpt.state.fsdp1 import FlatModule
+from ckpt.state.parameters import FlatRange
 from ckpt.state.tree import Branch
 
 if TYPE_CHECKING:
@@ -23,23 +27,31 @@ class ModuleAdapter(Adapter):
     """One module, or the pipeline stages of one model that a rank holds."""
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
-        self._modules = [(module, bare_namer(module)) for module in modules]
+        self._modules = [(_readable(module), bare_namer(module)) for module in modules]
 
-    def named_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """A tied parameter appears under each of its names."""
+    def named_parameters(self) -> Iterator[tuple[str, torch.Tensor, Shape, FlatRange | None]]:
+        """Each name, the tensor that an optimizer steps for it, its true shape, and where it lies in that tensor."""
         for module, bare in self._modules:
-            for name, parameter in module.named_parameters(remove_duplicate=False):
-                yield bare(name), parameter
+            if isinstance(module, FlatModule):
+                yield from ((bare(name), *rest) for name, *rest in module.named_parameters())  # type: ignore[misc]
+            else:
+                for name, parameter in module.named_parameters(remove_duplicate=False):
+                    yield bare(name), parameter, tuple(parameter.shape), None
 
     def names_are_distinct(self) -> bool:
-        seen: dict[str, torch.Tensor] = {}
-        buffers = ((bare(n), b) for module, bare in self._modules for n, b in _persistent_buffers(module))
-        return all(seen.setdefault(name, tensor) is tensor for name, tensor in (*self.named_parameters(), *buffers))
+        if len(self._modules) == 1:
+            return True
+        seen: dict[str, object] = {}
+        items = ((bare(name), item) for module, bare in self._modules for name, item in _state(module).items())
+        return all(seen.setdefault(name, item) is item for name, item in items)
 
     def export(self, path: Path) -> Branch:
         return Branch((bare(name), item) for module, bare in self._modules for name, item in _state(module).items())
 
     def prepare(self, target: Target, place: Place) -> Restore:
+        for module, _ in self._modules:
+            if isinstance(module, FlatModule):
+                module.reshard()
         states = [_state(module) for module, _ in self._modules]
         restorers = [
             target.visit(Branch((bare(name), item) for name, item in state.items()), place.inside("module"))
@@ -82,16 +94,17 @@ def bare_namer(module: nn.Module) -> Callable[[str], str]:
     return bare
 
 
-def _state(module: nn.Module) -> dict[str, Any]:
+def _readable(module: nn.Module) -> nn.Module | FlatModule:
+    is_flat = any(isinstance(child, FullyShardedDataParallel) for child in module.modules())
+    return FlatModule(module) if is_flat else module
+
+
+def _state(module: nn.Module | FlatModule) -> dict[str, Any]:
+    if isinstance(module, FlatModule):
+        return module.state_dict()
     # Detaching a DTensor goes through its dispatcher, and costs more than saving a small one.
     keeps_vars = "keep_vars" in inspect.signature(module.state_dict).parameters
     state = module.state_dict(keep_vars=True) if keeps_vars else module.state_dict()
     if not isinstance(state, dict):
         raise CheckpointError(f"{type(module).__name__}.state_dict() must return a dict, not {type(state).__name__}.")
     return state
-
-
-def _persistent_buffers(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
-    buffers = list(module.named_buffers(remove_duplicate=False))
-    stored = _state(module) if buffers else {}
-    return [(name, buffer) for name, buffer in buffers if name in stored]

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
 from ckpt.core.errors import CheckpointError
 from ckpt.core.manifest import Path
@@ -14,7 +15,8 @@ from ckpt.core.values import MAX_DEPTH
 from ckpt.state.adapters import Adapter, StatefulAdapter
 from ckpt.state.modules import ModuleAdapter
 from ckpt.state.optimizers import OptimizerAdapter
-from ckpt.state.tensors import is_tensor
+from ckpt.state.parameters import Member
+from ckpt.state.schedulers import SchedulerAdapter
 from ckpt.state.tree import is_container, is_plain, is_stateful, items_of, step_into
 
 
@@ -28,40 +30,47 @@ class Objects:
         self._state = state
 
     def adapter(self, value: Any, path: Path) -> Adapter | None:
-        """A list called "model" or "optimizer" is a rank's pipeline stages, and is stored as if it were one."""
+        """A list called "model", "optimizer" or "lr_scheduler" is a rank's pipeline stages, and is stored as one."""
         if isinstance(value, Adapter):
             return value
         if isinstance(value, torch.nn.Module):
             return ModuleAdapter([value])
         if isinstance(value, torch.optim.Optimizer):
-            return OptimizerAdapter([value], self._names_of)
+            return OptimizerAdapter([value], self._members_of)
+        if isinstance(value, LRScheduler) and path:
+            return SchedulerAdapter([value])
         if type(value) in (list, tuple) and value and path:
             if path[-1] == "model" and all(isinstance(item, torch.nn.Module) for item in value):
                 stages = ModuleAdapter(value)
                 return stages if stages.names_are_distinct() else None
             if path[-1] == "optimizer" and all(isinstance(item, torch.optim.Optimizer) for item in value):
-                return OptimizerAdapter(value, self._names_of)
+                return OptimizerAdapter(value, self._members_of)
+            if path[-1] == "lr_scheduler" and all(isinstance(item, LRScheduler) for item in value):
+                return SchedulerAdapter(value)
         return StatefulAdapter(value) if is_stateful(value) else None
 
-    def _names_of(self, parameter: torch.Tensor) -> dict[str, str]:
-        return self._parameter_names.get(id(parameter), {})
+    def _members_of(self, parameter: torch.Tensor) -> list[Member]:
+        return self._members.get(id(parameter), [])
 
     @cached_property
-    def _parameter_names(self) -> dict[int, dict[str, str]]:
-        """For each parameter, its names, each with its key in the state."""
-        names: dict[int, dict[str, str]] = {}
-        for name, key, parameter in self._named_parameters(self._state, (), ""):
-            names.setdefault(id(parameter), {})[name] = key
-        return names
+    def _members(self) -> dict[int, list[Member]]:
+        members: dict[int, list[Member]] = {}
+        for tensor, member in self._named_parameters(self._state, (), ""):
+            known = members.setdefault(id(tensor), [])
+            if known and (member.range is None or known[-1].range is member.range):  # Another name for the same.
+                known[-1].keys.update(member.keys)
+            else:
+                known.append(member)
+        return members
 
-    def _named_parameters(self, value: Any, path: Path, key: str) -> Iterator[tuple[str, str, torch.Tensor]]:
+    def _named_parameters(self, value: Any, path: Path, key: str) -> Iterator[tuple[torch.Tensor, Member]]:
         """The model's parameters go by their own names, and any others by their whole keys."""
-        if is_tensor(value):
-            yield key, key, value
+        if isinstance(value, torch.Tensor):
+            yield value, Member({key: key}, tuple(value.shape))
         elif isinstance(adapter := self.adapter(value, path), ModuleAdapter):
-            for name, parameter in adapter.named_parameters():
+            for name, tensor, shape, flat_range in adapter.named_parameters():
                 whole = f"{key}.{name}" if path else name
-                yield name if path[-1:] == ("model",) else whole, whole, parameter
+                yield tensor, Member({name if path[-1:] == ("model",) else whole: whole}, shape, flat_range)
         elif adapter is None and is_container(value) and len(path) < MAX_DEPTH and not is_plain(value):
             for index, item in items_of(value):
                 yield from self._named_parameters(item, *step_into(value, index, path, key))

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch.distributed.tensor import DTensor
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from ckpt.core.errors import CheckpointError, enumerate_some
-from ckpt.core.manifest import Path, TensorEntry
-from ckpt.core.memory import TORCH_DTYPE
+from ckpt.core.manifest import Path
 from ckpt.state.adapters import Adapter, Restore
+from ckpt.state.optimizer_state import StateLoader, export_state
+from ckpt.state.parameters import Member
 from ckpt.state.tree import Branch, Whole
 
 if TYPE_CHECKING:
@@ -22,51 +22,67 @@ _MEMBERSHIP = ("params", "param_names")
 _SCHEDULER_SETTINGS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}
 
 
+class _SavedGroup(NamedTuple):
+    group: dict[str, Any]
+    origin: tuple[int, int, int]
+    """The rank that saved it, at which position, among how many."""
+
+
 class OptimizerAdapter(Adapter):
     """Stored as `state.<parameter>.<field>`, and `param_groups`, a list whose `params` are names."""
 
-    def __init__(self, optimizers: Sequence[Optimizer], names_of: Callable[[torch.Tensor], dict[str, str]]) -> None:
-        self._optimizers, self._names_of = optimizers, names_of
+    def __init__(self, optimizers: Sequence[Optimizer], members_of: Callable[[torch.Tensor], list[Member]]) -> None:
+        self._optimizers, self._members_of = optimizers, members_of
 
     def export(self, path: Path) -> Branch:
         self._check_names()
-        state, groups, rest = Branch(), [], []
+        tree, groups, rests = Branch(state=Branch()), [], []
         for optimizer in self._optimizers:
             native = optimizer.state_dict()
             for group, packed in zip(optimizer.param_groups, native["param_groups"], strict=True):
-                names = [next(iter(self._names_of(parameter))) for parameter in group["params"]]
-                groups.append({**_settings(packed), "params": names})
-                for name, index in zip(names, packed["params"], strict=True):
+                groups.append({**_settings(packed), "params": [member.name for member in self._members(group)]})
+                for parameter, index in zip(group["params"], packed["params"], strict=True):
                     if fields := native["state"].get(index):
-                        state[name] = Branch(fields)
-            rest.append({field: item for field, item in native.items() if field not in ("state", "param_groups")})
-        return Branch(state=state, param_groups=Whole(groups), **({"rest": rest} if any(rest) else {}))
+                        export_state(parameter, self._members_of(parameter), fields, tree)
+            rests.append(_rest(native))
+        return Branch(tree, param_groups=Whole(groups), **({"rest": rests} if any(rests) else {}))
 
     def prepare(self, target: Target, place: Place) -> Restore:
         self._check_names()
-        groups_at, state_at = target.child(place, "param_groups"), target.child(place, "state")
+        groups_at = target.child(place, "param_groups")
         if not target.has_value(groups_at):
             target.missing.append(place.key)
             return lambda: None
         target.claim_all_under(place)
-        saved_groups = self._saved_groups(target, groups_at)
+        saved = self._saved_groups(target, groups_at)
         natives = [optimizer.state_dict() for optimizer in self._optimizers]
-        rest_at = target.child(place, "rest")
-        rests = [{k: v for k, v in native.items() if k not in ("state", "param_groups")} for native in natives]
-        restore_rest = target.visit(rests, rest_at.inside("object")) if any(rests) else lambda: rests
+        rests = [_rest(native) for native in natives]
+        restore_rest = (
+            target.visit(rests, target.child(place, "rest").inside("object")) if any(rests) else lambda: rests
+        )
 
+        loader = StateLoader(target, place)
         states: dict[torch.Tensor, Any] = {}
         settings: dict[int, dict[str, Any]] = {}
         for optimizer in self._optimizers:
-            for group in optimizer.param_groups:
-                if groups_at.chosen:
-                    settings[id(group)] = self._settings_for(group, saved_groups, groups_at.key)
+            sources = [self._source_of(group, saved, groups_at) for group in optimizer.param_groups]
+            if all(sources):
+                target.group_origins[id(optimizer)] = [source.origin for source in sources if source]
+            for group, source in zip(optimizer.param_groups, sources, strict=True):
+                if source and groups_at.chosen:
+                    settings[id(group)] = _settings(source.group)
                     _check_kind(optimizer, settings[id(group)], place.key)
+                names = [member.name for member in self._members(group)]
+                if isinstance(optimizer, LBFGS) and source and source.group["params"] != names:
+                    raise CheckpointError(
+                        f"{place.key!r} cannot be resharded: LBFGS keeps its history over all its parameters in a row, "
+                        "and they are not the same here, or not in the same order. Leave it out with select=."
+                    )
                 for parameter in group["params"]:
-                    known = [name for name in self._names_of(parameter) if name in saved_groups]
-                    if known and (at := target.child(state_at, known[0])).chosen:
-                        key, existing = self._names_of(parameter)[known[0]], optimizer.state.get(parameter, {})
-                        states[parameter] = _allocate(target, at, parameter, key, existing)
+                    members = self._members_of(parameter)
+                    if any(name in saved for member in members for name in member.keys):
+                        fields = loader.allocate(parameter, members, optimizer.state.get(parameter, {}))
+                        states |= {} if fields is None else {parameter: fields}
 
         def restore() -> None:
             for optimizer, native, rest in zip(self._optimizers, natives, restore_rest(), strict=True):
@@ -74,35 +90,40 @@ class OptimizerAdapter(Adapter):
 
         return restore
 
-    def _parameters(self) -> Iterator[torch.Tensor]:
-        return (p for optimizer in self._optimizers for group in optimizer.param_groups for p in group["params"])
+    def _groups(self) -> Iterator[dict[str, Any]]:
+        return (group for optimizer in self._optimizers for group in optimizer.param_groups)
+
+    def _members(self, group: dict[str, Any]) -> list[Member]:
+        return [member for parameter in group["params"] for member in self._members_of(parameter)]
 
     def _check_names(self) -> None:
-        seen: dict[str, torch.Tensor] = {}
-        for parameter in self._parameters():
-            if not (names := list(self._names_of(parameter))):
+        seen = set()
+        for parameter in (parameter for group in self._groups() for parameter in group["params"]):
+            if not (members := self._members_of(parameter)):
                 raise CheckpointError(
                     f"The optimizer has a parameter of shape {tuple(parameter.shape)} that no module in the state "
                     "holds, so it has no name. Put the model in the same state, and build the optimizer after "
                     "wrapping or moving the model."
                 )
-            if names[0] in seen:
+            if members[0].name in seen:
                 raise CheckpointError(
-                    f"The optimizer has two parameters named {names[0]!r}, or one twice. Give the modules "
+                    f"The optimizer has two parameters named {members[0].name!r}, or one twice. Give the modules "
                     "different names in the state, and each optimizer its own."
                 )
-            seen[names[0]] = parameter
+            seen.add(members[0].name)
 
-    def _saved_groups(self, target: Target, at: Place) -> dict[str, dict[str, Any]]:
+    def _saved_groups(self, target: Target, at: Place) -> dict[str, _SavedGroup]:
         """The saved group of each parameter name. Pipeline stages saved different ones, on different ranks."""
-        found: dict[str, dict[str, Any]] = {}
-        unknown = [list(self._names_of(parameter)) for parameter in self._parameters()]
+        found: dict[str, _SavedGroup] = {}
+        unknown = [member for group in self._groups() for member in self._members(group)]
         total = len(unknown)
-        for groups in target.values_of_all_ranks(at):
-            found = {name: group for group in groups for name in group["params"]} | found
-            if not (unknown := [names for names in unknown if found.keys().isdisjoint(names)]):
+        for rank in target.savers_of(at):
+            groups = target.value_of(at, rank)
+            for position, group in enumerate(groups):
+                found = dict.fromkeys(group["params"], _SavedGroup(group, (rank, position, len(groups)))) | found
+            if not (unknown := [member for member in unknown if found.keys().isdisjoint(member.keys)]):
                 return found
-        listed = enumerate_some(names[0] for names in unknown)
+        listed = enumerate_some(member.name for member in unknown)
         if len(unknown) == total:
             raise CheckpointError(
                 f"The saved optimizer knows none of this one's parameters: it has {enumerate_some(found, 3)}, and "
@@ -111,19 +132,22 @@ class OptimizerAdapter(Adapter):
         target.warnings.append(f"The saved optimizer did not train {listed}, so no state was loaded for them.")
         return found
 
-    def _settings_for(self, group: dict[str, Any], saved: dict[str, dict[str, Any]], key: str) -> dict[str, Any]:
-        names = [name for parameter in group["params"] for name in self._names_of(parameter) if name in saved]
-        candidates = {id(saved[name]): (name, _settings(saved[name])) for name in names}
-        if not candidates:
-            return {}
-        (first_name, first), *others = candidates.values()
-        for name, other in others:
-            if repr(other) != repr(first):
+    def _source_of(self, group: dict[str, Any], saved: dict[str, _SavedGroup], at: Place) -> _SavedGroup | None:
+        names = [name for member in self._members(group) for name in member.keys if name in saved]
+        candidates = list({saved[name].origin: name for name in names}.values())
+        for name in candidates[1:] if at.chosen else ():
+            if repr(_settings(saved[name].group)) != repr(_settings(saved[candidates[0]].group)):
                 raise CheckpointError(
-                    f"{first_name!r} and {name!r} share a parameter group here, but had different settings in {key!r}. "
-                    "Group them as they were saved, or keep your own settings by selecting only the optimizer's state."
+                    f"{candidates[0]!r} and {name!r} share a parameter group here, but had different settings in "
+                    f"{at.key!r}. Group them as they were saved, or keep your own settings by selecting only the "
+                    "optimizer's state."
                 )
-        return first
+        return saved[candidates[0]] if candidates else None
+
+
+def _rest(native: dict[str, Any]) -> dict[str, Any]:
+    """What a subclass adds to the usual two entries."""
+    return {name: item for name, item in native.items() if name not in ("state", "param_groups")}
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:
@@ -140,42 +164,6 @@ def _check_kind(optimizer: Optimizer, saved: dict[str, Any], key: str) -> None:
             f"{enumerate_some(sorted(foreign))}, and lacks {enumerate_some(sorted(lacking))}. Use the same kind, or "
             "leave it out with select=."
         )
-
-
-def _allocate(
-    target: Target, at: Place, parameter: torch.Tensor, parameter_key: str, existing: dict[str, Any]
-) -> dict[str, Any]:
-    """One parameter's saved state, with a tensor to be filled for each that was stored."""
-    saved_parameter = target.saved.manifest.tensors.get(parameter_key)
-    if saved_parameter is not None and saved_parameter.shape != parameter.shape:
-        target.tensors.wrong_shapes[parameter_key] = saved_parameter.shape, tuple(parameter.shape)
-        return {}
-
-    def tensor(key: str, entry: TensorEntry) -> torch.Tensor:
-        dtype, field = TORCH_DTYPE[entry.dtype], entry.path[-1]
-        if entry.shape and saved_parameter is not None and entry.dtype == saved_parameter.dtype:
-            dtype = parameter.dtype  # State that had its parameter's dtype follows the parameter through a cast.
-        if not entry.shape and (field == "step" or parameter.ndim or not isinstance(parameter, DTensor)):
-            result = torch.empty((), dtype=dtype, device="cpu" if field == "step" else parameter.device)
-        elif entry.shape == parameter.shape:
-            result = existing.get(field) if len(entry.path) == len(at.path) + 1 else None  # type: ignore[arg-type,assignment]
-            if type(result) not in (torch.Tensor, DTensor) or (result.shape, result.dtype) != (entry.shape, dtype):
-                result = torch.empty_like(parameter, dtype=dtype, requires_grad=False)
-        else:
-            result = parameter.new_empty(entry.shape, dtype=dtype)
-        target.want(result, key)
-        return result
-
-    def value(key: str) -> object:
-        if target.saved.manifest.values[key].per_rank and not target.same_ranks:
-            raise CheckpointError(
-                f"{key!r} differed between the {target.saved.manifest.world_size} ranks that saved it, and cannot be "
-                "resharded. Load on as many ranks, or leave the optimizer out with select=."
-            )
-        return target.read_value(key)
-
-    state: dict[str, Any] = target.saved.build(at.path, tensor, value) if target.saved.has(at.path) else {}
-    return state
 
 
 def _apply(

@@ -45,9 +45,9 @@ class RandomState(Adapter):
 
     def prepare(self, target: Target, place: Place) -> Restore:
         if not target.has_value(place):
-            target.missing.append(place.key)
+            target.warnings.append("The checkpoint holds no random state, so the generators were left as they are.")
             return lambda: None
-        state = next(target.values_of_all_ranks(place))
+        state = target.value_of(place)
         if target.same_ranks:
             return lambda: set_rng_state(state)
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import copy as shallow
 from collections import deque
-from collections.abc import Iterator
 from itertools import count, takewhile
 from typing import Any, Literal, NamedTuple
 
@@ -59,6 +58,8 @@ class Target:
         self.selected: set[str] = set()
         """The names of the selection that the state has."""
         self.warnings: list[str] = []
+        self.group_origins: dict[int, list[tuple[int, int, int]]] = {}
+        """By the id of an optimizer, for each group: the rank that saved it, at which position, among how many."""
         self._borrowed: list[str] = []
         self._path_of: dict[str, Path] = {}
         self._additions: dict[Path, dict[Any, Any]] = {}
@@ -115,15 +116,24 @@ class Target:
         self.claimed.add(key)
         return self.checkpoint.value(key, self.rank if self.same_ranks else 0)
 
-    def values_of_all_ranks(self, place: Place) -> Iterator[Any]:
-        """Each rank's value, read as it is asked for, and this rank's first."""
-        key = self._key(place)
-        self.claimed.add(key)
-        entry = self.saved.manifest.values[key]
-        holders = [rank for start, stop in entry.ranks for rank in range(start, stop)] or [0]
+    def savers_of(self, place: Place) -> list[int]:
+        """The ranks that saved a value of their own, or else one that stands for all. The most like this one first."""
+        entry = self.saved.manifest.values[self._key(place)] if place.given is _NOTHING else None
+        holders = [rank for start, stop in entry.ranks for rank in range(start, stop)] if entry else []
         nearest = self.rank * self.saved.manifest.world_size // self.size
-        for rank in sorted(holders, key=lambda rank: abs(rank - nearest)):
-            yield self.checkpoint.value(key, rank)
+        return sorted(holders, key=lambda rank: abs(rank - nearest)) or [0]
+
+    def value_of(self, place: Place, rank: int | None = None) -> Any:
+        """A value as one rank saved it, for an adapter that itself deals with ranks having differed."""
+        if place.given is not _NOTHING:
+            return place.given
+        self.claimed.add(key := self._key(place))
+        return self.checkpoint.value(key, self.savers_of(place)[0] if rank is None else rank)
+
+    def read_scalar(self, key: str, into: torch.Tensor) -> torch.Tensor:
+        """A stored scalar, now, for when what to allocate depends on it."""
+        self.checkpoint.read(self._describer.describe(into, key).shards(key))
+        return into
 
     def want(self, tensor: Any, key: str) -> None:
         self.claimed.add(key)

@@ -57,7 +57,7 @@ class SafetensorsCheckpoint(Checkpoint):
                 if users := targets if len(blocks) == 1 else [t for t in targets if t.box.intersect(block)]:
                     reads.append(BlockRead(files[rank], offset, nbytes, number, block, dtype, users))
                 offset += nbytes
-        read_blocks(reads, self.storage.read_threads, self.on_read)
+        read_blocks(reads, self.storage.read_threads, self.on_progress)
 
     def _owners_of(self, placement: int) -> tuple[BoxIndex, list[int]]:
         if placement not in self._owners:

@@ -1,0 +1,183 @@
+"""The position of a data loader, restored without touching the random streams that the training uses."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils import data
+
+from ckpt.core import torch_private
+from ckpt.core.errors import CheckpointError
+from ckpt.core.manifest import Path
+from ckpt.manager.sampler import STATE_TAG, ElasticSampler
+from ckpt.state.adapters import Adapter, Restore
+from ckpt.state.rng import get_rng_state, set_rng_state
+from ckpt.state.tree import PerRank, is_stateful
+
+if TYPE_CHECKING:
+    from ckpt.state.target import Place, Target
+
+_FORGETFUL = (data.RandomSampler, data.WeightedRandomSampler, data.SubsetRandomSampler)
+_REPLAYABLE = (data.SequentialSampler, data.DistributedSampler, list, tuple, range)
+_AFRESH = "or leave 'dataloader' out with select= to start the data afresh"
+
+
+def position_of(loader: Any) -> Adapter:
+    """Raises now, and not at the resume, if the loader's position could not be restored."""
+    if not is_stateful(loader):
+        raise CheckpointError(
+            f"dataloader= cannot restore the position of a {type(loader).__name__}. Use torchdata's "
+            "StatefulDataLoader (pip install torchdata), which takes the same arguments as DataLoader."
+        )
+    return LoaderPosition(loader) if hasattr(loader, "next_iter_state") else OwnPosition(loader)
+
+
+class OwnPosition(Adapter):
+    """A loader of which nothing is known but that it has a state."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def export(self, path: Path) -> PerRank[Any]:
+        return PerRank(self._loader.state_dict())
+
+    def prepare(self, target: Target, place: Place) -> Restore:
+        if not target.has_value(place):
+            target.missing.append(place.key)
+            return lambda: None
+        return self._prepare(target, target.value_of(place))
+
+    def _prepare(self, target: Target, saved: Any) -> Restore:
+        if not target.same_ranks and not (isinstance(saved, dict) and STATE_TAG in saved):
+            raise _other_rank_count(target)
+        return partial(self._loader.load_state_dict, saved)
+
+
+class LoaderPosition(OwnPosition):
+    """A StatefulDataLoader."""
+
+    def __init__(self, loader: Any) -> None:
+        super().__init__(loader)
+        self._sampler = getattr(loader.batch_sampler, "sampler", loader.batch_sampler) or loader.sampler
+        if isinstance(self._sampler, _FORGETFUL) and not is_stateful(self._sampler):
+            raise CheckpointError(
+                f"The dataloader's {type(self._sampler).__name__} keeps no state, so a resume would draw another "
+                "order. Use ckpt.ElasticSampler, or pass shuffle=True to the StatefulDataLoader."
+            )
+        if not getattr(loader, "in_order", True):
+            raise CheckpointError("A dataloader with in_order=False has no position to restore. Pass in_order=True.")
+
+    def export(self, path: Path) -> PerRank[Any]:
+        begun = torch_private.loader_has_begun(self._loader)
+        return PerRank(
+            {
+                "loader": self._loader.state_dict() if begun else self._loader.next_iter_state,
+                "settings": self._settings(),
+                "generators": [generator.get_state() for generator in self._generators()],
+                "epoch": getattr(self._sampler, "epoch", None),
+                "sampler": self._sampler.state_dict() if isinstance(self._sampler, ElasticSampler) else None,
+            }
+        )
+
+    def _prepare(self, target: Target, saved: Any) -> Restore:
+        state, settings = saved["loader"], self._settings()
+        elastic = None
+        if isinstance(self._sampler, ElasticSampler) and saved["sampler"] is not None:
+            elastic = _sampler_state_in(state) or saved["sampler"]
+            self._sampler.check_state(elastic)
+        if target.same_ranks and saved["settings"] == settings:
+            if state is not None and not self._knows_its_place():
+                target.warnings.append(
+                    f"The dataloader's {type(self._sampler).__name__} has no state_dict, so it is replayed up to the "
+                    "saved position. That is right only if it gives the same order again."
+                )
+            return partial(self._continue, saved, elastic)
+        if elastic is not None and not (state and torch_private.loader_batches_to_replay(state)):
+            return partial(self._deal_again, elastic, state is None or torch_private.loader_has_finished(state))
+        if elastic is not None:
+            raise CheckpointError(
+                "The dataloader was saved between two of its snapshots, so it can only go on with the same ranks and "
+                f"settings. Use snapshot_every_n_steps=1, {_AFRESH}."
+            )
+        if not target.same_ranks:
+            raise _other_rank_count(target)
+        changes = [
+            f"{name} was {old!r} and is {settings.get(name)!r}"
+            for name, old in saved["settings"].items()
+            if old != settings.get(name)
+        ]
+        raise CheckpointError(
+            f"The dataloader's position cannot be restored: {'; '.join(changes)}. Build it as it was, {_AFRESH}."
+        )
+
+    def _continue(self, saved: Any, elastic: dict[str, Any] | None) -> None:
+        loader, sampler, state = self._loader, self._sampler, saved["loader"]
+        if isinstance(sampler, ElasticSampler):
+            if state is None and elastic is not None:
+                # Not begun since it was built or dealt again. At the very start there is no pass to go on with.
+                self._deal_again(elastic, finished=elastic["position"] == elastic["first"])
+            sampler.on_leaving_restored_pass = partial(torch_private.skip_restored_pass, loader)
+        elif saved["epoch"] is not None and hasattr(sampler, "set_epoch"):
+            sampler.set_epoch(saved["epoch"])
+        loader.load_state_dict(state or {})
+        if state is not None:
+            # Making an iterator draws a seed, which the unbroken run does not do here. So it is made now, for the
+            # next `iter` to return, and the draw is undone.
+            streams = get_rng_state()
+            loader.state_dict()
+            set_rng_state(streams)
+            if isinstance(sampler, ElasticSampler) and torch_private.loader_has_finished(state):
+                sampler.end_restored_pass()
+        for generator, generator_state in zip(self._generators(), saved["generators"], strict=True):
+            generator.set_state(generator_state)
+
+    def _deal_again(self, elastic: dict[str, Any], finished: bool) -> None:
+        """Begin a new iterator at the saved position, with whatever ranks, workers and batch size there are now."""
+        self._loader.load_state_dict({})
+        self._sampler.load_state_dict(elastic)
+        if finished:
+            self._sampler.end_restored_pass()
+
+    def _knows_its_place(self) -> bool:
+        kind = type(self._sampler)
+        return (
+            isinstance(self._loader.dataset, data.IterableDataset)  # torchdata warns if it has to replay one.
+            or isinstance(self._sampler, _REPLAYABLE)
+            or is_stateful(self._sampler)
+            or is_stateful(self._loader.batch_sampler)
+            or kind.__module__.startswith("torchdata.")
+        )
+
+    def _generators(self) -> list[torch.Generator]:
+        candidates = self._loader.generator, getattr(self._sampler, "generator", None)
+        return [generator for generator in candidates if isinstance(generator, torch.Generator)]
+
+    def _settings(self) -> dict[str, object]:
+        loader, sampler = self._loader, self._sampler
+        is_stream = isinstance(loader.dataset, data.IterableDataset)
+        return {
+            "the sampler": type(sampler).__name__,
+            "the number of samples": None
+            if is_stream or not hasattr(loader.dataset, "__len__")
+            else len(loader.dataset),
+            "batch_size": getattr(loader.batch_sampler, "batch_size", None),
+            "num_workers": loader.num_workers,
+            "the number of generators": len(self._generators()),
+            **{f"the sampler's {name}": getattr(sampler, name, None) for name in ("num_replicas", "rank", "seed")},
+        }
+
+
+def _sampler_state_in(state: object) -> dict[str, Any] | None:
+    """The sampler's state as of the last batch that the training took. The sampler itself is ahead, by the prefetch."""
+    if not isinstance(state, dict):
+        return None
+    return state if STATE_TAG in state else next(filter(None, map(_sampler_state_in, state.values())), None)
+
+
+def _other_rank_count(target: Target) -> CheckpointError:
+    return CheckpointError(
+        f"The dataloader's position was saved on {target.saved.manifest.world_size} ranks, and means something else "
+        f"on {target.size}. Use a ckpt.ElasticSampler from the start of a run, resume on as many ranks, {_AFRESH}."
+    )

@@ -1,0 +1,63 @@
+"""What to keep. It is worked out from what is committed in storage, so it holds across restarts."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from ckpt.core.errors import CheckpointError
+from ckpt.storage import folder
+from ckpt.storage.run import Run
+
+log = logging.getLogger("ckpt")
+
+
+@dataclass(frozen=True, slots=True)
+class Retention:
+    """A step stays if any rule keeps it, and so does the newest. With no rule, all stay."""
+
+    keep_last: int | None = None
+    keep_every: int | None = None
+    keep_best: int | None = None
+    best_metric: str | None = None
+    best_mode: Literal["min", "max"] = "min"
+
+    def surplus(self, metrics_of: Mapping[int, Mapping[str, float]], newest: int) -> list[int]:
+        """The committed steps that can go now that `newest` is. Those after it have no successor, and stay."""
+        if self.keep_last is None and self.keep_every is None and self.keep_best is None:
+            return []
+        steps = sorted(step for step in metrics_of if step <= newest)
+        kept = set(steps[-(self.keep_last or 1) :])
+        if self.keep_every:
+            kept.update(step for step in steps if step % self.keep_every == 0)
+        if self.keep_best and self.best_metric is not None:
+            sign = 1 if self.best_mode == "min" else -1
+            scores = {step: sign * metrics_of[step].get(self.best_metric, math.nan) for step in steps}
+            ranked = sorted((score, -step) for step, score in scores.items() if not math.isnan(score))
+            kept.update(-negated for _, negated in ranked[: self.keep_best])
+        return [step for step in steps if step not in kept]
+
+    def apply(self, run: Run, newest: int) -> None:
+        """Delete surplus steps and what dead attempts left. The save has succeeded, so a failure here only warns."""
+        try:
+            run.forget(newest)
+            steps = run.steps()
+            committed = {s.number: s.manifest for s in steps if s.state == "committed" and s.manifest is not None}
+            if newest not in committed:
+                return
+            if max(committed) > newest:
+                log.warning(
+                    "%s holds step %d, which is after the step %d just saved, and is what resume() will pick. "
+                    "Give each run a root of its own.",
+                    *(run.storage.url, max(committed), newest),
+                )
+            for number in self.surplus({number: m.metrics for number, m in committed.items()}, newest):
+                folder.retire(run.folder(number), folder.read_manifest(run.folder(number)))
+                run.forget(number)
+            for step in steps:
+                folder.sweep(run.folder(step.number))
+        except (OSError, CheckpointError) as error:
+            log.warning("Could not delete old checkpoints in %s, and will try again: %s", run.storage.url, error)

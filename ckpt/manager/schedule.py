@@ -1,0 +1,45 @@
+"""When to save, and when to stop."""
+
+from __future__ import annotations
+
+import time
+from datetime import timedelta
+
+from ckpt.core.context import Timeout, seconds
+
+
+class Schedule:
+    """By this rank's clock. What depends on a clock is put to a vote, since the ranks' clocks differ."""
+
+    def __init__(self, every: int | timedelta | None, time_limit: Timeout | None) -> None:
+        self._every = every
+        self._last_save = time.monotonic()
+        self._end = None if time_limit is None else self._last_save + seconds(time_limit)
+        self._last_step: float | None = None
+        self._step_seconds = self._save_seconds = 0.0
+
+    @property
+    def uses_clock(self) -> bool:
+        return isinstance(self._every, timedelta) or self._end is not None
+
+    def due_at(self, step: int) -> bool:
+        return isinstance(self._every, int) and step % self._every == 0
+
+    def period_is_over(self) -> bool:
+        return isinstance(self._every, timedelta) and time.monotonic() - self._last_save >= self._every.total_seconds()
+
+    def time_is_running_out(self) -> bool:
+        """Stopping takes up to two more steps, the end of a save in progress, and one more save."""
+        return self._end is not None and time.monotonic() + 2 * (self._step_seconds + self._save_seconds) >= self._end
+
+    def note_step(self) -> None:
+        now = time.monotonic()
+        if self._last_step is not None:
+            self._step_seconds = now - self._last_step
+        self._last_step = now
+
+    def restart_period(self) -> None:
+        self._last_save = time.monotonic()
+
+    def note_duration(self, save_seconds: float) -> None:
+        self._save_seconds = max(self._save_seconds, save_seconds)

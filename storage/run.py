@@ -1,0 +1,98 @@
+"""A run: a folder with one checkpoint folder for each step."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from ckpt.core.errors import CheckpointError, CorruptCheckpointError, NoCheckpointError, StorageError
+from ckpt.core.manifest import MANIFEST, Manifest
+from ckpt.storage import folder
+from ckpt.storage.base import FileInfo, Storage
+
+_STEP = re.compile(r"step_(\d{8}|[1-9]\d{8,})")
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """What is known of a step without reading its data."""
+
+    number: int
+    state: Literal["committed", "unfinished", "damaged", "unreadable"]
+    """Unreadable is for what may be whole, but is not ours to judge, such as a newer format."""
+    problem: str = ""
+    manifest: Manifest | None = None
+    """Without its tensors and values."""
+
+
+class Run:
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+        self._summaries: dict[int, tuple[FileInfo, Manifest]] = {}
+
+    def folder(self, step: int) -> Storage:
+        return self.storage.child(f"step_{step:08d}")
+
+    def numbers(self) -> list[int]:
+        """The steps that have a folder, ascending. Anything else under the root is not ours."""
+        return sorted(int(match[1]) for name in self.storage.folders() if (match := _STEP.fullmatch(name)))
+
+    def steps(self) -> list[Step]:
+        return [self.inspect(number) for number in self.numbers()]
+
+    def inspect(self, number: int) -> Step:
+        storage = self.folder(number)
+        files = storage.files()
+        try:
+            manifest = self._summary(number, files.get(MANIFEST))
+        except NoCheckpointError:
+            return Step(number, "unfinished")
+        except CorruptCheckpointError as error:
+            return Step(number, "damaged", str(error))
+        except StorageError:
+            raise
+        except CheckpointError as error:
+            return Step(number, "unreadable", str(error))
+        if manifest.step not in (None, number):
+            return Step(number, "damaged", f"{storage.url} holds step {manifest.step}: it is a renamed copy.", manifest)
+        if MANIFEST not in files:  # It was committed just now, after the listing.
+            return Step(number, "committed", "", manifest)
+        for file in manifest.files:
+            if "/" not in file.name and (file.name not in files or files[file.name].size < file.size):
+                return Step(number, "damaged", f"{storage.describe(file.name)} is missing or cut short.", manifest)
+        if (note := _note_name(manifest)) in files:
+            problem = f"{storage.describe(note)} says that a load failed."
+            with contextlib.suppress(FileNotFoundError, ValueError, LookupError, TypeError):
+                problem = str(json.loads(storage.get(note))["problem"])
+            return Step(number, "damaged", problem, manifest)
+        return Step(number, "committed", "", manifest)
+
+    def note_damage(self, step: Step, problem: str | None) -> None:
+        """Record that a load found damage, so that no later job counts the step as kept; with None, that it did not."""
+        if step.manifest is None:
+            return
+        storage, note = self.folder(step.number), _note_name(step.manifest)
+        with contextlib.suppress(OSError, StorageError):  # A run may be read-only.
+            if problem is None:
+                storage.delete([note])
+            else:
+                storage.put(note, json.dumps({"problem": problem}).encode())
+
+    def _summary(self, number: int, listed: FileInfo | None) -> Manifest:
+        """Retention looks at every step after each save, so a manifest is read again only if it has changed."""
+        if number in self._summaries and self._summaries[number][0] == listed:
+            return self._summaries[number][1]
+        manifest = folder.read_manifest(self.folder(number)).model_copy(update={"tensors": {}, "values": {}})
+        if listed is not None:
+            self._summaries[number] = listed, manifest
+        return manifest
+
+    def forget(self, number: int) -> None:
+        self._summaries.pop(number, None)
+
+
+def _note_name(manifest: Manifest) -> str:
+    return f"damaged-{manifest.attempt}.json"
