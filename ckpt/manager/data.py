@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -118,7 +119,8 @@ class LoaderPosition(OwnPosition):
             if state is None and elastic is not None:
                 # Not begun since it was built or dealt again. At the very start there is no pass to go on with.
                 self._deal_again(elastic, finished=elastic["position"] == elastic["first"])
-            sampler.on_leaving_restored_pass = partial(torch_private.skip_restored_pass, loader)
+            # A loader in a reference cycle is collected queues first, and then waits 5 s for each of its workers.
+            sampler.on_leaving_restored_pass = partial(_skip_restored_pass, weakref.ref(loader))
         elif saved["epoch"] is not None and hasattr(sampler, "set_epoch"):
             sampler.set_epoch(saved["epoch"])
         loader.load_state_dict(state or {})
@@ -167,6 +169,11 @@ class LoaderPosition(OwnPosition):
             "the number of generators": len(self._generators()),
             **{f"the sampler's {name}": getattr(sampler, name, None) for name in ("num_replicas", "rank", "seed")},
         }
+
+
+def _skip_restored_pass(reference: weakref.ref[Any]) -> None:
+    if (loader := reference()) is not None:
+        torch_private.skip_restored_pass(loader)
 
 
 def _sampler_state_in(state: object) -> dict[str, Any] | None:
