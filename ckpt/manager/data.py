@@ -86,7 +86,9 @@ class LoaderPosition(OwnPosition):
         state, settings = saved["loader"], self._settings()
         elastic = None
         if isinstance(self._sampler, ElasticSampler) and saved["sampler"] is not None:
-            elastic = _sampler_state_in(state) or saved["sampler"]
+            # A loader with workers remembers the sampler as of its last batch, which is before a dropped remainder.
+            in_pass = state is not None and not torch_private.loader_has_finished(state)
+            elastic = (_sampler_state_in(state) if in_pass else None) or saved["sampler"]
             self._sampler.check_state(elastic)
         if target.same_ranks and saved["settings"] == settings:
             if state is not None and not self._knows_its_place():

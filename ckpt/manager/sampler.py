@@ -53,7 +53,7 @@ class ElasticSampler(Sampler[int]):
 
     @property
     def epoch(self) -> int:
-        """That of the pass in progress, or of the last one."""
+        """That of the pass in progress, or of the last one. After a resume, the one to go on with."""
         return self._first // self.size
 
     def set_epoch(self, epoch: int) -> None:
@@ -94,7 +94,9 @@ class ElasticSampler(Sampler[int]):
             )
 
     def end_restored_pass(self) -> None:
-        """The program had already left the pass that was restored."""
+        """The program had already left the pass that was restored, so `epoch` is that of the next."""
+        if self._position >= self._stop:
+            self._first = self._position
         self._continuing = self._restored = False
 
     @property
