@@ -112,7 +112,11 @@ class CheckpointManager:
         self._position = None if dataloader is None else position_of(dataloader)
         self._huggingface = HuggingFaceFiles(model if isinstance(model, list | tuple) else [model], processing_class)
         self._state()
-        self._run = None if root is None else Run(open_storage(root))
+        try:
+            self._run = None if root is None else Run(open_storage(root))
+        except CheckpointError as error:
+            error.args = (f"Cannot use this root. {error}",)
+            raise
         self._group, self._timeout = group, seconds(timeout)
         self._save_options = SaveOptions(backend, None, group, timeout, check_replicas)
         self._schedule = Schedule(every, time_limit)
@@ -121,7 +125,7 @@ class CheckpointManager:
         self._votes: Votes | None = None
         self._stepping = False
         self._step = 0
-        self._saved_step: int | None = None
+        self._stored_step: int | None = None  # The step last committed or resumed from. Read it after `wait`.
 
     def resume(self, *, select: Select = None) -> int:
         """Restore the newest good checkpoint under `root`, and return the number of steps that are done.
@@ -130,6 +134,7 @@ class CheckpointManager:
         """
         self._shield_workers()
         self._step = resume_run(self._root(), self._context, self._timeout, lambda path: self._load(path, select))
+        self._stored_step = self._step
         self._schedule.restart_period()
         return self._step
 
@@ -157,8 +162,7 @@ class CheckpointManager:
             raise CheckpointError(f"step must be an int of 0 or more, not {step!r}.")
         run, step = self._root(), operator.index(step)
         save = Save(self._state(), run.folder(step), self._save_options, lambda: self._annotations(step, metrics))
-        save.in_background(lambda: self._retention.apply(run, step), self._announce)
-        self._saved_step = step
+        save.in_background(lambda: self._retention.apply(run, step), self._committed)
         self._schedule.restart_period()
         # A loop that only calls `save` holds no votes, and must not swallow the signal.
         if not self._stepping and self._signals and self._signals.is_installed and self._signalled_anywhere():
@@ -208,8 +212,12 @@ class CheckpointManager:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
-            if error is None and self._stepping and self._signalled_anywhere():
-                self._stop(None)
+            if error is None and self._signals:
+                self.wait()  # Before the vote, so that a signal during the last save counts.
+                if (self._stepping or self._stored_step is not None) and self._signalled_anywhere():
+                    if not self._stepping:  # Nobody has counted steps, so there is no newer one to save.
+                        self._step = self._stored_step or 0
+                    self._stop(None)
         finally:
             self.close()
 
@@ -252,6 +260,10 @@ class CheckpointManager:
             warnings.warn(message, CheckpointWarning, stacklevel=3)
         self._announce(event)
         return report
+
+    def _committed(self, event: Event) -> None:
+        self._stored_step = event.step
+        self._announce(event)
 
     def _announce(self, event: Event) -> None:
         self._schedule.note_duration(event.seconds)
@@ -299,13 +311,14 @@ class CheckpointManager:
             return ranks.decide("voting", self._signals.received, any)
 
     def _stop(self, metrics: Metrics) -> None:
-        if self._saved_step != self._step:
-            self.save(self._step, metrics)
         self.wait()
+        if self._stored_step != self._step:
+            self.save(self._step, metrics)
+            self.wait()
         if self._signals:
             self._signals.received = False
         if self._context.rank == 0:
-            log.warning("Preempted. Step %d is committed, and resume() will go on from there.", self._step)
+            log.warning("Preempted. resume() will go on from step %d.", self._step)
         self.close()
         raise Preempted(self._step)
 
