@@ -1,6 +1,13 @@
+import contextlib
+import io
+import logging
 import os
+import re
 import signal
 import threading
+import time
+from logging.handlers import BufferingHandler
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +17,7 @@ import ckpt
 from ckpt import CheckpointManager
 from tests.support.disk import before, disk_full, names
 from tests.support.ranks import Died, on_ranks, run_ranks
+from tests.support.runs import save_steps, stamped
 from tests.support.states import assert_same
 from tests.support.training import Job, fsdp
 
@@ -109,7 +117,8 @@ def test_a_step_is_listed_and_resumed_only_once_committed(path):
         assert manager.steps() == [1, 2]
 
     (path / "step_00000002" / "manifest.json").unlink()
-    assert CheckpointManager(Job().model, root=path).resume() == 1
+    with pytest.warns(ckpt.CheckpointWarning, match="manifest.json"):
+        assert CheckpointManager(Job().model, root=path).resume() == 1
 
 
 @pytest.mark.parametrize("call", ["wait", "close"])
@@ -136,3 +145,53 @@ def test_building_a_manager_has_no_side_effects(path):
     assert threading.enumerate() == threads
     assert signal.getsignal(signal.SIGTERM) == handler
     assert not path.exists()
+
+
+@on_ranks(2)
+def test_each_save_and_load_logs_one_line_on_rank_zero_and_offers_its_figures(path):
+    events, log = [], BufferingHandler(capacity=100)
+    logging.getLogger("ckpt").addHandler(log)
+    logging.getLogger("ckpt").setLevel(logging.INFO)
+    model = torch.nn.Linear(1000, 500, bias=False)
+    dist.broadcast(model.weight.detach(), 0)
+
+    with CheckpointManager(model, root=path, every=2, on_event=events.append) as manager:
+        for _ in range(4):
+            manager.step()
+        manager.resume()
+
+    assert [(event.kind, event.step) for event in events] == [("save", 2), ("save", 4), ("load", 4)]
+    for event in events:
+        assert isinstance(event, ckpt.Event)
+        assert event.nbytes == pytest.approx(model.weight.nbytes, rel=0.05)
+        assert 0 < event.stall <= event.seconds
+        assert event.throughput == event.nbytes / event.seconds
+        figures = rf"step {event.step} .* 2\.\d MB, stall {event.stall:.3f} s, time {event.seconds:.3f} s, .*B/s"
+        assert re.search(figures, str(event))
+    expected = [(logging.INFO, str(event)) for event in events] if dist.get_rank() == 0 else []
+    assert [(record.levelno, record.getMessage()) for record in log.buffer] == expected
+
+
+class Screen(io.StringIO):
+    def __init__(self, is_terminal):
+        super().__init__()
+        self.isatty = lambda: is_terminal
+
+
+@on_ranks(2)
+def test_only_a_long_load_shows_progress_and_only_on_rank_zeros_terminal(path):
+    def shown(is_terminal, delay):
+        with (
+            mock.patch("ckpt.pipeline.progress.DELAY", delay),
+            mock.patch.dict(os.environ, TERM="xterm"),
+            contextlib.redirect_stderr(Screen(is_terminal)) as screen,
+            before("read_into", lambda *_: time.sleep(0.1)),
+        ):
+            assert CheckpointManager(stamped(0), root=path).resume() == 1
+        return screen.getvalue()
+
+    save_steps(path, [1])
+
+    assert ("Loading" in shown(is_terminal=True, delay=0.01)) == (dist.get_rank() == 0)
+    assert shown(is_terminal=True, delay=600) == ""
+    assert shown(is_terminal=False, delay=0.01) == ""
