@@ -53,7 +53,7 @@ def _target_table(title: str, results: Results) -> Table:
         ratio = target.ratio(results.timings)
         table.add_row(
             f"{target.workload}: {target.measure}",
-            f"{relation} {' and '.join(target.peers)}",
+            f"under {target.factor:g} s" if target.kind == "under" else f"{relation} {' and '.join(target.peers)}",
             "" if ratio is None else f"{ratio:.2f}x",
             target.verdict(results.timings),
         )

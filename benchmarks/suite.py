@@ -31,11 +31,12 @@ class Timing:
 
 @dataclass(frozen=True)
 class Target:
-    """A bound on ckpt's median: "within" `factor` times the fastest peer's, or `factor` times "faster" than it."""
+    """A bound on ckpt's median: "within" `factor` times the fastest peer's, `factor` times "faster" than it, or
+    "under" `factor` seconds, with no peers."""
 
     workload: str
     measure: str
-    kind: Literal["within", "faster"]
+    kind: Literal["within", "faster", "under"]
     factor: float
     peers: tuple[str, ...]
 
@@ -44,13 +45,15 @@ class Target:
         medians = {t.contender: t.median for t in timings if (t.workload, t.measure) == (self.workload, self.measure)}
         if not medians.keys() >= {"ckpt", *self.peers}:
             return None
+        if self.kind == "under":
+            return medians["ckpt"] / self.factor
         fastest = min(medians[peer] for peer in self.peers)
         return medians["ckpt"] / fastest if self.kind == "within" else fastest / medians["ckpt"]
 
     def verdict(self, timings: Sequence[Timing]) -> Literal["met", "missed", "not run"]:
         if (ratio := self.ratio(timings)) is None:
             return "not run"
-        met = ratio <= self.factor if self.kind == "within" else ratio >= self.factor
+        met = {"within": ratio <= self.factor, "faster": ratio >= self.factor, "under": ratio < 1}[self.kind]
         return "met" if met else "missed"
 
 
