@@ -41,6 +41,22 @@ class Stream(IterableDataset):
         self.start = state["done"]
 
 
+class Augmented:
+    """A worker's generator is beyond the manager's reach, so a dataset that draws from it keeps it in its state."""
+
+    def __len__(self):
+        return len(SAMPLES)
+
+    def __getitem__(self, index):
+        return index + torch.rand(())
+
+    def state_dict(self):
+        return {"rng": torch.get_rng_state()}
+
+    def load_state_dict(self, state):
+        torch.set_rng_state(state["rng"])
+
+
 def elastic(batch_size=4, samples=SAMPLES, seed=3, **options):
     return StatefulDataLoader(samples, batch_size, sampler=ckpt.ElasticSampler(samples, seed=seed), **options)
 
@@ -57,7 +73,7 @@ LOADERS = {
     "elastic": elastic,
     "elastic, unbatched": lambda: elastic(None, range(3), collate_fn=torch.tensor),
     "elastic, drop last": lambda: elastic(drop_last=True),
-    "elastic, workers": lambda: elastic(num_workers=2, **FORK),
+    "elastic, workers that augment": lambda: elastic(samples=Augmented(), num_workers=2, **FORK),
     "elastic, persistent workers": lambda: elastic(num_workers=2, persistent_workers=True, **FORK),
 }
 
@@ -160,7 +176,8 @@ def test_a_loop_over_epochs_that_calls_set_epoch_resumes_at_any_step(path):
 @pytest.mark.parametrize("batch_size", [4, 5], ids=["same loader", "other loader"])
 def test_a_loop_over_epochs_that_saves_between_them_neither_repeats_one_nor_skips_one(path, batch_size):
     def job():
-        assert len(list(loader := elastic(drop_last=True, num_workers=1, **FORK))) == 2
+        loader = elastic(drop_last=True, num_workers=1, **FORK)
+        assert len(list(loader)) == 2
         with manager_of(loader, path) as manager:
             manager.save(1)
         manager_of(loader := elastic(batch_size, drop_last=True, num_workers=1, **FORK), path).resume()
@@ -195,8 +212,9 @@ def test_torchs_distributed_sampler_resumes_in_the_epoch_that_the_program_keeps(
         seen, extra = [], {"epoch": 0}
         with manager_of(loader, path, extra=extra, **options) as manager:
             manager.resume()
-            for extra["epoch"] in range(extra["epoch"], 3):
-                loader.sampler.set_epoch(extra["epoch"])
+            for epoch in range(extra["epoch"], 3):
+                extra["epoch"] = epoch
+                loader.sampler.set_epoch(epoch)
                 for batch in loader:
                     seen.append((batch.tolist(), torch.rand(()).item()))
                     manager.step()
