@@ -12,6 +12,7 @@ from ckpt.core.errors import CheckpointError, CorruptCheckpointError, NoCheckpoi
 from ckpt.core.manifest import MANIFEST, Manifest
 from ckpt.storage import folder
 from ckpt.storage.base import FileInfo, Storage
+from ckpt.storage.local import TEMPORARY_SUFFIX
 
 _STEP = re.compile(r"step_(\d{8}|[1-9]\d{8,})")
 
@@ -26,6 +27,13 @@ class Step:
     problem: str = ""
     manifest: Manifest | None = None
     """Without its tensors and values."""
+    tidy: bool = False
+    """Whether it is committed, with no attempt in or left in its folder."""
+
+    @property
+    def version(self) -> tuple[int, str]:
+        """Tells two saves of one step apart."""
+        return self.number, self.manifest.attempt if self.manifest else ""
 
 
 class Run:
@@ -68,7 +76,8 @@ class Run:
             with contextlib.suppress(FileNotFoundError, ValueError, LookupError, TypeError):
                 problem = str(json.loads(storage.get(note))["problem"])
             return Step(number, "damaged", problem, manifest)
-        return Step(number, "committed", "", manifest)
+        tidy = not any(name.endswith(TEMPORARY_SUFFIX) for name in files) and not folder.markers_in(files)
+        return Step(number, "committed", "", manifest, tidy)
 
     def note_damage(self, step: Step, problem: str | None) -> None:
         """Record that a load found damage, so that no later job counts the step as kept; with None, that it did not."""
@@ -78,7 +87,7 @@ class Run:
         with contextlib.suppress(OSError, StorageError):  # A run may be read-only.
             if problem is None:
                 storage.delete([note])
-            else:
+            elif self.inspect(step.number).version == step.version:
                 storage.put(note, json.dumps({"problem": problem}).encode())
 
     def _summary(self, number: int, listed: FileInfo | None) -> Manifest:

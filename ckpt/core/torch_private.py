@@ -111,6 +111,11 @@ def loader_has_begun(loader: Any) -> bool:
     return loader._iterator is not None
 
 
+def loader_batches_taken(loader: Any) -> int:
+    """How many batches a StatefulDataLoader's iterator has given."""
+    return int(loader._iterator._num_yielded)
+
+
 def loader_has_finished(state: dict[str, Any]) -> bool:
     """Whether a StatefulDataLoader's state is from after the end of a pass."""
     return bool(state["_iterator_finished"])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import weakref
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -19,6 +21,8 @@ from ckpt.state.tree import PerRank, is_stateful
 
 if TYPE_CHECKING:
     from ckpt.state.target import Place, Target
+
+log = logging.getLogger("ckpt")
 
 _FORGETFUL = (data.RandomSampler, data.WeightedRandomSampler, data.SubsetRandomSampler)
 _REPLAYABLE = (data.SequentialSampler, data.DistributedSampler, list, tuple, range)
@@ -84,6 +88,8 @@ class LoaderPosition(OwnPosition):
 
     def _prepare(self, target: Target, saved: Any) -> Restore:
         state, settings = saved["loader"], self._settings()
+        if torch_private.loader_has_begun(self._loader):
+            log.warning("The dataloader's position applies to its next iter(). An iterator made earlier ignores it.")
         elastic = None
         if isinstance(self._sampler, ElasticSampler) and saved["sampler"] is not None:
             # A loader with workers remembers the sampler as of its last batch, which is before a dropped remainder.
@@ -132,6 +138,11 @@ class LoaderPosition(OwnPosition):
             streams = get_rng_state()
             loader.state_dict()
             set_rng_state(streams)
+            if self._is_spent(state):
+                log.warning(
+                    "The save came after the last batch of a pass, so the next loop over the dataloader ends at once, "
+                    "as it did then. A loop that takes its epoch from the step count must allow for that."
+                )
             if isinstance(sampler, ElasticSampler) and torch_private.loader_has_finished(state):
                 sampler.end_restored_pass()
         for generator, generator_state in zip(self._generators(), saved["generators"], strict=True):
@@ -143,6 +154,13 @@ class LoaderPosition(OwnPosition):
         self._sampler.load_state_dict(elastic)
         if finished:
             self._sampler.end_restored_pass()
+
+    def _is_spent(self, state: dict[str, Any]) -> bool:
+        if isinstance(self._loader.dataset, data.IterableDataset) or torch_private.loader_has_finished(state):
+            return False
+        with contextlib.suppress(TypeError):  # A sampler need not have a length.
+            return torch_private.loader_batches_taken(self._loader) >= len(self._loader)
+        return False
 
     def _knows_its_place(self) -> bool:
         kind = type(self._sampler)

@@ -39,6 +39,7 @@ class HuggingFaceFiles:
         config = copy.deepcopy(model.config)
         # FSDP2 swaps the model's class for a subclass of its own making.
         config.architectures = [next(c.__name__ for c in type(model).__mro__ if not c.__module__.startswith("torch."))]
+        config.dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), config.dtype)
         files = {"config.json": config.to_json_string().encode()}
         if (generation := getattr(model, "generation_config", None)) is not None:
             files["generation_config.json"] = generation.to_json_string().encode()

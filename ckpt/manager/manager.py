@@ -4,32 +4,31 @@ from __future__ import annotations
 
 import logging
 import operator
-import secrets
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, Literal, NoReturn, Self
 
 import torch.distributed as dist
 
 from ckpt.core.context import DEFAULT_TIMEOUT, Context, Timeout, context_for, seconds
-from ckpt.core.errors import CheckpointError, CheckpointWarning, Preempted, name_ranks
-from ckpt.manager.data import position_of
+from ckpt.core.errors import CheckpointError, CheckpointWarning, Preempted, enumerate_some
+from ckpt.core.manifest import Manifest
 from ckpt.manager.huggingface import HuggingFaceFiles
-from ckpt.manager.preemption import ShieldedInit, SignalWatch
-from ckpt.manager.resume import resume_run
+from ckpt.manager.pacer import Pacer
+from ckpt.manager.parts import training_state
+from ckpt.manager.resume import Opened, Steps, resume_run
 from ckpt.manager.retention import Retention
 from ckpt.manager.schedule import Schedule
-from ckpt.manager.settings import Settings, checked_metrics
-from ckpt.manager.votes import Votes, Wish
+from ckpt.manager.settings import Settings, check_metric_types, checked_metrics
 from ckpt.pipeline.event import Event
 from ckpt.pipeline.load import LoadOptions, load_state
 from ckpt.pipeline.matching import LoadReport
 from ckpt.pipeline.save import Annotations, Save, SaveOptions
 from ckpt.state import rng
-from ckpt.state.tree import is_stateful
-from ckpt.storage import Location, open_storage
+from ckpt.state.saved import SavedTree
+from ckpt.storage import Location, Storage, open_storage
 from ckpt.storage.run import Run
 from ckpt.strategies.backends import save_strategy
 
@@ -106,36 +105,34 @@ class CheckpointManager:
             raise CheckpointError("every, time_limit and the keep_ settings need root=, the folder of the run.")
         self.model, self.optimizer, self.lr_scheduler = model, optimizer, lr_scheduler
         self.processing_class = processing_class
-        if extra is not None and not (isinstance(extra, dict | list) or is_stateful(extra)):
-            raise CheckpointError(f"extra must be a dict, so that a load can fill it, not a {type(extra).__name__}.")
         self._extra, self._dataloader = extra, dataloader
-        self._position = None if dataloader is None else position_of(dataloader)
         self._huggingface = HuggingFaceFiles(model if isinstance(model, list | tuple) else [model], processing_class)
         self._state()
-        try:
-            self._run = None if root is None else Run(open_storage(root))
-        except CheckpointError as error:
-            error.args = (f"Cannot use this root. {error}",)
-            raise
+        self._run = None if root is None else Run(_open("root", root))
         self._group, self._timeout = group, seconds(timeout)
         self._save_options = SaveOptions(backend, None, group, timeout, check_replicas)
-        self._schedule = Schedule(every, time_limit)
         self._retention = Retention(keep_last, keep_every, keep_best, best_metric, best_mode)
-        self._signals = SignalWatch() if handle_signals and root is not None else None
-        self._votes: Votes | None = None
-        self._stepping = False
-        self._step = 0
+        self._pacer = Pacer(Schedule(every, time_limit), handle_signals and root is not None, dataloader, self._timeout)
+        self._step, self._owns_root = 0, False
         self._stored_step: int | None = None  # The step last committed or resumed from. Read it after `wait`.
 
-    def resume(self, *, select: Select = None) -> int:
+    def resume(self, *, select: Select = None, strict: bool = True) -> int:
         """Restore the newest good checkpoint under `root`, and return the number of steps that are done.
 
         That is 0 only if nothing was ever committed. A damaged step is passed over with a warning.
         """
-        self._shield_workers()
-        self._step = resume_run(self._root(), self._context, self._timeout, lambda path: self._load(path, select))
-        self._stored_step = self._step
-        self._schedule.restart_period()
+
+        def load(opened: Opened) -> bool:
+            report, manifest = self._load(opened.storage, select, strict)
+            left_out = {str(path[0]) for path in SavedTree(manifest).key_at} - self._state().keys()
+            if left_out and select is None and self._context.rank == 0:
+                log.warning("Not restored, since this manager was not given it: %s.", enumerate_some(sorted(left_out)))
+            return select is None and not left_out and not report.unexpected
+
+        self._pacer.shield_workers()
+        self._step = self._stored_step = resume_run(Steps(self._root()), self._context, self._timeout, load)
+        self._owns_root = True
+        self._pacer.schedule.restart_period()
         return self._step
 
     def step(self, metrics: Metrics = None) -> None:
@@ -144,30 +141,25 @@ class CheckpointManager:
         Raises:
             Preempted: On all ranks at the same step, once that step is committed.
         """
-        if not self._stepping:
-            self._begin_stepping()
+        if not self._pacer.stepping:
+            self._root()
+            check_metric_types(metrics)
+            self._pacer.begin(self._context, self._step, self._check_resumed)
         self._step += 1
-        self._schedule.note_step()
-        wish = self._votes.count() if self._votes else self._wish()
+        wish = self._pacer.verdict(self._step, self._context.has_failed())
         if wish.stop:
-            self._stop(metrics)
-        if wish.save or self._schedule.due_at(self._step):
-            self.save(self._step, metrics)
-        if self._votes:
-            self._votes.cast(self._wish())
+            self._stop(self._step, metrics)
+        if wish.save:
+            self._save(self._step, metrics)
+        self._pacer.vote(self._context.has_failed())
 
     def save(self, step: int, metrics: Metrics = None) -> None:
         """Save now, in the background, as `step`. A save that is still running is waited for first."""
         if isinstance(step, bool) or not hasattr(step, "__index__") or step < 0:
             raise CheckpointError(f"step must be an int of 0 or more, not {step!r}.")
-        run, step = self._root(), operator.index(step)
-        save = Save(self._state(), run.folder(step), self._save_options, lambda: self._annotations(step, metrics))
-        save.in_background(lambda: self._retention.apply(run, step), self._committed)
-        self._schedule.restart_period()
-        # A loop that only calls `save` holds no votes, and must not swallow the signal.
-        if not self._stepping and self._signals and self._signals.is_installed and self._signalled_anywhere():
-            self._step = step
-            self._stop(metrics)
+        self._save(operator.index(step), metrics)
+        if self._pacer.must_stop_now(self._context):
+            self._stop(operator.index(step), metrics)
 
     def wait(self) -> None:
         """Return once the save in progress is committed, or raise its failure."""
@@ -175,16 +167,7 @@ class CheckpointManager:
 
     def close(self) -> None:
         """Finish the save in progress, put the signal handlers back, and free the snapshot buffer."""
-        try:
-            if self._votes:
-                self._votes.close()
-            self._context.release()
-        finally:
-            self._votes, self._stepping = None, False
-            if self._signals:
-                self._signals.uninstall()
-            if isinstance(init := getattr(self._dataloader, "worker_init_fn", None), ShieldedInit):
-                self._dataloader.worker_init_fn = init.inner
+        self._close(preempted=False)
 
     def steps(self) -> list[int]:
         """The committed steps, ascending, but for those known to be damaged."""
@@ -196,30 +179,26 @@ class CheckpointManager:
     def save_checkpoint(self, path: Location) -> None:
         """Save to this very path, and return once it is committed. Other files in that folder are left alone."""
         self._announce(Save(self._state(), path, self._save_options, lambda: self._annotations(None, None)).now())
+        if self._pacer.must_stop_now(self._context):
+            self._close(preempted=True)
+            raise Preempted(self._step)
 
-    def load_checkpoint(self, path: Location | None, *, select: Select = None) -> LoadReport | None:
+    def load_checkpoint(
+        self, path: Location | None, *, select: Select = None, strict: bool = True
+    ) -> LoadReport | None:
         """Load from this very path; None does nothing. `select="model"` starts a fine-tune.
 
         `select=["model", "optimizer.state"]` also restores the moments, and keeps this optimizer's learning rate.
         """
-        return None if path is None else self._load(path, select)
+        return None if path is None else self._load(path, select, strict)[0]
 
     def __enter__(self) -> Self:
-        if self._signals:
-            self._signals.install()
-            self._shield_workers()
+        self._pacer.arm()
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        try:
-            if error is None and self._signals:
-                self.wait()  # Before the vote, so that a signal during the last save counts.
-                if (self._stepping or self._stored_step is not None) and self._signalled_anywhere():
-                    if not self._stepping:  # Nobody has counted steps, so there is no newer one to save.
-                        self._step = self._stored_step or 0
-                    self._stop(None)
-        finally:
-            self.close()
+    def __exit__(self, *exception: object) -> None:
+        # No save here, even after a signal: the objects may have moved on since the last `step()`.
+        self.close()
 
     @cached_property
     def _context(self) -> Context:
@@ -232,95 +211,83 @@ class CheckpointManager:
         return self._run
 
     def _state(self) -> dict[str, Any]:
-        state = {"model": self.model, "optimizer": self.optimizer, "lr_scheduler": self.lr_scheduler}
-        for name, part in state.items():
-            items = part.values() if isinstance(part, dict) else part if isinstance(part, list | tuple) else [part]
-            if (part is not None or name == "model") and not (items and all(map(is_stateful, items))):
-                raise CheckpointError(
-                    f"{name} must have state_dict and load_state_dict, or be a list of such, not {part!r:.80}."
-                )
-        state |= {"extra": self._extra, "dataloader": self._position, "rng": rng.RandomState()}
-        return {name: part for name, part in state.items() if part is not None}
+        return training_state(self.model, self.optimizer, self.lr_scheduler, self._extra, self._dataloader)
+
+    def _check_resumed(self) -> None:
+        if not self._owns_root and (steps := self.steps()):
+            raise CheckpointError(
+                f"{self._root().storage.url} holds step {steps[-1]}, and counting from 0 again would overwrite its "
+                "checkpoints. Call resume() before the first step(), or give this run a root of its own."
+            )
+
+    def _save(self, step: int, metrics: Metrics) -> None:
+        def committed(event: Event) -> None:
+            self._stored_step = step
+            self._announce(event)
+
+        run, self._owns_root = self._root(), True
+        save = Save(self._state(), run.folder(step), self._save_options, lambda: self._annotations(step, metrics))
+        save.in_background(lambda: self._retention.apply(run, step), committed)
+        self._pacer.schedule.restart_period()
 
     def _annotations(self, step: int | None, metrics: Metrics) -> Annotations:
         checked, wanted = checked_metrics(metrics), self._settings.best_metric
         if self._context.rank != 0:
             return Annotations(step)
-        if wanted is not None and checked and wanted not in checked:
+        if wanted is not None and step is not None and wanted not in checked:
             log.warning("keep_best cannot rank step %s: its metrics are %s, without %r.", step, list(checked), wanted)
         return Annotations(step, checked, self._huggingface.collect())
 
-    def _load(self, path: Location, select: Select) -> LoadReport:
+    def _load(self, path: Location, select: Select, strict: bool) -> tuple[LoadReport, Manifest]:
         state = self._state()
-        options = LoadOptions(list(state) if select is None else select, group=self._group, timeout=self._timeout)
-        report, _, event = load_state(state, path, options)
+        options = LoadOptions(list(state) if select is None else select, strict, None, self._group, self._timeout)
+        report, manifest, event = load_state(state, path, options)
         if report.casts and select is None:
             key, (saved, here) = next(iter(report.casts.items()))
             message = f"{len(report.casts)} tensors were cast on loading, such as {key!r} from {saved} to {here}."
             warnings.warn(message, CheckpointWarning, stacklevel=3)
         self._announce(event)
-        return report
-
-    def _committed(self, event: Event) -> None:
-        self._stored_step = event.step
-        self._announce(event)
+        return report, manifest
 
     def _announce(self, event: Event) -> None:
-        self._schedule.note_duration(event.seconds)
+        self._pacer.schedule.note_duration(event.seconds)
         if self._settings.on_event is not None:
             try:
                 self._settings.on_event(event)
             except Exception:
                 log.exception("on_event failed. The %s itself succeeded.", event.kind)
 
-    def _shield_workers(self) -> None:
-        loader = self._dataloader
-        has_workers = bool(getattr(loader, "num_workers", 0))
-        if self._signals and has_workers and not isinstance(loader.worker_init_fn, ShieldedInit):
-            loader.worker_init_fn = ShieldedInit(loader.worker_init_fn)
-
-    def _begin_stepping(self) -> None:
-        self._root()
-        self.__enter__()
-        votes = self._signals is not None or self._schedule.uses_clock
-
-        def agree(plans: list[str]) -> str:
-            if others := [rank for rank, plan in enumerate(plans) if plan != plans[0]]:
-                raise CheckpointError(
-                    f"The managers differ. Rank 0 has {plans[0]}, and {name_ranks(others)} {plans[others[0]]}. "
-                    "Build them alike, and call resume() on all ranks."
-                )
-            return f"votes/{secrets.token_hex(6)}"
-
-        with self._context.ranks("first manager.step()", self._timeout) as ranks:
-            name = ranks.decide("comparing", f"step={self._step}, every={self._settings.every!r}, votes={votes}", agree)
-        if votes and self._context.mailbox is not None:
-            self._votes = Votes(self._context.mailbox, name, self._timeout)
-        self._stepping = True
-
-    def _wish(self) -> Wish:
-        # Saving is also how a failure in the background gets raised, on all ranks at one step.
-        failed = self._context.has_failed() and (self._votes is not None or self._context.mailbox is None)
-        signalled = self._signals is not None and self._signals.received
-        return Wish(failed or self._schedule.period_is_over(), signalled or self._schedule.time_is_running_out())
-
-    def _signalled_anywhere(self) -> bool:
-        if self._signals is None or (self._context.mailbox is not None and not dist.is_initialized()):
-            return False
-        with self._context.ranks("end of the manager", self._timeout) as ranks:
-            return ranks.decide("voting", self._signals.received, any)
-
-    def _stop(self, metrics: Metrics) -> None:
-        self.wait()
-        if self._stored_step != self._step:
-            self.save(self._step, metrics)
-            self.wait()
-        if self._signals:
-            self._signals.received = False
+    def _stop(self, step: int, metrics: Metrics) -> NoReturn:
+        """Nothing that went wrong before may cost this last save."""
+        try:
+            self._context.wait()
+        except CheckpointError as error:
+            log.warning("The last save but one failed: %s", error)
+        try:
+            metrics = checked_metrics(metrics)
+        except CheckpointError as error:
+            log.warning("Saving without metrics: %s", error)
+            metrics = None
+        if self._stored_step != step:
+            self._save(step, metrics)
+        self._close(preempted=True)
         if self._context.rank == 0:
-            log.warning("Preempted. resume() will go on from step %d.", self._step)
-        self.close()
-        raise Preempted(self._step)
+            log.warning("Preempted. resume() will go on from step %d.", step)
+        raise Preempted(step)
+
+    def _close(self, preempted: bool) -> None:
+        try:
+            self.wait()
+        finally:
+            self._pacer.close(preempted)
+            self._context.release()
+
+
+def _open(argument: str, location: Location) -> Storage:
+    try:
+        return open_storage(location)
+    except CheckpointError as error:
+        raise CheckpointError(f"Cannot use this {argument}. {error}") from None
 
 
 FSDPCheckpointManager = CheckpointManager

@@ -9,7 +9,6 @@ import os
 import signal
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from ckpt.core import torch_private
@@ -20,20 +19,16 @@ log = logging.getLogger("ckpt")
 
 
 class SignalWatch:
-    def __init__(self) -> None:
+    def __init__(self, loader: Any) -> None:
         self.received = False
+        self._loader = loader
         self._previous: dict[int, Any] = {}
         self._refused = False
         # Workers usually start before the first step. This only acts in children, and only while this object lives.
         multiprocessing.util.register_after_fork(self, SignalWatch._in_child)
 
-    @property
-    def is_installed(self) -> bool:
-        """Whether `install` was called, even if that was on a thread where it could do nothing."""
-        return bool(self._previous) or self._refused
-
     def install(self) -> None:
-        if self.is_installed:
+        if self._previous or self._refused:
             return
         if threading.current_thread() is not threading.main_thread():
             self._refused = True
@@ -41,7 +36,19 @@ class SignalWatch:
             return
         self._previous = {number: signal.signal(number, self._note) for number in SIGNALS}
 
+    def shield_loader(self) -> None:
+        loader = self._loader
+        if getattr(loader, "num_workers", 0) > 0 and not isinstance(loader.worker_init_fn, _ShieldedInit):
+            loader.worker_init_fn = _ShieldedInit(loader.worker_init_fn)
+
     def uninstall(self) -> None:
+        self.received = False
+        if isinstance(init := getattr(self._loader, "worker_init_fn", None), _ShieldedInit):
+            self._loader.worker_init_fn = init.inner
+            init.lift()
+        self._restore_handlers()
+
+    def _restore_handlers(self) -> None:
         if threading.current_thread() is threading.main_thread():
             for number, previous in self._previous.items():
                 if signal.getsignal(number) == self._note:
@@ -52,7 +59,7 @@ class SignalWatch:
         self.received = True
 
     def _in_child(self) -> None:
-        self.uninstall()
+        self._restore_handlers()
         if torch_private.is_loader_worker(multiprocessing.current_process()):
             shield_worker()
 
@@ -77,13 +84,24 @@ def shield_worker() -> None:
     threading.Thread(target=watch, name="ckpt-signals", daemon=True).start()
 
 
-@dataclass(frozen=True)
-class ShieldedInit:
-    """A `worker_init_fn` for workers that are spawned, and so run no fork hook."""
+class _ShieldedInit:
+    """A `worker_init_fn` for workers that are spawned, and so run no fork hook.
 
-    inner: Callable[[int], object] | None
+    Such a worker may already have threads that do not block the signals. A handler takes what reaches those, and
+    since it cannot see the sender, it lets the worker end only once the parent has lifted the shield.
+    """
+
+    def __init__(self, inner: Callable[[int], object] | None) -> None:
+        self.inner = inner
+        self._lifted = multiprocessing.RawValue("b", 0)
+        multiprocessing.util.Finalize(None, setattr, (self._lifted, "value", 1), exitpriority=0)
+
+    def lift(self) -> None:
+        self._lifted.value = 1
 
     def __call__(self, worker_id: int) -> None:
+        for number in SIGNALS:
+            signal.signal(number, lambda number, frame: os._exit(0) if self._lifted.value else None)
         shield_worker()
         if self.inner is not None:
             self.inner(worker_id)

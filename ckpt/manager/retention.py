@@ -5,17 +5,17 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from ckpt.core.errors import CheckpointError
 from ckpt.storage import folder
-from ckpt.storage.run import Run
+from ckpt.storage.run import Run, Step
 
 log = logging.getLogger("ckpt")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Retention:
     """A step stays if any rule keeps it, and so does the newest. With no rule, all stay."""
 
@@ -24,27 +24,33 @@ class Retention:
     keep_best: int | None = None
     best_metric: str | None = None
     best_mode: Literal["min", "max"] = "min"
+    _settled: dict[tuple[str, int], Step] = field(default_factory=dict, init=False)
+
+    @property
+    def keeps_all(self) -> bool:
+        return self.keep_last is None and self.keep_every is None and self.keep_best is None
+
+    def lasting(self, metrics_of: Mapping[int, Mapping[str, float]]) -> set[int]:
+        """The steps that are kept for another reason than being recent."""
+        kept = {step for step in metrics_of if self.keep_every and step % self.keep_every == 0}
+        if self.keep_best and self.best_metric is not None:
+            sign = 1 if self.best_mode == "min" else -1
+            scores = {step: sign * metrics.get(self.best_metric, math.nan) for step, metrics in metrics_of.items()}
+            ranked = sorted((score, -step) for step, score in scores.items() if not math.isnan(score))
+            kept.update(-negated for _, negated in ranked[: self.keep_best])
+        return kept
 
     def surplus(self, metrics_of: Mapping[int, Mapping[str, float]], newest: int) -> list[int]:
         """The committed steps that can go now that `newest` is. Those after it have no successor, and stay."""
-        if self.keep_last is None and self.keep_every is None and self.keep_best is None:
-            return []
-        steps = sorted(step for step in metrics_of if step <= newest)
-        kept = set(steps[-(self.keep_last or 1) :])
-        if self.keep_every:
-            kept.update(step for step in steps if step % self.keep_every == 0)
-        if self.keep_best and self.best_metric is not None:
-            sign = 1 if self.best_mode == "min" else -1
-            scores = {step: sign * metrics_of[step].get(self.best_metric, math.nan) for step in steps}
-            ranked = sorted((score, -step) for step, score in scores.items() if not math.isnan(score))
-            kept.update(-negated for _, negated in ranked[: self.keep_best])
-        return [step for step in steps if step not in kept]
+        steps = [] if self.keeps_all else sorted(step for step in metrics_of if step <= newest)
+        kept = self.lasting({step: metrics_of[step] for step in steps})
+        return [step for step in steps[: -(self.keep_last or 1)] if step not in kept]
 
     def apply(self, run: Run, newest: int) -> None:
         """Delete surplus steps and what dead attempts left. The save has succeeded, so a failure here only warns."""
         try:
             run.forget(newest)
-            steps = run.steps()
+            steps = self._survey(run, newest)
             committed = {s.number: s.manifest for s in steps if s.state == "committed" and s.manifest is not None}
             if newest not in committed:
                 return
@@ -58,6 +64,23 @@ class Retention:
                 folder.retire(run.folder(number), folder.read_manifest(run.folder(number)))
                 run.forget(number)
             for step in steps:
-                folder.sweep(run.folder(step.number))
+                if not step.tidy:
+                    folder.sweep(run.folder(step.number))
         except (OSError, CheckpointError) as error:
             log.warning("Could not delete old checkpoints in %s, and will try again: %s", run.storage.url, error)
+
+    def _survey(self, run: Run, newest: int) -> list[Step]:
+        """An old step that stays whatever happens is looked at once: a long run has thousands of them."""
+        numbers = run.numbers()
+        recent = {newest, *[number for number in numbers if number <= newest][-2 - (self.keep_last or 0) :]}
+        steps = []
+        for number in numbers:
+            key = run.storage.url, number
+            stays = self.keeps_all or (self.keep_every and number % self.keep_every == 0)
+            steps.append(
+                step := self._settled[key] if key in self._settled and number not in recent else run.inspect(number)
+            )
+            self._settled.pop(key, None)
+            if stays and step.tidy:
+                self._settled[key] = step
+        return steps

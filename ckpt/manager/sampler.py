@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch.distributed as dist
 from torch.utils.data import Sampler
 
-from ckpt.core.errors import CheckpointError
+from ckpt.core.errors import CheckpointError, CheckpointWarning
 
 STATE_TAG = "elastic_sampler"
 
@@ -49,6 +50,7 @@ class ElasticSampler(Sampler[int]):
         self._first = self._position = 0  # In the stream: where this pass began, and its next round.
         self._continuing = False  # The next iterator goes on with this pass, rather than beginning one.
         self._restored = False  # This pass came from a checkpoint, and the program may announce its epoch again.
+        self._restored_unfinished = False
         self.on_leaving_restored_pass: Callable[[], object] | None = None
 
     @property
@@ -59,7 +61,11 @@ class ElasticSampler(Sampler[int]):
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass one over this epoch. A restored pass of the same epoch goes on where it was."""
         if self._restored and epoch == self.epoch:
+            self._restored_unfinished = False  # The program knows where it is.
             return
+        if self._restored and self._restored_unfinished:
+            message = f"set_epoch({epoch}) drops the rest of epoch {self.epoch}, which was restored."
+            warnings.warn(f"{message} Count epochs from sampler.epoch.", CheckpointWarning, stacklevel=2)
         if self._restored and self.on_leaving_restored_pass:
             self.on_leaving_restored_pass()
         follows = self._position >= self._stop and epoch <= self._position // self.size and epoch > self.epoch
@@ -85,6 +91,7 @@ class ElasticSampler(Sampler[int]):
         self.check_state(state)
         self._first, self._position = state["first"], state["position"]
         self._continuing = self._restored = True
+        self._restored_unfinished = self._position < self._stop
 
     def check_state(self, state: dict[str, Any]) -> None:
         if state[STATE_TAG] != self._order():

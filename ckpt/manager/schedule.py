@@ -12,7 +12,7 @@ class Schedule:
     """By this rank's clock. What depends on a clock is put to a vote, since the ranks' clocks differ."""
 
     def __init__(self, every: int | timedelta | None, time_limit: Timeout | None) -> None:
-        self._every = every
+        self.every = every
         self._last_save = time.monotonic()
         self._end = None if time_limit is None else self._last_save + seconds(time_limit)
         self._last_step: float | None = None
@@ -20,13 +20,17 @@ class Schedule:
 
     @property
     def uses_clock(self) -> bool:
-        return isinstance(self._every, timedelta) or self._end is not None
+        return isinstance(self.every, timedelta) or self._end is not None
+
+    @property
+    def has_time_limit(self) -> bool:
+        return self._end is not None
 
     def due_at(self, step: int) -> bool:
-        return isinstance(self._every, int) and step % self._every == 0
+        return isinstance(self.every, int) and step % self.every == 0
 
     def period_is_over(self) -> bool:
-        return isinstance(self._every, timedelta) and time.monotonic() - self._last_save >= self._every.total_seconds()
+        return isinstance(self.every, timedelta) and time.monotonic() - self._last_save >= self.every.total_seconds()
 
     def time_is_running_out(self) -> bool:
         """Stopping takes up to two more steps, the end of a save in progress, and one more save."""

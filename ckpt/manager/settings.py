@@ -52,6 +52,13 @@ class Settings(BaseModel):
             raise CheckpointError(" ".join(problems)) from None
 
 
+def check_metric_types(metrics: Mapping[str, Any] | None) -> None:
+    """What can be told without fetching a tensor's value, so that it shows at the first step and not the first save."""
+    if isinstance(metrics, Mapping):
+        metrics = {name: 0 if hasattr(x, "__float__") else x for name, x in metrics.items()}
+    checked_metrics(metrics)
+
+
 def checked_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
     """A copy, as floats. A tensor's value is fetched only here, when a save is due."""
     if not isinstance(metrics, Mapping | None):

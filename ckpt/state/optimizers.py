@@ -66,6 +66,11 @@ class OptimizerAdapter(Adapter):
         settings: dict[int, dict[str, Any]] = {}
         for optimizer in self._optimizers:
             sources = [self._source_of(group, saved, groups_at) for group in optimizer.param_groups]
+            for position, group in enumerate(optimizer.param_groups if len(self._optimizers) == 1 else ()):
+                if not group["params"]:  # It has no name to go by.
+                    own, rank = target.value_of(groups_at), target.savers_of(groups_at)[0]
+                    if position < len(own) and not own[position]["params"]:
+                        sources[position] = _SavedGroup(own[position], (rank, position, len(own)))
             if all(sources):
                 target.group_origins[id(optimizer)] = [source.origin for source in sources if source]
             for group, source in zip(optimizer.param_groups, sources, strict=True):
@@ -189,8 +194,8 @@ def _apply(
     for position, (group, replacement) in enumerate(zip(groups, optimizer.param_groups, strict=True)):
         for name, item in list(replacement.items()):
             old = group.get(name)
-            if name == "lr" and isinstance(old, torch.Tensor) and isinstance(item, torch.Tensor):
-                item = old.copy_(item.reshape(old.shape)) if old.dtype == item.dtype else item
+            if name == "lr" and isinstance(old, torch.Tensor) and getattr(item, "dtype", old.dtype) == old.dtype:
+                item = old.copy_(item.reshape(old.shape)) if isinstance(item, torch.Tensor) else old.fill_(item)
             group[name] = item
         optimizer.param_groups[position] = group
     for parameter, fields in exact.items():

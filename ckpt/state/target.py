@@ -156,7 +156,7 @@ class Target:
         if place.path and is_plain(value) and place.chosen:
             if self.has_value(place):
                 loaded = self._value(place)
-            elif place.owner == "object" or (place.owner == "caller" and _is_placeholder(value)):
+            elif place.owner == "object" or (place.owner == "caller" and _is_placeholder(value, place)):
                 loaded = self._allocate(place)
             else:
                 loaded = _NOTHING
@@ -316,6 +316,6 @@ class Target:
         return old
 
 
-def _is_placeholder(value: Any) -> bool:
-    """An empty dict is not one: it is what a new optimizer's raw state is, and filling that would reach nothing."""
-    return not is_container(value) or (isinstance(value, list | tuple) and not value)
+def _is_placeholder(value: Any, place: Place) -> bool:
+    """An empty "state" is not one: it is a new optimizer's raw state, and filling that would reach nothing."""
+    return not is_container(value) or (not value and place.path[-1] != "state")

@@ -2,7 +2,7 @@ import multiprocessing
 import os
 import re
 import signal
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
 from unittest import mock
 
@@ -18,7 +18,7 @@ from tests.support.clock import fast_forward
 from tests.support.disk import before, disk_full
 from tests.support.preemptible_job import EVERY, INTERRUPTED_STEP, TOTAL
 from tests.support.ranks import gather, on_ranks, run_ranks
-from tests.support.runs import files_under, flip_a_weight, folder_of, save_steps, stamped
+from tests.support.runs import flip_a_weight, folder_of, save_steps, stamped
 from tests.support.states import assert_same
 from tests.support.torchrun import torchrun
 from tests.support.training import Job, fsdp
@@ -62,19 +62,36 @@ def test_a_signal_to_any_one_rank_makes_all_save_the_same_finished_step(tmp_path
 
 
 @on_ranks(2)
-def test_a_signal_in_the_last_steps_is_acted_on_when_the_block_ends(tmp_path):
-    for steps_left in (0, 1):
-        root = tmp_path / str(steps_left)
-        with pytest.raises(ckpt.Preempted) as stop, CheckpointManager(stamped(0), root=root) as manager:
-            for _ in range(4 - steps_left):
-                manager.step()
-            if dist.get_rank() == 1:
-                signal.raise_signal(signal.SIGTERM)
-            for _ in range(steps_left):
-                manager.step()
+def test_state_that_changed_after_the_last_step_is_never_saved_under_its_number(tmp_path):
+    model = stamped(0)
+    with CheckpointManager(model, root=tmp_path) as manager:
+        manager.step()
+        model.load_state_dict(stamped(99).state_dict())
+        signal.raise_signal(signal.SIGTERM)
 
-        assert stop.value.step == 4
-        assert manager.steps() == [4]
+    assert manager.steps() == []
+
+
+def test_a_loop_that_saves_by_hand_is_preempted_too(path, own_handler):
+    with pytest.raises(ckpt.Preempted), CheckpointManager(stamped(0), root=path) as manager:
+        signal.raise_signal(signal.SIGTERM)
+        manager.save_checkpoint(path / "actor")
+    assert (path / "actor" / "manifest.json").exists()
+
+    with pytest.raises(ckpt.Preempted) as stop:
+        CheckpointManager(stamped(0), root=path, time_limit=1e-6).save(7)
+    assert (stop.value.step, manager.steps()) == (7, [7])
+
+
+def test_neither_a_bad_metric_nor_an_earlier_failure_costs_the_last_save(path, own_handler):
+    with pytest.raises(ckpt.Preempted), CheckpointManager(stamped(0), root=path, every=1) as manager:
+        with before("create", disk_full):
+            manager.step()
+            Future.exception(manager._context._pending)
+        signal.raise_signal(signal.SIGTERM)
+        manager.step({"phase": "train"})
+
+    assert manager.steps() == [2]
 
 
 @pytest.mark.parametrize("every", [None, 1])
@@ -111,6 +128,7 @@ def test_a_handler_only_sets_a_flag(path, own_handler):
         signal.raise_signal(signal.SIGTERM)
         manager.wait()
         assert not path.exists()
+        manager.step()
 
 
 def test_a_second_signal_does_not_interrupt_the_save(path, own_handler):
@@ -133,16 +151,6 @@ def test_a_failed_last_save_is_an_error_and_not_a_clean_preemption(path, own_han
     assert handlers() == [own_handler] * 2
 
 
-def test_a_step_whose_earlier_save_failed_is_saved_again_on_a_signal(path, own_handler):
-    with pytest.raises(ckpt.Preempted), CheckpointManager(stamped(0), root=path, every=1) as manager:
-        with before("create", disk_full), pytest.raises(ckpt.CheckpointError, match="No space left"):
-            manager.step()
-            manager.wait()
-        signal.raise_signal(signal.SIGTERM)
-
-    assert manager.steps() == [1]
-
-
 def test_a_step_that_is_taken_again_after_a_rollback_is_saved_again_on_a_signal(path, own_handler):
     with pytest.raises(ckpt.Preempted) as stop, CheckpointManager(stamped(0), root=path, every=1) as manager:
         manager.step()
@@ -160,14 +168,13 @@ def test_a_step_that_is_taken_again_after_a_rollback_is_saved_again_on_a_signal(
 
 def test_a_signal_before_any_step_is_not_swallowed(path, own_handler):
     save_steps(path, [3])
-    stored = files_under(path)
 
     with pytest.raises(ckpt.Preempted) as stop, CheckpointManager(stamped(0), root=path) as manager:
         signal.raise_signal(signal.SIGTERM)
         manager.resume()
+        manager.step()
 
-    assert stop.value.step == 3
-    assert files_under(path) == stored
+    assert (stop.value.step, manager.steps()) == (4, [3, 4])
 
 
 def test_an_error_in_mid_step_is_not_hidden_and_the_unfinished_step_is_not_saved(path, own_handler):

@@ -3,12 +3,13 @@ import os
 import re
 
 import pytest
+import torch
 import torch.distributed as dist
 from torch import nn
 
 import ckpt
 from ckpt import CheckpointManager
-from tests.support.disk import age, before, data_files, flip_bit
+from tests.support.disk import age, before, data_files, flip_bit, pieces
 from tests.support.ranks import on_ranks
 from tests.support.runs import die_while_saving, files_under, flip_a_weight, folder_of, save_steps, stamp_of, stamped
 from tests.support.states import assert_same
@@ -200,3 +201,35 @@ def test_a_model_that_does_not_match_is_an_error_though_an_earlier_step_would_ma
 
     assert not isinstance(refusal.value, ckpt.CorruptCheckpointError)
     assert files_under(path) == stored
+
+
+def test_stepping_without_a_resume_is_refused_where_it_would_overwrite(path):
+    with CheckpointManager(stamped(1), root=path) as manager:
+        manager.save(1)
+
+    with (
+        pytest.raises(ckpt.CheckpointError, match=r"Call resume\(\)"),
+        CheckpointManager(stamped(0), root=path, every=1) as fresh,
+    ):
+        fresh.step()
+
+
+def test_a_root_that_is_itself_a_checkpoint_is_not_taken_for_a_new_run(path):
+    ckpt.save({"model": stamped(1)}, path)
+
+    with pytest.raises(ckpt.CheckpointError, match="a checkpoint, not a run"):
+        CheckpointManager(stamped(0), root=path).resume()
+
+
+def test_loading_only_the_intact_part_of_a_damaged_step_does_not_make_it_count_again(path):
+    extra = {"x": torch.ones(4)}
+    with CheckpointManager(stamped(1), root=path, extra=extra) as manager:
+        manager.save(1)
+        manager.save(2)
+    [(file, extent)] = pieces(path / "step_00000002", "extra.x")
+    flip_bit(file, extent.start)
+    with pytest.warns(ckpt.CheckpointWarning, match="Step 2 is damaged"):
+        manager.resume()
+
+    assert CheckpointManager(stamped(0), root=path).resume() == 2
+    assert manager.steps() == [1]
