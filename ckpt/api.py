@@ -12,7 +12,7 @@ from ckpt.core.context import DEFAULT_TIMEOUT, Timeout
 from ckpt.pipeline.load import LoadOptions, load_state, read_state
 from ckpt.pipeline.matching import LoadReport
 from ckpt.pipeline.save import Save, SaveOptions
-from ckpt.storage import Location
+from ckpt.storage import Location, StorageOptions
 from ckpt.strategies import LoadShardedStrategy, SaveShardedStrategy
 
 
@@ -25,6 +25,7 @@ def save(
     group: dist.ProcessGroup | None = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
     check_replicas: bool = False,
+    storage_options: StorageOptions = None,
 ) -> None:
     """Write `state` to the folder `path`, and return once it is committed. Every rank of `group` calls it.
 
@@ -37,11 +38,12 @@ def save(
         group: The ranks that hold the state. By default all, or this process if there is no process group.
         timeout: How long a rank waits for the others in each phase, in seconds or as a timedelta.
         check_replicas: Compare large replicated tensors whole, rather than by a sample.
+        storage_options: For a URL, the arguments of its fsspec file system, such as `endpoint_url` for S3.
 
     Raises:
         CheckpointError: On every rank, if any fails.
     """
-    Save(state, path, SaveOptions(backend, strategy, group, timeout, check_replicas)).now()
+    Save(state, path, SaveOptions(backend, strategy, group, timeout, check_replicas, storage_options)).now()
 
 
 def async_save(
@@ -53,13 +55,16 @@ def async_save(
     group: dist.ProcessGroup | None = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
     check_replicas: bool = False,
+    storage_options: StorageOptions = None,
 ) -> Future[None]:
     """Like `save`, but return as soon as this rank's share has been copied. The future is done once it is committed.
 
     The next call on the group waits for it. A failure that nobody takes from the future is raised by that call,
     or at exit.
     """
-    return Save(state, path, SaveOptions(backend, strategy, group, timeout, check_replicas)).in_background()
+    return Save(
+        state, path, SaveOptions(backend, strategy, group, timeout, check_replicas, storage_options)
+    ).in_background()
 
 
 def load(
@@ -71,6 +76,7 @@ def load(
     strategy: LoadShardedStrategy | None = None,
     group: dist.ProcessGroup | None = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
+    storage_options: StorageOptions = None,
 ) -> LoadReport:
     """Fill `state` in place from the checkpoint at `path`, whatever layout and rank count saved it.
 
@@ -84,9 +90,15 @@ def load(
         CorruptCheckpointError: On every rank, if stored data is damaged. `state` may then be partly overwritten.
         CheckpointError: On every rank, for any other failure.
     """
-    return load_state(state, path, LoadOptions(select, strict, strategy, group, timeout))[0]
+    return load_state(state, path, LoadOptions(select, strict, strategy, group, timeout, storage_options))[0]
 
 
-def read(path: Location, *, select: str | Sequence[str] | None = None) -> Any:
+def read(
+    path: Location,
+    *,
+    select: str | Sequence[str] | None = None,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    storage_options: StorageOptions = None,
+) -> Any:
     """The saved state as nested dicts of whole CPU tensors and plain values. Needs no template and no other rank."""
-    return read_state(path, select)
+    return read_state(path, LoadOptions(select, timeout=timeout, storage_options=storage_options))

@@ -35,6 +35,9 @@ class Storage(ABC):
     read_threads = 4
     """How many reads in flight keep the store busy."""
 
+    backup: Storage | None = None
+    """Another copy of the same files, for bytes that fail their checksum here."""
+
     @abstractmethod
     def child(self, name: str) -> Storage:
         """A folder inside this one, which need not exist."""

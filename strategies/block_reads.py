@@ -23,7 +23,8 @@ class BlockFile(Protocol):
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None: ...
 
-    def verify(self, block: int, data: memoryview, key: str) -> None: ...
+    def verify(self, block: int, offset: int, data: memoryview, key: str) -> None:
+        """Raise unless `data`, which was read from `offset`, is that block, or can be made so."""
 
 
 class BlockRead(NamedTuple):
@@ -61,7 +62,7 @@ def read_blocks(reads: Sequence[BlockRead], threads: int, on_progress: Callable[
         buffers = [bytes_of(tensor) for tensor in landed]
         request[0].file.read_into(request[0].offset, buffers)
         for read, place, tensor, buffer in zip(request, places, landed, buffers, strict=True):
-            read.file.verify(read.number, buffer, read.targets[0].key)
+            read.file.verify(read.number, read.offset, buffer, read.targets[0].key)
             deliver(read.box, tensor, read.targets if place is None else read.targets[1:])
         on_progress(sum(map(len, buffers)), 0)
 

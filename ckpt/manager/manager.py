@@ -28,7 +28,7 @@ from ckpt.pipeline.matching import LoadReport
 from ckpt.pipeline.save import Annotations, Save, SaveOptions
 from ckpt.state import rng
 from ckpt.state.saved import SavedTree
-from ckpt.storage import Location, Storage, open_storage
+from ckpt.storage import Location, Storage, StorageOptions, open_storage
 from ckpt.storage.run import Run
 from ckpt.strategies.backends import save_strategy
 
@@ -56,7 +56,7 @@ class CheckpointManager:
         handle_signals: Save and raise `Preempted` when any rank gets SIGTERM or SIGUSR1.
         on_event: Called with the figures of each save and load, on every rank, and for a save on another thread.
 
-    `backend`, `check_replicas`, `group` and `timeout` are those of `ckpt.save`.
+    `backend`, `check_replicas`, `group`, `timeout` and `storage_options` are those of `ckpt.save`.
     """
 
     get_rng_state = staticmethod(rng.get_rng_state)
@@ -85,6 +85,7 @@ class CheckpointManager:
         check_replicas: bool = False,
         group: dist.ProcessGroup | None = None,
         timeout: Timeout = DEFAULT_TIMEOUT,
+        storage_options: StorageOptions = None,
     ) -> None:
         self._settings = Settings.checked(
             every=every,
@@ -108,9 +109,9 @@ class CheckpointManager:
         self._extra, self._dataloader = extra, dataloader
         self._huggingface = HuggingFaceFiles(model if isinstance(model, list | tuple) else [model], processing_class)
         self._state()
-        self._run = None if root is None else Run(_open("root", root))
+        self._run = None if root is None else Run(_open("root", root, storage_options, timeout))
         self._group, self._timeout = group, seconds(timeout)
-        self._save_options = SaveOptions(backend, None, group, timeout, check_replicas)
+        self._save_options = SaveOptions(backend, None, group, timeout, check_replicas, storage_options)
         self._retention = Retention(keep_last, keep_every, keep_best, best_metric, best_mode)
         self._pacer = Pacer(Schedule(every, time_limit), handle_signals and root is not None, dataloader, self._timeout)
         self._step, self._owns_root = 0, False
@@ -240,7 +241,14 @@ class CheckpointManager:
 
     def _load(self, path: Location, select: Select, strict: bool) -> tuple[LoadReport, Manifest]:
         state = self._state()
-        options = LoadOptions(list(state) if select is None else select, strict, None, self._group, self._timeout)
+        options = LoadOptions(
+            list(state) if select is None else select,
+            strict,
+            None,
+            self._group,
+            self._timeout,
+            self._save_options.storage_options,
+        )
         report, manifest, event = load_state(state, path, options)
         if report.casts and select is None:
             key, (saved, here) = next(iter(report.casts.items()))
@@ -283,9 +291,9 @@ class CheckpointManager:
             self._context.release()
 
 
-def _open(argument: str, location: Location) -> Storage:
+def _open(argument: str, location: Location, options: StorageOptions, timeout: Timeout) -> Storage:
     try:
-        return open_storage(location)
+        return open_storage(location, options, seconds(timeout))
     except CheckpointError as error:
         raise CheckpointError(f"Cannot use this {argument}. {error}") from None
 

@@ -6,7 +6,7 @@ import socket
 import time
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ from ckpt.pipeline.progress import showing_progress
 from ckpt.state.saved import SavedTree
 from ckpt.state.target import Target
 from ckpt.state.tree import Selection, is_container, items_of
-from ckpt.storage import Location, open_storage
+from ckpt.storage import Location, StorageOptions, open_storage
 from ckpt.strategies import CheckpointLoadStrategy, FullyParallelLoadStrategyWrapper, LoadShardedStrategy
 from ckpt.strategies.backends import open_checkpoint
 from ckpt.strategies.base import folder_argument
@@ -39,6 +39,7 @@ class LoadOptions:
     strategy: LoadShardedStrategy | None = None
     group: dist.ProcessGroup | None = None
     timeout: Timeout = DEFAULT_TIMEOUT
+    storage_options: StorageOptions = field(default=None, repr=False)
 
 
 def load_state(state: object, path: Location, options: LoadOptions) -> tuple[LoadReport, Manifest, Event]:
@@ -46,7 +47,7 @@ def load_state(state: object, path: Location, options: LoadOptions) -> tuple[Loa
     with collection_paused(), context_for(options.group).ranks("load") as ranks:
         ranks.timeout = seconds(options.timeout)
         ranks.context.wait()
-        storage, selection = open_storage(path), Selection(options.select)
+        storage, selection = open_storage(path, options.storage_options, ranks.timeout), Selection(options.select)
         ranks.call = f"load from {storage.url}" + ("" if options.strict else " with strict=False")
         checkpoint = open_checkpoint(storage, ranks)
         manifest = checkpoint.manifest
@@ -100,10 +101,10 @@ def _default_strategy(checkpoint: Checkpoint, ranks: Call) -> LoadShardedStrateg
     return FullyParallelLoadStrategyWrapper(direct)
 
 
-def read_state(path: Location, select: str | Sequence[str] | None) -> Any:
-    with Context(None).ranks("read") as ranks:
+def read_state(path: Location, options: LoadOptions) -> Any:
+    with Context(None).ranks("read", options.timeout) as ranks:
         context_for().join()
-        storage, selection = open_storage(path), Selection(select)
+        storage, selection = open_storage(path, options.storage_options, ranks.timeout), Selection(options.select)
         ranks.call = f"read of {storage.url}"
         checkpoint = open_checkpoint(storage)
         manifest = checkpoint.manifest

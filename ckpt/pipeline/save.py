@@ -20,7 +20,7 @@ from ckpt.pipeline.event import Event
 from ckpt.pipeline.garbage import collection_paused
 from ckpt.pipeline.replicas import ReplicaCheck
 from ckpt.state.flatten import FlatState, flatten
-from ckpt.storage import Location, open_storage
+from ckpt.storage import Location, StorageOptions, open_storage
 from ckpt.strategies import FullyParallelSaveStrategyWrapper, SaveShardedStrategy
 from ckpt.strategies.backends import save_strategy
 from ckpt.strategies.commit import Contents, Outline, commit
@@ -33,6 +33,7 @@ class SaveOptions:
     group: dist.ProcessGroup | None = None
     timeout: Timeout = DEFAULT_TIMEOUT
     check_replicas: bool = False
+    storage_options: StorageOptions = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +56,7 @@ class Save:
         with collection_paused(), ranks.guard():
             ranks.timeout = seconds(options.timeout)
             ranks.context.wait()
-            self._storage = open_storage(path)
+            self._storage = open_storage(path, options.storage_options, ranks.timeout)
             self._strategy = _strategy(options)
             ranks.call = f"save to {self._storage.url}"
             annotations = annotate()

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import json
+import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import xxhash
 
 from ckpt.core.box import Box, Shape
+from ckpt.core.buffers import page_buffer
 from ckpt.core.dtypes import ITEMSIZE, SAFETENSORS_CODE
 from ckpt.core.errors import CorruptCheckpointError
 from ckpt.core.manifest import BLOCK_BYTES, StoredFile, checksum
 from ckpt.storage import Storage
 from ckpt.storage.whole_files import committed
+
+log = logging.getLogger("ckpt")
 
 CHECKSUMS = "checksums"
 _DIGEST_BYTES = 8
@@ -89,6 +93,8 @@ class Extent(NamedTuple):
     offset: int
     nbytes: int
     first_block: int
+    shape: Sequence[int]
+    itemsize: int
 
 
 class DataFile:
@@ -100,11 +106,11 @@ class DataFile:
         if stored.head + stored.tail > min(stored.size, _MAX_INDEX_BYTES):
             raise CorruptCheckpointError(f"{self.url} has an index of an impossible size.")
         head, table = bytearray(stored.head), bytearray(stored.tail)
-        self.read_into(stored.size - stored.tail, [memoryview(table)])
-        self.read_into(0, [memoryview(head)])
-        if checksum(bytes(head + table)) != stored.checksum:
-            raise CorruptCheckpointError(f"{self.url} fails its checksum in its index.")
-        self._table = bytes(table)
+        parts = [(stored.size - stored.tail, memoryview(table)), (0, memoryview(head))]
+        for offset, part in parts:
+            self.read_into(offset, [part])
+        self._check(lambda: checksum(bytes(head + table)) == stored.checksum, parts, "its index")
+        self._head, self._table = head, bytes(table)
         self.extents: dict[str, Extent] = {}
         try:
             block = 0
@@ -113,7 +119,7 @@ class DataFile:
                     (start, stop), itemsize = entry["data_offsets"], _ITEMSIZE_OF_CODE[entry["dtype"]]
                     if not 0 <= start <= stop <= stored.size or stop - start != math.prod(entry["shape"]) * itemsize:
                         raise ValueError(name)
-                    self.extents[name] = Extent(stored.head + start, stop - start, block)
+                    self.extents[name] = Extent(stored.head + start, stop - start, block, entry["shape"], itemsize)
                     block += _block_count(entry["shape"], itemsize, block_bytes)
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             raise CorruptCheckpointError(f"{self.url} has a malformed header ({error!r}).") from None
@@ -128,15 +134,50 @@ class DataFile:
         with committed(self._storage, self._name):
             self._storage.read_into(self._name, offset, buffers)
 
-    def verify(self, block: int, data: memoryview, key: str) -> None:
-        if xxhash.xxh3_64_digest(data) != self._table[block * _DIGEST_BYTES : (block + 1) * _DIGEST_BYTES]:
-            raise CorruptCheckpointError(f"{self.url} fails its checksum in {key!r}.")
+    def verify(self, block: int, offset: int, data: memoryview, key: str) -> None:
+        expected = self._table[block * _DIGEST_BYTES : (block + 1) * _DIGEST_BYTES]
+        if xxhash.xxh3_64_digest(data) != expected:
+            self._check(lambda: xxhash.xxh3_64_digest(data) == expected, [(offset, data)], repr(key))
 
     def read_whole(self, name: str) -> bytes:
         """A one-dimensional entry of bytes."""
-        offset, nbytes, first_block = self.extent(name)
-        data = memoryview(bytearray(nbytes))
-        self.read_into(offset, [data])
-        for block, start in enumerate(range(0, nbytes, self._block_bytes), first_block):
-            self.verify(block, data[start : start + self._block_bytes], name.partition(":")[2])
+        extent = self.extent(name)
+        data = memoryview(bytearray(extent.nbytes))
+        self.read_into(extent.offset, [data])
+        for block, start in enumerate(range(0, extent.nbytes, self._block_bytes), extent.first_block):
+            self.verify(block, extent.offset + start, data[start : start + self._block_bytes], name.partition(":")[2])
         return data.tobytes()
+
+    def stream(self) -> Iterator[memoryview]:
+        """The whole file, verified. Each part is valid until the next is asked for."""
+        yield memoryview(self._head)
+        buffer = memoryview(page_buffer(2 * self._block_bytes))
+        batch: list[tuple[int, int, memoryview, str]] = []
+        filled = 0
+
+        def read_batch() -> memoryview:
+            self.read_into(batch[0][1], [buffer[:filled]])
+            for block in batch:
+                self.verify(*block)
+            return buffer[:filled]
+
+        for name, (offset, _, first, shape, itemsize) in self.extents.items():
+            for number, box in enumerate(Box.whole(shape).blocks(self._block_bytes // itemsize), first):
+                size = box.numel * itemsize
+                if filled + size > len(buffer):
+                    yield read_batch()
+                    batch, filled = [], 0
+                batch.append((number, offset, buffer[filled : filled + size], name))
+                offset, filled = offset + size, filled + size
+        if batch:
+            yield read_batch()
+        yield memoryview(self._table)
+
+    def _check(self, intact: Callable[[], bool], parts: Sequence[tuple[int, memoryview]], what: str) -> None:
+        if not intact() and (backup := self._storage.backup) is not None:
+            log.warning("The local copy of %s fails its checksum in %s. Fetching that part.", self.url, what)
+            with committed(backup, self._name):
+                for offset, part in parts:
+                    backup.read_into(self._name, offset, [part])
+        if not intact():
+            raise CorruptCheckpointError(f"{self.url} fails its checksum in {what}.")

@@ -50,7 +50,7 @@ class SafetensorsCheckpoint(Checkpoint):
         reads = []
         for (rank, key, box), targets in wanted.items():
             dtype = TORCH_DTYPE[self.manifest.tensors[targets[0].key].dtype]
-            offset, _, first = files[rank].extent(shard_name(key, box), box.numel * dtype.itemsize)
+            offset, _, first, _, _ = files[rank].extent(shard_name(key, box), box.numel * dtype.itemsize)
             blocks = box.blocks(self.manifest.block_bytes // dtype.itemsize)
             for number, block in enumerate(blocks, first):
                 nbytes = block.numel * dtype.itemsize
