@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
@@ -76,6 +76,9 @@ class Storage(ABC):
 
     def prune(self) -> None:  # noqa: B027
         """Remove the folder itself if it is empty, on stores that have real folders."""
+
+    def abort_uploads(self, is_dead: Callable[[str], bool]) -> None:  # noqa: B027
+        """Free the unfinished streams, at any depth, whose names `is_dead` picks, on stores that do not list them."""
 
     def describe(self, name: str) -> str:
         return f"{self.url.rstrip('/')}/{name}"

@@ -11,16 +11,29 @@ from ckpt.core.buffers import copy_bytes, page_buffer
 
 
 class ChunkWriter:
-    """Calls `send(offset, chunk)` on other threads. Chunks are page-aligned, and all but the last are full."""
+    """Calls `send(offset, chunk)` on other threads. Chunks are page-aligned, and all but the last are full.
 
-    def __init__(self, send: Callable[[int, memoryview], object], size: int, chunk_bytes: int, in_flight: int) -> None:
-        self._send, self._size, self._in_flight = send, size, in_flight
-        self._pool = ThreadPoolExecutor(in_flight, thread_name_prefix="ckpt-write")
+    It holds `in_flight` + 1 chunks; with none in flight, the caller's thread sends them. After a failure it calls
+    `on_failure`, which may hurry the sends that have begun, and waits for those.
+    """
+
+    def __init__(
+        self,
+        send: Callable[[int, memoryview], object],
+        size: int,
+        chunk_bytes: int,
+        in_flight: int,
+        on_failure: Callable[[], object] = lambda: None,
+    ) -> None:
+        self._send, self._size, self._in_flight, self._on_failure = send, size, in_flight, on_failure
+        self._pool = ThreadPoolExecutor(max(in_flight, 1), thread_name_prefix="ckpt-write")
         self._sent: deque[tuple[Future[object], memoryview]] = deque()
         self._chunk = memoryview(page_buffer(min(chunk_bytes, size)))
         self._offset = self._filled = 0
 
     def write(self, data: memoryview, /) -> None:
+        if (total := self._offset + self._filled + len(data)) > self._size:
+            raise ValueError(f"{total} bytes were written to a file of {self._size}")
         while len(data):
             if self._filled == len(self._chunk):
                 self._flush()
@@ -30,6 +43,10 @@ class ChunkWriter:
             data = data[count:]
 
     def _flush(self) -> None:
+        if not self._in_flight:
+            self._send(self._offset, self._chunk)
+            self._offset, self._filled = self._offset + self._filled, 0
+            return
         self._sent.append((self._pool.submit(self._send, self._offset, self._chunk), self._chunk))
         self._offset += self._filled
         self._filled = 0
@@ -50,5 +67,11 @@ class ChunkWriter:
                 self._send(self._offset, self._chunk[: self._filled])
                 for future, _ in self._sent:
                     future.result()
+        except BaseException:
+            self._on_failure()
+            raise
+        else:
+            if error is not None:
+                self._on_failure()
         finally:
             self._pool.shutdown(cancel_futures=True)

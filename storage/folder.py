@@ -101,8 +101,17 @@ def files_of(storage: Storage, attempt: str, owns: Iterable[str], files: Mapping
 
 def discard(storage: Storage, attempt: str, owns: Iterable[str], marker: str) -> None:
     """The marker goes last: data without one would count as damaged, and stay for ever."""
-    storage.delete(files_of(storage, attempt, list(owns), storage.files()))
+    owns = list(owns)
+    _abort_uploads(storage, {attempt: owns})
+    storage.delete(files_of(storage, attempt, owns, storage.files()))
     storage.delete([marker])
+
+
+def _abort_uploads(storage: Storage, attempts: Mapping[str, list[str]]) -> None:
+    """Those of the attempts, each given with the fixed names that it owns."""
+    owned = tuple(f"{name}/" for owns in attempts.values() for name in owns)
+    if attempts:
+        storage.abort_uploads(lambda name: data_in([name]).get(name) in attempts or f"{name}/".startswith(owned))
 
 
 def retire(storage: Storage, manifest: Manifest) -> None:
@@ -116,33 +125,40 @@ def retire(storage: Storage, manifest: Manifest) -> None:
 
 def leftovers(storage: Storage) -> list[str]:
     """The files of dead attempts, in the order in which they can be deleted."""
+    return _dead(storage)[0]
+
+
+def _dead(storage: Storage) -> tuple[list[str], dict[str, list[str]]]:
+    """The leftovers, and the dead attempts with the fixed names that are theirs alone."""
     files = storage.files()
     expired = [name for name, info in files.items() if time.time() - info.modified > MARKER_LIFETIME]
     temporary = [name for name in expired if name.endswith(TEMPORARY_SUFFIX)]
     dead = markers_in(expired)
     if not dead:
-        return temporary
+        return temporary, {}
     # Read after the listing, so that an attempt which committed in between is seen to have.
     try:
         current = Manifest.from_bytes(storage.get(MANIFEST), MANIFEST)
     except FileNotFoundError:
         current = None
     except CheckpointError:
-        return []  # A manifest that cannot be read may need any of these files.
+        return [], {}  # A manifest that cannot be read may need any of these files.
     in_use = set(fixed_names(current)) if current else set()
     for name in markers_in(files).keys() - dead.keys():
         in_use.update(Marker.read(storage, name).owns)
-    names = []
+    names, attempts = [], {}
     for marker, attempt in dead.items():
         if current is None or attempt != current.attempt:
-            owns = [name for name in Marker.read(storage, marker).owns if name not in in_use]
+            owns = attempts[attempt] = [name for name in Marker.read(storage, marker).owns if name not in in_use]
             names += files_of(storage, attempt, owns, files)
-    return [*names, *temporary, *dead]
+    return [*names, *temporary, *dead], attempts
 
 
 def sweep(storage: Storage) -> list[str]:
     """Delete the files of dead attempts, and return their names."""
-    if names := leftovers(storage):
+    names, attempts = _dead(storage)
+    if names:
+        _abort_uploads(storage, attempts)
         markers = markers_in(names)
         storage.delete(name for name in names if name not in markers)
         storage.delete(markers)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckpt.core.errors import CheckpointError
+from ckpt.core.extras import import_extra
 from ckpt.storage.base import Storage
 from ckpt.storage.local import LocalStorage
 
@@ -25,6 +26,18 @@ def open_storage(location: Location, options: StorageOptions = None, timeout: fl
     if not isinstance(text, str) or not text:
         raise CheckpointError(f"The path must be a non-empty str, a PathLike or a URL, not {location!r}.")
     text = text.removeprefix("file://")
-    if "://" in text:
-        raise CheckpointError(f"There is no store for {text.partition('://')[0]}:// URLs. Use a path on a disk.")
-    return LocalStorage(text)
+    if "://" not in text:
+        if text.startswith(("s3:/", "gs:/")):
+            raise CheckpointError("The path looks like a URL that has lost a slash. Pass a URL as a str, not a Path.")
+        return LocalStorage(text)
+    if not isinstance(options, Mapping | None):
+        raise CheckpointError(f"storage_options must be a dict, not a {type(options).__name__}.")
+    # Imported here, so that a job on a disk does not wait for them.
+    if text.lower().startswith(("s3://", "s3a://")):
+        import_extra("s3fs", "s3", "An s3:// URL")
+        from ckpt.storage.s3 import S3Storage
+
+        return S3Storage.from_url(text, options or {}, timeout)
+    from ckpt.storage.filesystem import FsspecStorage
+
+    return FsspecStorage(text, options or {})

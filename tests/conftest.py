@@ -1,7 +1,10 @@
 import os
+import secrets
 
 import hypothesis
 import pytest
+
+from tests.support import s3
 
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", AWS_EC2_METADATA_DISABLED="true")
 
@@ -13,3 +16,19 @@ hypothesis.settings.load_profile("untimed")
 def path(tmp_path):
     """Where a test's checkpoint goes; nothing is there yet."""
     return tmp_path / "checkpoint"
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    with s3.serve(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def s3_url(s3_server, monkeypatch):
+    """A fresh prefix on the server. Its endpoint and keys are in the environment, which ranks inherit."""
+    for name in s3.inherited_settings():
+        monkeypatch.delenv(name)
+    for name, value in s3_server.environment.items():
+        monkeypatch.setenv(name, value)
+    return f"s3://{s3.BUCKET}/{secrets.token_hex(6)}"

@@ -1,0 +1,95 @@
+"""An S3 server on loopback: MinIO, or moto's where there is none."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import botocore.config
+import botocore.exceptions
+import botocore.session
+
+BUCKET = "checkpoints"
+KEY, SECRET = "dummy-access-key", "dummy/secret+key"
+
+
+@dataclass(frozen=True)
+class Server:
+    port: int
+    is_minio: bool
+
+    @property
+    def endpoint(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """Leads every AWS client here, whatever the user's own files say."""
+        return {
+            "AWS_ENDPOINT_URL": self.endpoint,
+            "AWS_ACCESS_KEY_ID": KEY,
+            "AWS_SECRET_ACCESS_KEY": SECRET,
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "no_proxy": "127.0.0.1",
+        }
+
+    def client(self) -> Any:
+        """Plain botocore, to look at the bucket without going through ckpt."""
+        config = botocore.config.Config(retries={"total_max_attempts": 1}, proxies={}, read_timeout=30)
+        keys = {"aws_access_key_id": KEY, "aws_secret_access_key": SECRET}
+        return botocore.session.Session().create_client(
+            "s3", "us-east-1", endpoint_url=self.endpoint, config=config, **keys
+        )
+
+
+def inherited_settings() -> list[str]:
+    """The variables that could lead a client to a real account."""
+    return [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_S3"))]
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+@contextlib.contextmanager
+def serve(folder: Path) -> Iterator[Server]:
+    """Run a server that has the empty bucket `BUCKET`, with its data and its log in `folder`."""
+    minio = shutil.which("minio")
+    if minio is None and os.environ.get("CI"):
+        raise RuntimeError("CI must test against MinIO, and there is no minio on PATH")
+    server = Server(free_port(), minio is not None)
+    if minio:
+        command = [minio, "server", "--quiet", "--address", f"127.0.0.1:{server.port}"]
+        command += ["--certs-dir", str(folder / "certs"), str(folder / "data")]
+    else:
+        command = [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(server.port)]
+    settings = {"ROOT_USER": KEY, "ROOT_PASSWORD": SECRET, "UPDATE": "off", "BROWSER": "off"}
+    environment = os.environ | {f"MINIO_{name}": value for name, value in settings.items()}
+    with open(folder / "server.log", "wb") as log:
+        process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+    try:
+        client, deadline = server.client(), time.monotonic() + 60
+        while True:
+            try:
+                client.create_bucket(Bucket=BUCKET)
+                break
+            except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError) as error:
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise RuntimeError(f"The server did not start: {(folder / 'server.log').read_text()}") from error
+                time.sleep(0.05)
+        yield server
+    finally:
+        process.kill()
+        process.wait()
+        shutil.rmtree(folder / "data", ignore_errors=True)
