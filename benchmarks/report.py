@@ -18,7 +18,8 @@ from benchmarks.suite import Results, Timing
 def print_results(suite: str, results: Results) -> None:
     for workload in dict.fromkeys(timing.workload for timing in results.timings):
         timings = [timing for timing in results.timings if timing.workload == workload]
-        rich.print(_timing_table(f"{suite}, {workload}: median seconds, over the range", timings))
+        unit = "" if all(timing.measure.startswith("MB ") for timing in timings) else ": median seconds, over the range"
+        rich.print(_timing_table(f"{suite}, {workload}{unit}", timings))
     rich.print(_target_table(f"{suite}: targets", results))
 
 

@@ -36,17 +36,23 @@ def model_shapes() -> Shapes:
     return {f"{part}.{name}.weight": shape for part in parts for name, shape in modules.items()}
 
 
+def weight_shapes() -> Shapes:
+    """The parameters alone: 272 tensors, 538 MB."""
+    return {key: shape for key, shape in model_shapes().items() if key.startswith("model.")}
+
+
 def small_shapes() -> Shapes:
     """10,000 tensors of 32 KiB, where the cost per tensor is all that counts."""
     return {f"tensor{index}": (128, 64) for index in range(10_000)}
 
 
 WORKLOADS: dict[str, Callable[[], Shapes]] = {"model": model_shapes, "small": small_shapes}
+_SHAPES = WORKLOADS | {"weights": weight_shapes}  # With those that a suite picks for itself.
 
 
 def empty_state(workload: str, placement: Placement = BY_ROWS) -> State:
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    return {key: empty(shape, device_mesh=mesh, placements=[placement]) for key, shape in WORKLOADS[workload]().items()}
+    return {key: empty(shape, device_mesh=mesh, placements=[placement]) for key, shape in _SHAPES[workload]().items()}
 
 
 def random_state(workload: str, placement: Placement = BY_ROWS) -> State:

@@ -5,6 +5,7 @@ import hypothesis
 import pytest
 
 from tests.support import s3
+from tests.support.proxy import proxy_to
 
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", AWS_EC2_METADATA_DISABLED="true")
 
@@ -32,3 +33,11 @@ def s3_url(s3_server, monkeypatch):
     for name, value in s3_server.environment.items():
         monkeypatch.setenv(name, value)
     return f"s3://{s3.BUCKET}/{secrets.token_hex(6)}"
+
+
+@pytest.fixture
+def s3_proxy(s3_server, s3_url, monkeypatch):
+    """Stands between the test, with its ranks, and `s3_url`."""
+    with proxy_to(s3_server.port) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        yield proxy

@@ -127,3 +127,21 @@ def test_prune_removes_a_folder_only_if_it_is_empty(storage):
         storage.child(name).prune()
 
     assert storage.folders() == ["kept"]
+
+
+def test_names_are_taken_literally(storage):
+    inner = storage.child("run [1] lr=1e-3+é")
+    for name in ("a[0]", "a0", "a*", "50% & more"):
+        inner.put(name, name.encode())
+
+    inner.delete(["a[0]", "a*"])
+
+    assert storage.folders() == ["run [1] lr=1e-3+é"]
+    assert {name: inner.get(name).decode() for name in inner.files()} == {"a0": "a0", "50% & more": "50% & more"}
+
+
+def test_a_folder_does_not_hold_its_namesakes(storage):
+    storage.put("run/a", b"1")
+    storage.put("run2/b", b"1")
+
+    assert list(storage.child("run").walk()) == ["a"]

@@ -23,7 +23,7 @@ KEY, SECRET = "dummy-access-key", "dummy/secret+key"
 @dataclass(frozen=True)
 class Server:
     port: int
-    is_minio: bool
+    pid: int
 
     @property
     def endpoint(self) -> str:
@@ -68,17 +68,18 @@ def serve(folder: Path) -> Iterator[Server]:
     minio = shutil.which("minio")
     if minio is None and os.environ.get("CI"):
         raise RuntimeError("CI must test against MinIO, and there is no minio on PATH")
-    server = Server(free_port(), minio is not None)
+    port = free_port()
     if minio:
-        command = [minio, "server", "--quiet", "--address", f"127.0.0.1:{server.port}"]
+        command = [minio, "server", "--quiet", "--address", f"127.0.0.1:{port}"]
         command += ["--certs-dir", str(folder / "certs"), str(folder / "data")]
     else:
-        command = [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(server.port)]
+        command = [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)]
     settings = {"ROOT_USER": KEY, "ROOT_PASSWORD": SECRET, "UPDATE": "off", "BROWSER": "off"}
     environment = os.environ | {f"MINIO_{name}": value for name, value in settings.items()}
     with open(folder / "server.log", "wb") as log:
         process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
     try:
+        server = Server(port, process.pid)
         client, deadline = server.client(), time.monotonic() + 60
         while True:
             try:
