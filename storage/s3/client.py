@@ -119,7 +119,7 @@ def _config(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _add_content_md5(params: dict[str, Any], **_: object) -> None:
-    """Servers from before 2025 demand this header on a batch delete, and botocore has stopped sending it."""
+    """Many servers demand this header on a batch delete, and botocore sends a CRC in its place."""
     digest = hashlib.md5(params["body"], usedforsecurity=False).digest()
     params["headers"]["Content-MD5"] = base64.b64encode(digest).decode()
 
