@@ -90,6 +90,13 @@ def fixed_names(manifest: Manifest) -> tuple[str, ...]:
     return (*names, *manifest.attachments, *manifest.folders)
 
 
+def known_damaged(manifest: Manifest, files: Mapping[str, FileInfo]) -> bool:
+    """Whether the folder's listing shows that the checkpoint cannot be loaded, or that a resume has found so."""
+    listed = (file for file in manifest.files if "/" not in file.name)
+    lost = any(file.name not in files or files[file.name].size < file.size for file in listed)
+    return lost or f"damaged-{manifest.attempt}.json" in files
+
+
 def files_of(storage: Storage, attempt: str, owns: Iterable[str], files: Mapping[str, FileInfo]) -> list[str]:
     """All that an attempt wrote, but for its marker. `files` is the folder's listing."""
     names = [name for name, writer in data_in(files).items() if writer == attempt]
@@ -116,7 +123,8 @@ def _abort_uploads(storage: Storage, attempts: Mapping[str, list[str]]) -> None:
 
 def retire(storage: Storage, manifest: Manifest) -> None:
     """Delete a committed checkpoint, and nothing else in its folder."""
-    marker, owns = marker_name(manifest.attempt), fixed_names(manifest)
+    # After a crash, a save that needs the same folders knows to clear a claim away.
+    marker, owns = marker_name(manifest.attempt, claim=bool(manifest.folders)), fixed_names(manifest)
     Marker(created=time.time(), owns=owns).write(storage, marker)
     storage.delete([MANIFEST])
     discard(storage, manifest.attempt, owns, marker)

@@ -28,13 +28,54 @@ class _Backend:
     version: int = 1
 
 
-_BACKENDS = {"safetensors": _Backend(SafetensorsSaveStrategy, SafetensorsCheckpoint)}
+def _zarr_writer(zstd_level: int | None = None) -> SaveShardedStrategy:
+    from ckpt.strategies.zarr.save import ZarrSaveStrategy
+
+    return ZarrSaveStrategy(zstd_level)
+
+
+def _zarr_reader(storage: Storage, manifest: Manifest) -> Checkpoint:
+    from ckpt.strategies.zarr.load import ZarrCheckpoint
+
+    return ZarrCheckpoint(storage, manifest)
+
+
+_BACKENDS = {
+    "safetensors": _Backend(SafetensorsSaveStrategy, SafetensorsCheckpoint),
+    "zarr": _Backend(_zarr_writer, _zarr_reader),
+    "zarr-zstd": _Backend(lambda: _zarr_writer(zstd_level=3), _zarr_reader),
+}
+
+
+def register_backend(
+    name: str,
+    writer: Callable[[], SaveShardedStrategy],
+    reader: Callable[[Storage, Manifest], Checkpoint],
+    version: int = 1,
+) -> None:
+    """Make `backend=name` save with `writer()`, and let `load` detect it. Call it on every rank.
+
+    Args:
+        reader: Opens the checkpoints of strategies whose `backend` is `name`.
+        version: The newest version of the backend's format that `reader` understands.
+    """
+    if not isinstance(name, str) or not name or not callable(writer) or not callable(reader):
+        raise CheckpointError("register_backend takes a name, a save strategy's class and a Checkpoint's class.")
+    backend = _Backend(writer, reader, version)
+    if _BACKENDS.setdefault(name, backend) != backend:
+        raise CheckpointError(f"There is already a backend {name!r}. Choose another name.")
 
 
 def save_strategy(backend: str) -> SaveShardedStrategy:
     if backend not in _BACKENDS:
         raise CheckpointError(f"There is no backend {backend!r}. Choose from {enumerate_some(_BACKENDS)}.")
-    return _BACKENDS[backend].writer()
+    strategy = _BACKENDS[backend].writer()
+    if strategy.backend not in _BACKENDS:
+        raise CheckpointError(
+            f"The backend {backend!r} calls its checkpoints {strategy.backend!r}, for which no reader is registered. "
+            "Register it under that name."
+        )
+    return strategy
 
 
 def open_checkpoint(storage: Storage, ranks: Ranks | None = None) -> Checkpoint:

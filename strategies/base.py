@@ -60,7 +60,7 @@ class SaveShardedStrategy(ABC):
         return shards
 
     def folders(self, tensors: Mapping[str, TensorEntry]) -> Sequence[str]:
-        """The folders that `write` will fill with files that it does not return."""
+        """The folders that `write` will fill, and its files of fixed names: all that a clean-up must delete."""
         return ()
 
     def write(self, shards: Sequence[ShardedTensor], destination: Destination) -> list[StoredFile]:

@@ -1,0 +1,120 @@
+"""Writes a rank's shards as chunk files, and an index of their checksums."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+import xxhash
+
+from ckpt.core.box import Box
+from ckpt.core.context import Call
+from ckpt.core.dtypes import ITEMSIZE
+from ckpt.core.errors import CheckpointError
+from ckpt.core.manifest import BLOCK_BYTES, StoredFile, TensorEntry
+from ckpt.core.memory import bytes_of, carve, copy
+from ckpt.core.shard import ShardedTensor
+from ckpt.storage import Storage
+from ckpt.strategies.base import Destination
+from ckpt.strategies.commit import CommittingSaveStrategy
+from ckpt.strategies.inventory import Inventory, Report, survey
+from ckpt.strategies.zarr.compression import LEVELS, zstd
+from ckpt.strategies.zarr.grid import Grid
+from ckpt.strategies.zarr.metadata import METADATA, Array, group_document, serialize
+from ckpt.strategies.zarr.names import node_names
+from ckpt.strategies.zarr.regroup import regroup
+
+_THREADS = 8  # Each file waits for a sync or a request of its own.
+
+
+def index_name(rank: int, attempt: str) -> str:
+    return f"rank{rank}-{attempt}.chunks.json"
+
+
+class ZarrSaveStrategy(CommittingSaveStrategy):
+    """Writes a Zarr v3 group with one array for each tensor. With `zstd_level`, chunks are compressed."""
+
+    def __init__(self, zstd_level: int | None = None) -> None:
+        super().__init__("zarr", 1)
+        if zstd_level is not None and (type(zstd_level) is not int or zstd_level not in LEVELS):
+            raise CheckpointError(
+                f"zstd_level must be None or an int from {LEVELS[0]} to {LEVELS[-1]}, not {zstd_level!r}."
+            )
+        self._zstd_level = zstd_level
+        self._codec = None if zstd_level is None else zstd(zstd_level)
+
+    def elect(self, shards: Sequence[ShardedTensor], ranks: Call) -> Sequence[ShardedTensor]:
+        return regroup(shards, ranks)
+
+    def folders(self, tensors: Mapping[str, TensorEntry]) -> Sequence[str]:
+        return [METADATA, *_names(tensors).values()]
+
+    def write_shards(self, shards: Sequence[ShardedTensor], destination: Destination) -> list[StoredFile]:
+        storage, ranks = destination.storage, destination.ranks
+        report = Inventory.of_shards(shards).report()
+        arrays = ranks.decide("choosing chunks", report, lambda reports: self._arrays(reports, destination.tensors))
+
+        def write_chunk(task: tuple[ShardedTensor, Box]) -> StoredFile:
+            shard, chunk = task
+            data = _padded_bytes(shard, chunk)
+            stored = data if self._codec is None else self._codec.encode(data)
+            return _write(storage, arrays[shard.key].chunk_file(chunk), stored, ranks.rank)
+
+        def write_metadata(array: Array) -> StoredFile:
+            return _write(storage, array.metadata_file, serialize(array.document()), ranks.rank)
+
+        # An array's metadata falls to the writer of its first chunk, or to rank 0 if it has none.
+        described = [arrays[shard.key] for shard in shards if not any(shard.box.offset)]
+        described += [array for array in arrays.values() if ranks.rank == 0 and not array.grid.count]
+        tasks = [(shard, chunk) for shard in shards for chunk in arrays[shard.key].grid.chunks(shard.box)]
+        # The threads copy on their own streams, which must not overtake work that the caller has queued.
+        for device in {shard.view().device for shard in shards if not shard.view().is_cpu}:
+            torch.accelerator.synchronize(device)
+        with ThreadPoolExecutor(_THREADS, thread_name_prefix="ckpt-write") as pool:
+            index = {file.name: (file.size, file.checksum) for file in pool.map(write_chunk, tasks)}
+            list(pool.map(write_metadata, described))
+        files = []
+        if index:
+            files.append(_write(storage, index_name(ranks.rank, destination.attempt), serialize(index), ranks.rank))
+
+        # Zarr reads a missing chunk as zeros, so the group must not open before all are there.
+        ranks.barrier("writing chunks")
+        if ranks.rank == 0:
+            ties = {key: arrays[t.tied_to].name for key, t in destination.tensors.items() if t.tied_to is not None}
+            files.append(_write(storage, METADATA, serialize(group_document(arrays.values(), ties)), 0))
+        return files
+
+    def _arrays(self, reports: Sequence[Report], tensors: Mapping[str, TensorEntry]) -> dict[str, Array]:
+        grids: dict[str, Grid] = {}
+        for family in survey(reports):
+            dtype, shape = family.layout()
+            grid = Grid.along(list(family.replicas()), shape, BLOCK_BYTES // ITEMSIZE[dtype])
+            grids |= dict.fromkeys(family.keys, grid)
+        arrays = {}
+        for key, name in _names(tensors).items():
+            grid = grids.get(key) or Grid.along([], tensors[key].shape, 1)  # Nobody reports an empty tensor.
+            arrays[key] = Array(key, name, tensors[key].dtype, grid, self._zstd_level)
+        return arrays
+
+
+def _names(tensors: Mapping[str, TensorEntry]) -> dict[str, str]:
+    return node_names(key for key, entry in tensors.items() if entry.tied_to is None)
+
+
+def _padded_bytes(shard: ShardedTensor, chunk: Box) -> memoryview:
+    """Zarr stores every chunk at its full shape, also where it overhangs the array."""
+    inside = chunk.intersect(shard.box)
+    assert inside is not None
+    if inside == chunk:
+        return bytes_of(shard.view(chunk))
+    zeros = torch.zeros(chunk.numel * shard.dtype.itemsize, dtype=torch.uint8, device="cpu")
+    padded = carve(zeros, 0, shard.dtype, chunk.shape)
+    copy(padded[inside.slices(chunk)], shard.view(inside).detach())
+    return bytes_of(padded)
+
+
+def _write(storage: Storage, name: str, data: bytes | memoryview, rank: int) -> StoredFile:
+    with storage.create(name, len(data)) as file:
+        file.write(memoryview(data))
+    return StoredFile(name, "other", rank, len(data), len(data), 0, xxhash.xxh3_64_hexdigest(data))

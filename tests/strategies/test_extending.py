@@ -1,0 +1,75 @@
+"""The code in docs/extending.md, and the registry that it uses."""
+
+import re
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from torch.distributed.tensor import Shard
+
+import ckpt
+from ckpt.strategies import Checkpoint, SafetensorsSaveStrategy, backends, register_backend
+from tests.support.disk import flip_bit
+from tests.support.ranks import on_ranks
+from tests.support.states import assert_same, distributed, mesh_of, noise
+
+
+@pytest.fixture(autouse=True)
+def own_registry():
+    with mock.patch.dict(backends._BACKENDS):
+        yield
+
+
+def run_the_page(until=None):
+    page, names = (Path(__file__).parents[2] / "docs/extending.md").read_text(), {}
+    page = page if until is None else page[: page.index(until)]
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    return names
+
+
+def test_the_documented_store_holds_any_backend():
+    page = run_the_page()
+    assert_same(page["restored"], {"w": torch.arange(6), "step": 3})
+
+    for backend in ("safetensors", "zarr", "zarr-small"):
+        ckpt.save({"w": noise(5)}, page["store"].child(backend), backend=backend)
+        target = {"w": torch.zeros(5)}
+        ckpt.load(target, page["store"].child(backend))
+        assert_same(target, {"w": noise(5)})
+
+
+@on_ranks(2)
+def test_the_documented_backend_overwrites_and_reshards(path):
+    run_the_page(until="## A store")
+    for seed in range(2):
+        ckpt.save({"w": distributed(noise(5, 4, seed=seed), mesh_of())}, path, backend="raw")
+    target = {"w": distributed(torch.zeros(5, 4), mesh_of(), Shard(1))}
+
+    ckpt.load(target, path)
+
+    assert_same(target, {"w": noise(5, 4, seed=1)})
+    assert len(list(path.glob("*.raw"))) == 2
+
+
+def test_the_documented_backend_notices_damage(path):
+    run_the_page()
+    ckpt.save({"w": noise(5)}, path, backend="raw")
+    flip_bit(next(path.glob("*.raw")), 0)
+
+    with pytest.raises(ckpt.CorruptCheckpointError, match=r"\.raw fails its checksum"):
+        ckpt.read(path)
+
+
+def test_a_name_that_is_taken_is_refused():
+    with pytest.raises(ckpt.CheckpointError, match="already a backend 'zarr'"):
+        register_backend("zarr", SafetensorsSaveStrategy, Checkpoint)
+
+
+def test_a_backend_whose_checkpoints_would_have_no_reader_saves_nothing(path):
+    register_backend("misnamed", run_the_page()["RawSave"], Checkpoint)
+    del backends._BACKENDS["raw"]
+
+    with pytest.raises(ckpt.CheckpointError, match="no reader"):
+        ckpt.save({"w": noise(3)}, path, backend="misnamed")
+    assert not path.exists()
