@@ -49,7 +49,8 @@ class Attempt:
         self._heartbeat.start()
         if self._claim:
             self._wait_for_rivals()
-            self._replaced()
+            if (damaged := self._replaced()) is not None:
+                folder.retire(self.storage, damaged)
 
     def own(self, names: Iterable[str]) -> None:
         """Declare files and folders of fixed names before writing them, so that they can be cleaned up."""
@@ -99,7 +100,10 @@ class Attempt:
             previous = Manifest.from_bytes(self.storage.get(MANIFEST), self.storage.describe(MANIFEST))
         except (FileNotFoundError, CorruptCheckpointError):
             return None
-        if self._claim:
+        if previous.attempt == self.id:  # An upload that is made again must not delete its own files.
+            return None
+        # A run that has fallen back from a damaged step must be able to save that step again.
+        if self._claim and not folder.known_damaged(previous, self.storage.files()):
             raise CheckpointError(
                 f"{self.storage.url} holds a checkpoint, and this backend cannot replace one atomically. "
                 "Save to a new path, or use the safetensors backend."

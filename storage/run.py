@@ -37,8 +37,9 @@ class Step:
 
 
 class Run:
-    def __init__(self, storage: Storage) -> None:
-        self.storage = storage
+    def __init__(self, storage: Storage, partial: bool = False) -> None:
+        """`partial` is for one node's disk, which has only some of each step's files."""
+        self.storage, self._partial = storage, partial
         self._summaries: dict[int, tuple[FileInfo, Manifest]] = {}
 
     def folder(self, step: int) -> Storage:
@@ -68,7 +69,7 @@ class Run:
             return Step(number, "damaged", f"{storage.url} holds step {manifest.step}: it is a renamed copy.", manifest)
         if MANIFEST not in files:  # It was committed just now, after the listing.
             return Step(number, "committed", "", manifest)
-        for file in manifest.files:
+        for file in () if self._partial else manifest.files:
             if "/" not in file.name and (file.name not in files or files[file.name].size < file.size):
                 return Step(number, "damaged", f"{storage.describe(file.name)} is missing or cut short.", manifest)
         if (note := _note_name(manifest)) in files:

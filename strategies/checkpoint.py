@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,7 @@ from ckpt.core.placement import Placement
 from ckpt.core.shard import ShardedTensor
 from ckpt.core.values import Encoded, decode_value
 from ckpt.storage import Storage
-from ckpt.storage.whole_files import committed
+from ckpt.storage.whole_files import check_whole_file, committed
 from ckpt.strategies.safetensors.file import DataFile
 
 PLACEMENTS = TypeAdapter(tuple[Placement, ...])
@@ -28,9 +28,15 @@ class Checkpoint:
         self.storage, self.manifest = storage, manifest
         self.on_progress: Callable[[int, int], object] = lambda done, expected: None
         """Called, from any thread, with how many more bytes of tensors have been read, and are about to be."""
+        self.local_to: Mapping[str, Sequence[int]] = {}
+        """For each file that is on some node's own disk, the ranks that can read it there."""
         self._open: dict[tuple[str, int], DataFile] = {}
 
     def blocks(self, key: str) -> Sequence[Box] | None:
+        return None
+
+    def readers(self, key: str) -> Sequence[Sequence[int] | None] | None:
+        """For each of the key's blocks, the ranks that should read it. None stands for any."""
         return None
 
     def read(self, shards: Sequence[ShardedTensor]) -> None:
@@ -38,6 +44,15 @@ class Checkpoint:
             f"{self.storage.url} was written by the backend {self.manifest.backend!r}, which is not registered here. "
             "Pass a strategy= that reads it, or register the backend."
         )
+
+    def verify(self) -> None:
+        """Read every stored byte, in bounded memory, and raise CorruptCheckpointError at the first damage."""
+        for file in self.manifest.files:
+            if file.role in ("tensors", "values"):
+                for _ in DataFile(self.storage, file, self.manifest.block_bytes).stream():
+                    pass
+            else:
+                check_whole_file(self.storage, file)
 
     def value(self, key: str, rank: int = 0) -> Any:
         """A plain value, as `rank` saved it or, if that rank did not, as the first that did."""

@@ -62,6 +62,14 @@ class Receipt(NamedTuple):
     own: list[str]
 
 
+class _Seal(NamedTuple):
+    """What a keeper needs to commit."""
+
+    manifest: Manifest
+    placements: Mapping[StoredFile, bytes]
+    attachments: Mapping[str, bytes]
+
+
 class CommittingSaveStrategy(SaveShardedStrategy):
     """A backend: it implements `write_shards`, and its `save` is that inside a commit."""
 
@@ -100,9 +108,17 @@ class CommittingSaveStrategy(SaveShardedStrategy):
 
 
 def commit(
-    strategy: SaveShardedStrategy, contents: Contents, storage: Storage, ranks: Call, write: Write | None = None
+    strategy: SaveShardedStrategy,
+    contents: Contents,
+    storage: Storage,
+    ranks: Call,
+    write: Write | None = None,
+    keepers: Sequence[int] = (0,),
 ) -> int:
-    """Write and commit, and return the checkpoint's size. Call it inside `with ranks:`."""
+    """Write and commit, and return the checkpoint's size. Call it inside `with ranks:`.
+
+    A keeper writes the marker and the manifest. Where each node has its own `storage`, each has its own keeper.
+    """
     inventory = Inventory.of_shards(contents.shards)
 
     def plan(reports: list[Report]) -> tuple[None, list[Layout | None]]:
@@ -110,35 +126,53 @@ def commit(
 
     _, layout = ranks.context.plans["layout"].get(ranks, "checking the shards", inventory, inventory.report, plan)
     tensors = _tensor_entries(layout, contents.outline) if layout else {}
-    attempt = Attempt(storage, new_attempt_id(), claim=strategy.fixed_names)
     folders = tuple(strategy.folders(tensors))
 
-    def begin() -> str:
-        attempt.begin()
-        if taken := set(folders) & {*storage.folders(), *storage.files()} if folders else None:
-            raise CheckpointError(f"{storage.describe(min(taken))} is in the way of this save. Use an empty folder.")
-        if folders:
-            attempt.own(folders)
-        return attempt.id
-
-    def finish(receipts: list[Receipt]) -> int:
+    def seal(receipts: list[Receipt]) -> tuple[int, list[_Seal | None]]:
         assert layout is not None
         manifest = build_manifest(strategy, contents, layout, tensors, receipts, attempt.id)
-        manifest = manifest.model_copy(update={"folders": folders, "files": _with_index(manifest, layout, storage)})
-        attempt.commit(manifest, contents.attachments)
-        return manifest.nbytes
+        index = _placements_file(layout, attempt.id)
+        listed = {file.name for file in manifest.files}
+        unlisted = tuple(name for name in folders if name not in listed)
+        manifest = manifest.model_copy(update={"folders": unlisted, "files": (*manifest.files, *index)})
+        sealed = _Seal(manifest, index, contents.attachments)
+        return manifest.nbytes, [sealed if rank in keepers else None for rank in range(ranks.size)]
 
+    attempt = Attempt(storage, ranks.broadcast("starting", new_attempt_id), claim=strategy.fixed_names)
+    sealed = None
     try:
         with ranks.guard():
-            attempt_id = ranks.broadcast("starting", begin)
-            _check_shared(storage, marker_name(attempt_id, strategy.fixed_names), ranks)
-            receipt = _write(write or strategy.write, contents, Destination(storage, attempt_id, ranks, tensors))
-            return ranks.decide("writing", receipt, finish)
+            if ranks.rank in keepers:
+                _begin(attempt, folders)
+            ranks.barrier("marking the folder")
+            if ranks.rank not in keepers:
+                _check_shared(storage, marker_name(attempt.id, strategy.fixed_names))
+            ranks.barrier("checking the storage")
+            receipt = _write(write or strategy.write, contents, Destination(storage, attempt.id, ranks, tensors))
+            nbytes, sealed = ranks.scatter("writing", receipt, seal)
+            if sealed is not None:
+                for file, data in sealed.placements.items():
+                    storage.put(file.name, data)
+                attempt.commit(sealed.manifest, sealed.attachments)
+            ranks.barrier("committing")
     except BaseException as error:
-        if ranks.rank == 0:
+        if ranks.rank in keepers:
             stopped = isinstance(error, Exception) and not isinstance(error, MissingRankError)
-            attempt.abandon(writers_stopped=stopped)
+            needed_elsewhere = sealed is not None and len(keepers) > 1  # Another keeper may have committed.
+            attempt.abandon(writers_stopped=stopped and not needed_elsewhere)
         raise
+    return nbytes
+
+
+def _begin(attempt: Attempt, folders: Sequence[str]) -> None:
+    attempt.begin()
+    if folders:
+        storage = attempt.storage
+        # A kill can leave a folder that was made but never filled.
+        filled = {name for name in set(folders) & set(storage.folders()) if storage.child(name).walk()}
+        if taken := filled | (set(folders) & storage.files().keys()):
+            raise CheckpointError(f"{storage.describe(min(taken))} is in the way of this save. Use an empty folder.")
+        attempt.own(folders)
 
 
 def build_manifest(
@@ -195,16 +229,14 @@ def _tensor_entries(layout: Layout, outline: Outline) -> dict[str, TensorEntry]:
     return tensors
 
 
-def _check_shared(storage: Storage, marker: str, ranks: Call) -> None:
+def _check_shared(storage: Storage, marker: str) -> None:
     try:
-        if ranks.rank:
-            storage.get(marker)
+        storage.get(marker)
     except FileNotFoundError:
         raise StorageError(
             f"{storage.url} is not the same storage on all nodes: a file that rank 0 has just written is not there. "
-            "Save to a shared file system or to object storage."
+            "Save to a shared file system or to object storage, and give a manager this path as its local_dir."
         ) from None
-    ranks.barrier("checking the storage")
 
 
 def _to_write(shards: Sequence[ShardedTensor]) -> list[ShardedTensor]:
@@ -229,10 +261,9 @@ def _write(write: Write, contents: Contents, destination: Destination) -> Receip
     return Receipt(files, workload, inline, list(blobs), list(contents.own_values))
 
 
-def _with_index(manifest: Manifest, layout: Layout, storage: Storage) -> tuple[StoredFile, ...]:
-    """Write the placements that are too long for the manifest, if any, and return all files."""
+def _placements_file(layout: Layout, attempt: str) -> dict[StoredFile, bytes]:
+    """The placements that are too long for the manifest, if any."""
     if not layout.irregular:
-        return manifest.files
-    name, data = f"placements-{manifest.attempt}.json", json.dumps(layout.irregular, separators=(",", ":")).encode()
-    storage.put(name, data)
-    return (*manifest.files, StoredFile(name, "placements", 0, len(data), len(data), 0, checksum(data)))
+        return {}
+    data = json.dumps(layout.irregular, separators=(",", ":")).encode()
+    return {StoredFile(f"placements-{attempt}.json", "placements", 0, len(data), len(data), 0, checksum(data)): data}

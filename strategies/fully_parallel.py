@@ -148,9 +148,10 @@ class FullyParallelLoadStrategyWrapper(_Distributing, LoadShardedStrategy):
 
     def _read(self, shards: Sequence[ShardedTensor], source: ShardReader, ranks: Call) -> None:
         broadcast = self.exchange_algo == "broadcast"
+        readers_of = source.readers if isinstance(source, Checkpoint) else None
 
         def plan(reports: list[Report]) -> tuple[tuple[ShardDistribution | None, int], list[LoadShare]]:
-            distribution, shares, rounds = plan_load(reports, source.blocks, broadcast=broadcast)
+            distribution, shares, rounds = plan_load(reports, source.blocks, broadcast=broadcast, readers_of=readers_of)
             return (distribution if self.do_cache_distribution else None, rounds), shares
 
         # Tied tensors may be wanted in two dtypes. A plan has one for each key, so the other is read apart.
@@ -161,7 +162,9 @@ class FullyParallelLoadStrategyWrapper(_Distributing, LoadShardedStrategy):
             source.read(odd)
         with self._within_group(ranks) as members:
             inventory = Inventory.of_shards(shards)
-            stored_as = source.manifest.attempt or object() if isinstance(source, Checkpoint) else None
+            stored_as = (
+                (source.manifest.attempt or object(), source.local_to) if isinstance(source, Checkpoint) else None
+            )
             (self.cached_distribution, rounds), share = self._cache_for(members, "readers").get(
                 members, "distributing", (inventory, stored_as, broadcast), inventory.report, plan
             )

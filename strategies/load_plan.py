@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ckpt.core.box import Box, BoxIndex
+from ckpt.core.box import Box, BoxIndex, Shape
 from ckpt.core.dtypes import ITEMSIZE
 from ckpt.strategies.inventory import Family, Report, survey
 from ckpt.strategies.planner import Batch, ShardDistribution, distribute
@@ -18,6 +18,8 @@ Pieces = tuple[tuple[Box, tuple[int, ...]], ...]
 """Boxes, each with the ranks that want it."""
 Blocks = Callable[[str], Sequence[Box] | None]
 """The boxes in which a key is stored and verified, or None if any box can be read on its own."""
+Readers = Callable[[str], Sequence[Sequence[int] | None] | None]
+"""For each of those boxes, the ranks that have it on their own disk, if any do."""
 
 
 class Transfer(NamedTuple):
@@ -26,6 +28,7 @@ class Transfer(NamedTuple):
     key: str
     box: Box
     dtype: str
+    shape: Shape
     reader: int
     pieces: Pieces
     round: int
@@ -41,21 +44,25 @@ class LoadShare:
 
 
 def plan_load(
-    reports: Sequence[Report], blocks_of: Blocks, *, broadcast: bool
+    reports: Sequence[Report], blocks_of: Blocks, *, broadcast: bool, readers_of: Readers | None = None
 ) -> tuple[ShardDistribution, list[LoadShare], int]:
     """The distribution, each rank's share, and the number of rounds. A broadcast involves every rank."""
     shares = [LoadShare() for _ in reports]
     batches: list[Batch] = []
-    shared: dict[int, tuple[str, Pieces]] = {}
+    shared: dict[int, tuple[str, Shape, Pieces]] = {}
     for family in _subfamilies(survey(reports), blocks_of):
-        dtype = family.holders[0][1].dtype
+        dtype, shape = family.holders[0][1][:2]
         wanted = {box: tuple(holders) for box, (holders, _) in family.replicas().items()}
         largest = None if broadcast else ROUND_BYTES // ITEMSIZE[dtype]
+        blocks, readers = blocks_of(family.keys[0]), readers_of(family.keys[0]) if readers_of else None
         alone: dict[tuple[int, Box], list[Box]] = {}
-        for unit, wants in _units(wanted, blocks_of(family.keys[0]), largest).items():
-            holders = tuple(sorted({rank for want, _ in wants for rank in wanted[want]}))
-            if len(holders) > 1:
-                shared[len(batches)] = dtype, tuple((piece, wanted[want]) for want, piece in wants)
+        for unit, wants, position in _units(wanted, blocks, largest, by_block=readers is not None):
+            takers = holders = tuple(sorted({rank for want, _ in wants for rank in wanted[want]}))
+            if readers and (near := readers[position]):
+                # A rank that has the block on its disk reads it, even if only for others.
+                holders = tuple(sorted(set(near).intersection(takers))) or tuple(near)
+            if len(takers) > 1 or holders != takers:
+                shared[len(batches)] = dtype, shape, tuple((piece, wanted[want]) for want, piece in wants)
             else:
                 for want, piece in wants:
                     alone.setdefault((holders[0], want), []).append(piece)
@@ -66,21 +73,22 @@ def plan_load(
 
     distribution = distribute(batches, len(reports))
     units = [
-        (key, batches[number].box, reader, number)
+        (key, batches[number].box, distribution.rank_for(number, position), number)
         for number in shared
-        for key, reader in zip(batches[number].keys, distribution.choices[number] or (), strict=True)
+        for position, key in enumerate(batches[number].keys)
     ]
+    involved = {number: {rank for _, ranks in pieces for rank in ranks} for number, (_, _, pieces) in shared.items()}
     scratch, round_of = [0] * len(reports), [0] * len(reports)
     for key, box, reader, number in sorted(units):
-        (dtype, pieces), batch = shared[number], batches[number]
+        (dtype, shape, pieces), batch = shared[number], batches[number]
         # A box that the reader wants whole goes straight into its target, and takes no scratch memory.
         in_place = any(piece == box and reader in ranks for piece, ranks in pieces)
         if not in_place:
             if scratch[reader] and scratch[reader] + batch.nbytes > ROUND_BYTES:
                 scratch[reader], round_of[reader] = 0, round_of[reader] + 1
             scratch[reader] += batch.nbytes
-        transfer = Transfer(key, box, dtype, reader, pieces, 0 if in_place else round_of[reader])
-        for rank in range(len(reports)) if broadcast else batch.holders:
+        transfer = Transfer(key, box, dtype, shape, reader, pieces, 0 if in_place else round_of[reader])
+        for rank in range(len(reports)) if broadcast else {reader, *involved[number]}:
             shares[rank].transfers.append(transfer)
     return distribution, shares, max(round_of) + 1 if units else 0
 
@@ -100,20 +108,20 @@ def _subfamilies(families: Sequence[Family], blocks_of: Blocks) -> list[Family]:
 
 
 def _units(
-    wanted: dict[Box, tuple[int, ...]], blocks: Sequence[Box] | None, largest: int | None
-) -> dict[Box, list[tuple[Box, Box]]]:
-    """The boxes that get one reader each, and for each of them the wanted boxes it serves, with the piece it gives.
+    wanted: dict[Box, tuple[int, ...]], blocks: Sequence[Box] | None, largest: int | None, by_block: bool
+) -> list[tuple[Box, list[tuple[Box, Box]], int]]:
+    """The boxes that get one reader each: with the wanted boxes it serves and the piece it gives each, and its block.
 
     They are the wanted boxes themselves, unless two of those share a stored block, or one is so large that its
     reader would keep the others waiting.
     """
     if blocks is not None:
         index = BoxIndex(blocks)
-        users: dict[Box, list[tuple[Box, Box]]] = {}
+        users: dict[int, list[tuple[Box, Box]]] = {}
         for want in wanted:
             for position, piece in index.overlaps(want):
-                users.setdefault(blocks[position], []).append((want, piece))
+                users.setdefault(position, []).append((want, piece))
         too_large = largest is not None and any(len(r) > 1 and box.numel > largest for box, r in wanted.items())
-        if too_large or any(len(wants) > 1 for wants in users.values()):
-            return {block if len(wants) > 1 else wants[0][1]: wants for block, wants in users.items()}
-    return {want: [(want, want)] for want in wanted}
+        if by_block or too_large or any(len(wants) > 1 for wants in users.values()):
+            return [(blocks[i] if len(wants) > 1 else wants[0][1], wants, i) for i, wants in users.items()]
+    return [(want, [(want, want)], -1) for want in wanted]

@@ -48,12 +48,12 @@ class ParallelRead:
         sources = {(t.key, t.box): self._source(t) for t in transfers if t.reader == rank}
         self._reader.read([*alone, *sources.values()])
         for (key, box), source in sources.items():
-            deliver(box, source.view(), [_allocated(t) for t in self._targets[key] if t is not source])
+            deliver(box, source.view(), [_allocated(t) for t in self._targets.get(key, ()) if t is not source])
 
         outgoing: dict[int, list[Parcel]] = {}
         incoming: dict[int, list[Parcel]] = {}
         broadcasts = []
-        for key, box, dtype_name, reader, pieces, _ in transfers:
+        for key, box, dtype_name, _, reader, pieces, _ in transfers:
             dtype = TORCH_DTYPE[dtype_name]
             if self._broadcast:
                 wanted = any(rank in takers for _, takers in pieces)
@@ -77,7 +77,7 @@ class ParallelRead:
 
     def _source(self, transfer: Transfer) -> ShardedTensor:
         """Where to read a box that others want too: into this rank's own target if it fits there."""
-        targets = self._targets[transfer.key]
+        targets = self._targets.get(transfer.key, ())
         for target in targets:
             if target.box == transfer.box:
                 return target
@@ -85,7 +85,7 @@ class ParallelRead:
                 return _allocated(target).narrow(transfer.box)
         dtype = TORCH_DTYPE[transfer.dtype]
         scratch = torch.empty(transfer.box.shape, dtype=dtype, device="cpu")
-        return ShardedTensor(transfer.key, scratch, dtype, targets[0].global_shape, transfer.box)
+        return ShardedTensor(transfer.key, scratch, dtype, transfer.shape, transfer.box)
 
     def _meeting(self, key: str, box: Box) -> list[ShardedTensor]:
         return [_allocated(target) for target in self._targets[key] if target.box == box or target.box.intersect(box)]

@@ -40,10 +40,14 @@ class ShardDistribution:
     def shards_in_this_group(self) -> frozenset[ShardId]:
         return frozenset(self.main_rank_for_shard)
 
+    def rank_for(self, batch: int, position: int) -> int:
+        chosen = self.choices[batch]
+        return self.batches[batch].holders[0] if chosen is None else chosen[position]
+
     def _assignments(self) -> Iterator[tuple[ShardId, int]]:
-        for (keys, box, _, holders), chosen in zip(self.batches, self.choices, strict=True):
+        for number, (keys, box, _, _) in enumerate(self.batches):
             for position, key in enumerate(keys):
-                yield (key, box.offset, box.shape), holders[0] if chosen is None else chosen[position]
+                yield (key, box.offset, box.shape), self.rank_for(number, position)
 
 
 def distribute(batches: Sequence[Batch], size: int) -> ShardDistribution:

@@ -41,13 +41,36 @@ DEFAULT_TIMEOUT = 600.0
 class PendingSave(Future[None]):
     """A background save. Done without an exception means committed."""
 
-    def __init__(self, ranks: Ranks) -> None:
+    def __init__(self, call: str, timeout: float, work: Callable[[], object]) -> None:
         super().__init__()
+        self.set_running_or_notify_cancel()
         self.reported = False
-        self.thread: threading.Thread | None = None
-        self._call = ranks.call
+        # A daemon, so that a write which never returns cannot keep the process alive. The exit hook waits for it.
+        self.thread = threading.Thread(target=self._run, args=(work,), name="ckpt-save", daemon=True)
+        self._call = call
         # Long enough for the save to name a missing rank itself, which says more than our giving up would.
-        self._patience = 2 * ranks.timeout + 5
+        self._patience = 2 * timeout + 5
+
+    def start(self) -> PendingSave:
+        _unreported.add(self)
+        self.thread.start()
+        return self
+
+    def _run(self, work: Callable[[], object]) -> None:
+        try:
+            work()
+        except BaseException as error:
+            self.set_exception(error)
+        else:
+            self.dismiss()
+            self.set_result(None)
+
+    def dismiss(self) -> None:
+        """The exit hook has nothing more to do for it."""
+        _unreported.discard(self)
+
+    def has_failed(self) -> bool:
+        return self.done() and not self.reported and self.outcome() is not None
 
     def outcome(self) -> BaseException | None:
         """Wait for the save, without counting as the caller's look at its failure."""
@@ -118,8 +141,7 @@ class Context:
 
     def has_failed(self) -> bool:
         """Whether `wait` would raise at once."""
-        pending = self._pending
-        return pending is not None and pending.done() and not pending.reported and pending.outcome() is not None
+        return (pending := self._pending) is not None and pending.has_failed()
 
     def ranks(self, call: str, timeout: Timeout = DEFAULT_TIMEOUT) -> Call:
         """Start a call. Calls are matched across ranks by their order, so only the training thread starts them."""
@@ -129,23 +151,8 @@ class Context:
         return Call(self, str(self._calls), call, timeout)
 
     def in_background(self, ranks: Ranks, work: Callable[[], object]) -> PendingSave:
-        def run() -> None:
-            try:
-                work()
-            except BaseException as error:
-                future.set_exception(error)
-            else:
-                _unreported.discard(future)
-                future.set_result(None)
-
-        future = PendingSave(ranks)
-        future.set_running_or_notify_cancel()
-        # A daemon, so that a write which never returns cannot keep the process alive. The exit hook waits for it.
-        future.thread = threading.Thread(target=run, name="ckpt-save", daemon=True)
-        self._pending = future
-        _unreported.add(future)
-        future.thread.start()
-        return future
+        self._pending = PendingSave(ranks.call, ranks.timeout, work)
+        return self._pending.start()
 
     def join(self) -> None:
         """Wait for the pending save, and raise its failure unless the caller has seen it. Any thread may call this."""
@@ -162,7 +169,7 @@ class Context:
             self.join()
         finally:
             if pending is not None and pending.done():
-                _unreported.discard(pending)
+                pending.dismiss()
                 self._pending = None
 
     def release(self) -> None:
@@ -223,11 +230,11 @@ def _forget_parent() -> None:
 
 
 def _finish_saves() -> None:
-    saves = list(_unreported)
-    _unreported.clear()
-    _lost.extend(error for save in saves if (error := save.outcome()) and not save.reported)
-    if not all(save.done() for save in saves):  # The interpreter would go on to wait for their stuck threads.
-        _report_lost_failures()
+    while saves := list(_unreported):  # A save may start an upload as it ends.
+        _unreported.difference_update(saves)
+        _lost.extend(error for save in saves if (error := save.outcome()) and not save.reported)
+        if not all(save.done() for save in saves):  # The interpreter would go on to wait for their stuck threads.
+            _report_lost_failures()
 
 
 def _report_lost_failures() -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import operator
+import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
@@ -12,7 +13,7 @@ from typing import Any, Literal, NoReturn, Self
 
 import torch.distributed as dist
 
-from ckpt.core.context import DEFAULT_TIMEOUT, Context, Timeout, context_for, seconds
+from ckpt.core.context import DEFAULT_TIMEOUT, Call, Context, Timeout, context_for, seconds
 from ckpt.core.errors import CheckpointError, CheckpointWarning, Preempted, enumerate_some
 from ckpt.core.manifest import Manifest
 from ckpt.manager.huggingface import HuggingFaceFiles
@@ -22,6 +23,7 @@ from ckpt.manager.resume import Opened, Steps, resume_run
 from ckpt.manager.retention import Retention
 from ckpt.manager.schedule import Schedule
 from ckpt.manager.settings import Settings, check_metric_types, checked_metrics
+from ckpt.manager.tiers import Tiers
 from ckpt.pipeline.event import Event
 from ckpt.pipeline.load import LoadOptions, load_state
 from ckpt.pipeline.matching import LoadReport
@@ -46,6 +48,7 @@ class CheckpointManager:
         optimizer: One or a list. So is `lr_scheduler`.
         processing_class: A tokenizer or processor, stored under `huggingface/` with the model's config.
         root: The run's folder. Step 20 is `root/step_00000020`.
+        local_dir: A folder on each node's own disk. Saves commit there first, and are uploaded to `root` from there.
         dataloader: A StatefulDataLoader, whose position is kept.
         extra: A dict of whatever else belongs to the run, which a load fills in place.
         every: Save every so many steps, or once in such a timedelta.
@@ -70,6 +73,7 @@ class CheckpointManager:
         processing_class: Any = None,
         *,
         root: Location | None = None,
+        local_dir: str | os.PathLike[str] | None = None,
         dataloader: Any = None,
         extra: Any = None,
         every: int | timedelta | None = None,
@@ -110,6 +114,12 @@ class CheckpointManager:
         self._huggingface = HuggingFaceFiles(model if isinstance(model, list | tuple) else [model], processing_class)
         self._state()
         self._run = None if root is None else Run(_open("root", root, storage_options, timeout))
+        self._local = None if local_dir is None else _open("local_dir", local_dir, None, timeout)
+        if self._local and (self._run is None or not self._local.is_local or self._local.url == self._run.storage.url):
+            raise CheckpointError("local_dir must be a folder on each node's own disk, and needs another as root=.")
+        if self._local and backend != "safetensors":
+            raise CheckpointError(f"local_dir works with the safetensors backend, not with {backend!r}.")
+        self._tiers: Tiers | None = None
         self._group, self._timeout = group, seconds(timeout)
         self._save_options = SaveOptions(backend, None, group, timeout, check_replicas, storage_options)
         self._retention = Retention(keep_last, keep_every, keep_best, best_metric, best_mode)
@@ -124,14 +134,17 @@ class CheckpointManager:
         """
 
         def load(opened: Opened) -> bool:
-            report, manifest = self._load(opened.storage, select, strict)
+            report, manifest = self._load(opened.storage, select, strict, opened.local_to)
             left_out = {str(path[0]) for path in SavedTree(manifest).key_at} - self._state().keys()
             if left_out and select is None and self._context.rank == 0:
                 log.warning("Not restored, since this manager was not given it: %s.", enumerate_some(sorted(left_out)))
             return select is None and not left_out and not report.unexpected
 
         self._pacer.shield_workers()
-        self._step = self._stored_step = resume_run(Steps(self._root()), self._context, self._timeout, load)
+        if self._tiers:
+            self.wait()
+        steps = self._two_tiers() or Steps(self._root())
+        self._step = self._stored_step = resume_run(steps, self._context, self._timeout, load)
         self._owns_root = True
         self._pacer.schedule.restart_period()
         return self._step
@@ -163,8 +176,12 @@ class CheckpointManager:
             self._stop(operator.index(step), metrics)
 
     def wait(self) -> None:
-        """Return once the save in progress is committed, or raise its failure."""
-        self._context.wait()
+        """Return once the save in progress is committed, in both tiers if there are two, or raise its failure."""
+        try:
+            self._context.wait()
+        finally:
+            if self._tiers:
+                self._tiers.uploader.wait()
 
     def close(self) -> None:
         """Finish the save in progress, put the signal handlers back, and free the snapshot buffer."""
@@ -173,7 +190,8 @@ class CheckpointManager:
     def steps(self) -> list[int]:
         """The committed steps, ascending, but for those known to be damaged."""
         try:
-            return [step.number for step in self._root().steps() if step.state == "committed"]
+            runs = [self._root(), *([Run(self._local, partial=True)] if self._local else [])]
+            return sorted({step.number for run in runs for step in run.steps() if step.state == "committed"})
         except OSError as error:
             raise CheckpointError(f"Cannot list the steps: {error}. Check the root.") from error
 
@@ -211,6 +229,13 @@ class CheckpointManager:
             raise CheckpointError("This manager has no root=. Pass one, or use save_checkpoint and load_checkpoint.")
         return self._run
 
+    def _two_tiers(self) -> Tiers | None:
+        if self._local and not self._tiers:
+            self._tiers = Tiers(
+                self._root(), self._local, self._context, self._retention, self._timeout, self._announce
+            )
+        return self._tiers
+
     def _state(self) -> dict[str, Any]:
         return training_state(self.model, self.optimizer, self.lr_scheduler, self._extra, self._dataloader)
 
@@ -221,14 +246,25 @@ class CheckpointManager:
                 "checkpoints. Call resume() before the first step(), or give this run a root of its own."
             )
 
-    def _save(self, step: int, metrics: Metrics) -> None:
+    def _save(self, step: int, metrics: Metrics, last: bool = False) -> None:
+        def annotate() -> Annotations:
+            if tiers and not last:
+                tiers.uploader.check()
+            return self._annotations(step, metrics)
+
+        def tidy(ranks: Call) -> None:
+            if tiers:
+                tiers.after_commit(step, ranks)
+            elif ranks.rank == 0:
+                self._retention.apply(run, step)
+
         def committed(event: Event) -> None:
             self._stored_step = step
             self._announce(event)
 
-        run, self._owns_root = self._root(), True
-        save = Save(self._state(), run.folder(step), self._save_options, lambda: self._annotations(step, metrics))
-        save.in_background(lambda: self._retention.apply(run, step), committed)
+        run, tiers, self._owns_root = self._root(), self._two_tiers(), True
+        path = tiers.destination(step) if tiers else run.folder(step)
+        Save(self._state(), path, self._save_options, annotate).in_background(tidy, committed)
         self._pacer.schedule.restart_period()
 
     def _annotations(self, step: int | None, metrics: Metrics) -> Annotations:
@@ -239,16 +275,12 @@ class CheckpointManager:
             log.warning("keep_best cannot rank step %s: its metrics are %s, without %r.", step, list(checked), wanted)
         return Annotations(step, checked, self._huggingface.collect())
 
-    def _load(self, path: Location, select: Select, strict: bool) -> tuple[LoadReport, Manifest]:
+    def _load(
+        self, path: Location, select: Select, strict: bool, local_to: Mapping[str, Sequence[int]] | None = None
+    ) -> tuple[LoadReport, Manifest]:
         state = self._state()
-        options = LoadOptions(
-            list(state) if select is None else select,
-            strict,
-            None,
-            self._group,
-            self._timeout,
-            self._save_options.storage_options,
-        )
+        select_or_all, storage_options = list(state) if select is None else select, self._save_options.storage_options
+        options = LoadOptions(select_or_all, strict, None, self._group, self._timeout, storage_options, local_to)
         report, manifest, event = load_state(state, path, options)
         if report.casts and select is None:
             key, (saved, here) = next(iter(report.casts.items()))
@@ -258,7 +290,7 @@ class CheckpointManager:
         return report, manifest
 
     def _announce(self, event: Event) -> None:
-        self._pacer.schedule.note_duration(event.seconds)
+        self._pacer.schedule.note_duration(event.kind, event.seconds)
         if self._settings.on_event is not None:
             try:
                 self._settings.on_event(event)
@@ -277,7 +309,7 @@ class CheckpointManager:
             log.warning("Saving without metrics: %s", error)
             metrics = None
         if self._stored_step != step:
-            self._save(step, metrics)
+            self._save(step, metrics, last=True)
         self._close(preempted=True)
         if self._context.rank == 0:
             log.warning("Preempted. resume() will go on from step %d.", step)
@@ -287,6 +319,7 @@ class CheckpointManager:
         try:
             self.wait()
         finally:
+            self._tiers = None
             self._pacer.close(preempted)
             self._context.release()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -46,7 +46,7 @@ class Retention:
         kept = self.lasting({step: metrics_of[step] for step in steps})
         return [step for step in steps[: -(self.keep_last or 1)] if step not in kept]
 
-    def apply(self, run: Run, newest: int) -> None:
+    def apply(self, run: Run, newest: int, spare: Collection[int] = ()) -> None:
         """Delete surplus steps and what dead attempts left. The save has succeeded, so a failure here only warns."""
         try:
             run.forget(newest)
@@ -61,10 +61,11 @@ class Retention:
                     *(run.storage.url, max(committed), newest),
                 )
             for number in self.surplus({number: m.metrics for number, m in committed.items()}, newest):
-                folder.retire(run.folder(number), folder.read_manifest(run.folder(number)))
-                run.forget(number)
+                if number not in spare:
+                    folder.retire(run.folder(number), folder.read_manifest(run.folder(number)))
+                    run.forget(number)
             for step in steps:
-                if not step.tidy:
+                if not step.tidy and step.number not in spare:
                     folder.sweep(run.folder(step.number))
         except (OSError, CheckpointError) as error:
             log.warning("Could not delete old checkpoints in %s, and will try again: %s", run.storage.url, error)

@@ -16,7 +16,7 @@ class Schedule:
         self._last_save = time.monotonic()
         self._end = None if time_limit is None else self._last_save + seconds(time_limit)
         self._last_step: float | None = None
-        self._step_seconds = self._save_seconds = 0.0
+        self._step_seconds = self._save_seconds = self._upload_seconds = 0.0
 
     @property
     def uses_clock(self) -> bool:
@@ -34,7 +34,8 @@ class Schedule:
 
     def time_is_running_out(self) -> bool:
         """Stopping takes up to two more steps, the end of a save in progress, and one more save."""
-        return self._end is not None and time.monotonic() + 2 * (self._step_seconds + self._save_seconds) >= self._end
+        needed = 2 * (self._step_seconds + self._save_seconds + self._upload_seconds)
+        return self._end is not None and time.monotonic() + needed >= self._end
 
     def note_step(self) -> None:
         now = time.monotonic()
@@ -45,5 +46,8 @@ class Schedule:
     def restart_period(self) -> None:
         self._last_save = time.monotonic()
 
-    def note_duration(self, save_seconds: float) -> None:
-        self._save_seconds = max(self._save_seconds, save_seconds)
+    def note_duration(self, kind: str, duration: float) -> None:
+        if kind == "upload":
+            self._upload_seconds = max(self._upload_seconds, duration)
+        else:
+            self._save_seconds = max(self._save_seconds, duration)

@@ -11,7 +11,7 @@ from rich.filesize import decimal
 
 @dataclass(frozen=True, slots=True)
 class Event:
-    kind: Literal["save", "load"]
+    kind: Literal["save", "load", "upload"]
     step: int | None
     path: str
     nbytes: int
@@ -31,7 +31,7 @@ class Event:
         return self
 
     def __str__(self) -> str:
-        verb, where = ("Saved", "to") if self.kind == "save" else ("Loaded", "from")
+        verb, where = {"save": ("Saved", "to"), "load": ("Loaded", "from"), "upload": ("Uploaded", "to")}[self.kind]
         what = "a checkpoint" if self.step is None else f"step {self.step}"
         return (
             f"{verb} {what} {where} {self.path}: {decimal(self.nbytes)}, stall {self.stall:.3f} s, "

@@ -5,7 +5,7 @@ from __future__ import annotations
 import socket
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,6 +40,8 @@ class LoadOptions:
     group: dist.ProcessGroup | None = None
     timeout: Timeout = DEFAULT_TIMEOUT
     storage_options: StorageOptions = field(default=None, repr=False)
+    local_to: Mapping[str, Sequence[int]] | None = None
+    """On rank 0, see `Checkpoint.local_to`."""
 
 
 def load_state(state: object, path: Location, options: LoadOptions) -> tuple[LoadReport, Manifest, Event]:
@@ -50,7 +52,7 @@ def load_state(state: object, path: Location, options: LoadOptions) -> tuple[Loa
         storage, selection = open_storage(path, options.storage_options, ranks.timeout), Selection(options.select)
         ranks.call = f"load from {storage.url}" + ("" if options.strict else " with strict=False")
         checkpoint = open_checkpoint(storage, ranks)
-        manifest = checkpoint.manifest
+        manifest, checkpoint.local_to = checkpoint.manifest, options.local_to or {}
         strategy = options.strategy or _default_strategy(checkpoint, ranks)
         if not isinstance(strategy, LoadShardedStrategy):
             raise CheckpointError(f"strategy must be a ckpt.strategies.LoadShardedStrategy, not {strategy!r}.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -20,7 +20,7 @@ from ckpt.pipeline.event import Event
 from ckpt.pipeline.garbage import collection_paused
 from ckpt.pipeline.replicas import ReplicaCheck
 from ckpt.state.flatten import FlatState, flatten
-from ckpt.storage import Location, StorageOptions, open_storage
+from ckpt.storage import Location, Storage, StorageOptions, open_storage
 from ckpt.strategies import FullyParallelSaveStrategyWrapper, SaveShardedStrategy
 from ckpt.strategies.backends import save_strategy
 from ckpt.strategies.commit import Contents, Outline, commit
@@ -45,20 +45,38 @@ class Annotations:
     attachments: Mapping[str, bytes] = field(default_factory=dict)
 
 
+@dataclass(frozen=True, slots=True)
+class NodeLocal:
+    """A path that is another folder on each node."""
+
+    storage: Storage
+    keepers: Sequence[int]
+    """One rank of each node."""
+    name: str
+    """What all ranks call it."""
+
+
 class Save:
     """Building one does the part that needs the live state. Then call `now` or `in_background`, once."""
 
     def __init__(
-        self, state: object, path: Location, options: SaveOptions, annotate: Callable[[], Annotations] = Annotations
+        self,
+        state: object,
+        path: Location | NodeLocal,
+        options: SaveOptions,
+        annotate: Callable[[], Annotations] = Annotations,
     ) -> None:
         self._started = time.perf_counter()
         ranks = self._ranks = context_for(options.group).ranks("save")
         with collection_paused(), ranks.guard():
             ranks.timeout = seconds(options.timeout)
             ranks.context.wait()
-            self._storage = open_storage(path, options.storage_options, ranks.timeout)
+            if not isinstance(path, NodeLocal):
+                storage = open_storage(path, options.storage_options, ranks.timeout)
+                path = NodeLocal(storage, (0,), storage.url)
+            self._storage, self._keepers = path.storage, path.keepers
             self._strategy = _strategy(options)
-            ranks.call = f"save to {self._storage.url}"
+            ranks.call = f"save to {path.name}"
             annotations = annotate()
             self._step = annotations.step
             contents = _agree_on_contents(state, ranks, options.check_replicas)
@@ -71,23 +89,22 @@ class Save:
             )
 
     def now(self) -> Event:
-        return self._commit(None, lambda: None)
+        return self._commit(None, lambda ranks: None)
 
     def in_background(
-        self, tidy: Callable[[], object] = lambda: None, then: Callable[[Event], object] = lambda event: None
+        self, tidy: Callable[[Call], object] = lambda ranks: None, then: Callable[[Event], object] = lambda event: None
     ) -> PendingSave:
-        """Take a snapshot and return. After the commit, rank 0 runs `tidy`, and then every rank runs `then`."""
+        """Take a snapshot and return. After the commit, every rank runs `tidy`, and once all have, `then`."""
         with collection_paused(), self._ranks.guard():
             self._contents = replace(self._contents, shards=self._ranks.context.snapshot.capture(self._contents.shards))
         stall = time.perf_counter() - self._started
         return self._ranks.context.in_background(self._ranks, lambda: then(self._commit(stall, tidy)))
 
-    def _commit(self, stall: float | None, tidy: Callable[[], object]) -> Event:
+    def _commit(self, stall: float | None, tidy: Callable[[Call], object]) -> Event:
         with self._ranks:
-            nbytes = commit(self._strategy, self._contents, self._storage, self._ranks)
+            nbytes = commit(self._strategy, self._contents, self._storage, self._ranks, keepers=self._keepers)
             elapsed = time.perf_counter() - self._started
-            if self._ranks.rank == 0:
-                tidy()
+            tidy(self._ranks)
         event = Event("save", self._step, self._storage.url, nbytes, elapsed if stall is None else stall, elapsed)
         return event.logged(self._ranks.rank)
 

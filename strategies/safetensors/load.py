@@ -35,6 +35,18 @@ class SafetensorsCheckpoint(Checkpoint):
             self._blocks[entry.placement, max_numel] = [block for box in stored for block in box.blocks(max_numel)]
         return self._blocks[entry.placement, max_numel]
 
+    def readers(self, key: str) -> Sequence[Sequence[int] | None] | None:
+        if not self.local_to or (entry := self.manifest.tensors.get(key)) is None:
+            return None
+        max_numel = self.manifest.block_bytes // ITEMSIZE[entry.dtype]
+        index, ranks = self._owners_of(entry.placement)
+        files = [self._files.get(("tensors", rank)) for rank in ranks]
+        return [
+            self.local_to.get(file.name) if file else None
+            for box, file in zip(index.boxes, files, strict=True)
+            for _ in box.blocks(max_numel)
+        ]
+
     def read(self, shards: Sequence[ShardedTensor]) -> None:
         wanted: dict[tuple[int, str, Box], list[ShardedTensor]] = {}
         for shard in shards:

@@ -6,6 +6,7 @@ import os
 import time
 from unittest import mock
 
+from ckpt.storage import open_storage
 from ckpt.storage.local import LocalStorage
 
 
@@ -86,3 +87,17 @@ def counting_reads():
 
 def disk_full(*_):
     raise OSError(28, "No space left on device")
+
+
+@contextlib.contextmanager
+def watching(url, method, hook):
+    """Call `hook` with the store and the arguments of each call of a method of that URL's kind of store."""
+    kind = type(open_storage(url))
+    original = getattr(kind, method)
+
+    def hooked(self, *args, **kwargs):
+        hook(self, *args)
+        return original(self, *args, **kwargs)
+
+    with mock.patch.object(kind, method, hooked):
+        yield

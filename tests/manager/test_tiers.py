@@ -1,0 +1,240 @@
+"""A local tier on each node's own disk, in front of a bucket."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import ckpt
+from ckpt import CheckpointManager
+from ckpt.storage import open_storage
+from tests.support import two_node_job
+from tests.support.disk import data_files, extents, flip_bit, watching
+from tests.support.ranks import run_ranks
+from tests.support.runs import stamp_of, stamped
+from tests.support.states import assert_same, noise
+from tests.support.torchrun import REPOSITORY
+from tests.support.training import Job, fsdp
+
+
+def in_bucket(url):
+    return CheckpointManager(stamped(0), root=url).steps()
+
+
+def manage(job, root, disks, replicated):
+    return CheckpointManager(
+        *job.parts, root=root, local_dir=disks[dist.get_rank()], extra={"big": replicated}, every=2
+    )
+
+
+def train(root, disks, steps):
+    job = Job(parallelize=fsdp)
+    with manage(job, root, disks, noise(300_000, seed=1)) as manager:
+        for step in range(manager.resume(), steps):
+            job.train(step)
+            manager.step()
+    return job.contents()
+
+
+def resume(root, disks):
+    """The step, the state, and the names and sizes of the tensor data that this rank fetched from the bucket."""
+    job, replicated, fetched = Job(seed=5, parallelize=fsdp), torch.zeros(300_000), []
+
+    def count(store, name, offset, buffers):
+        if ".values." not in name:
+            fetched.append((name, sum(map(len, buffers))))
+
+    with watching(root, "read_into", count), manage(job, root, disks, replicated) as manager:
+        step = manager.resume()
+    assert torch.equal(replicated, noise(300_000, seed=1))
+    return step, job.contents(), fetched
+
+
+@pytest.fixture
+def run(s3_url, tmp_path):
+    """Steps 2 and 4, saved by two nodes of two ranks."""
+    a, b = tmp_path / "a", tmp_path / "b"
+    return s3_url, a, b, run_ranks(4, train, s3_url, [a, a, b, b], 4)[0]
+
+
+def fetched_by(results, step, contents):
+    for resumed, state, _ in results:
+        assert resumed == step
+        assert_same(state, contents)
+    return [item for _, _, fetched in results for item in fetched]
+
+
+def forget_in_bucket(url, step):
+    folder = open_storage(url).child(f"step_{step:08d}")
+    folder.delete(folder.walk())
+
+
+def test_the_same_nodes_fetch_no_tensor_data_in_any_order_or_rank_count(run):
+    url, a, b, contents = run
+    assert [file.name[:5] for file in data_files(b / "step_00000004")] == ["rank2", "rank3"]
+
+    for disks in ([a, a, b, b], [b, b, a, a], [b, a, a]):
+        assert fetched_by(run_ranks(len(disks), resume, url, disks), 4, contents) == []
+    assert torch.equal(ckpt.read(f"{url}/step_00000004", select="extra")["extra"]["big"], noise(300_000, seed=1))
+
+
+def test_a_replaced_node_and_a_damaged_block_fetch_only_what_is_lacking(run):
+    url, a, b, contents = run
+    lost = {file.name: file.stat().st_size for file in data_files(b / "step_00000004")}
+    shutil.rmtree(b)
+    damaged = data_files(a / "step_00000004")[0]
+    block = next(extent for name, extent in extents(damaged).items() if name.startswith("model.0.weight"))
+    flip_bit(damaged, block.start)
+
+    fetched = fetched_by(run_ranks(4, resume, url, [a, a, b, b]), 4, contents)
+
+    assert [size for name, size in fetched if name == damaged.name] == [len(block)]
+    assert {name for name, _ in fetched} == {damaged.name, *lost}
+    assert sum(size for _, size in fetched) < 1.05 * sum(lost.values())
+
+
+def test_a_step_that_was_never_uploaded_resumes_from_the_disks_and_is_uploaded_then(run):
+    url, a, b, contents = run
+    forget_in_bucket(url, 4)
+    (b / "step_00000004" / "manifest.json").unlink()  # As if that node had died just before its commit.
+
+    assert fetched_by(run_ranks(4, resume, url, [b, b, a, a]), 4, contents) == []
+
+    assert in_bucket(url) == [2, 4]
+    shutil.rmtree(a), shutil.rmtree(b)
+    assert fetched_by(run_ranks(2, resume, url, [a, b]), 4, contents)
+
+
+def test_a_step_that_is_complete_in_neither_tier_is_never_chosen(run):
+    url, a, b, contents = run
+    forget_in_bucket(url, 4)
+    shutil.rmtree(b)
+
+    def job():
+        with pytest.warns(ckpt.CheckpointWarning, match=r"Step 4 .* never uploaded, and no node has 'rank2"):
+            assert resume(url, [a, a, b, b])[0] == 2
+        return train(url, [a, a, b, b], 4)
+
+    assert_same(run_ranks(4, job)[0], contents)
+
+
+def test_a_stuck_bucket_stalls_no_save_and_gets_the_newest_and_the_lasting_steps(s3_url, tmp_path):
+    def job():
+        proceed, uploads, local = threading.Event(), [], tmp_path / str(dist.get_rank())
+        model = stamped(0)
+
+        def note(event):
+            if event.kind == "upload":
+                uploads.append(event.step)
+
+        manager = CheckpointManager(
+            model, root=s3_url, local_dir=local, every=1, keep_last=1, keep_every=4, on_event=note
+        )
+        with watching(s3_url, "create", lambda *_: proceed.wait(60)), manager:
+            for step in range(1, 8):
+                model.load_state_dict(stamped(step).state_dict())
+                manager.step()
+            ckpt.save({}, tmp_path / "waits for the last local commit")
+            assert uploads == []
+            dist.barrier()
+            proceed.set()
+        return uploads, sorted(folder.name for folder in local.glob("step_*"))
+
+    for uploads, on_disk in run_ranks(2, job):
+        assert uploads[1:] == [7, 4]
+        assert on_disk == ["step_00000004", "step_00000007"]
+    assert in_bucket(s3_url) == [4, 7]
+    for step in (4, 7):
+        ckpt.load({"model": (model := stamped(0))}, f"{s3_url}/step_{step:08d}", select="model")
+        assert stamp_of(model) == step
+
+
+def test_preemption_waits_for_the_upload(s3_url, tmp_path):
+    with pytest.raises(ckpt.Preempted), CheckpointManager(stamped(1), root=s3_url, local_dir=tmp_path) as manager:
+        signal.raise_signal(signal.SIGTERM)
+        manager.step()
+
+    assert in_bucket(s3_url) == [1]
+
+
+def test_damage_on_a_nodes_disk_is_never_committed_to_the_bucket(s3_url, tmp_path):
+    def damage(store, name, data):
+        if name.startswith("attempt-"):
+            [file] = data_files(tmp_path / "step_00000001")
+            flip_bit(file, next(iter(extents(file).values())).start)
+
+    manager = CheckpointManager(stamped(1), root=s3_url, local_dir=tmp_path)
+    with watching(s3_url, "put", damage), pytest.raises(ckpt.CorruptCheckpointError, match="fails its checksum"):
+        manager.save(1)
+        manager.wait()
+
+    assert open_storage(s3_url).walk() == {}
+    manager.save(1)
+    manager.close()
+    assert in_bucket(s3_url) == [1]
+
+
+def test_a_local_dir_of_another_run_is_refused(tmp_path):
+    with CheckpointManager(stamped(1), root=tmp_path / "first", local_dir=tmp_path / "disk") as manager:
+        manager.save(1)
+
+    with pytest.raises(ckpt.CheckpointError, match="belongs to the run"):
+        CheckpointManager(stamped(0), root=tmp_path / "second", local_dir=tmp_path / "disk").resume()
+
+
+def test_two_torchrun_agents_with_separate_folders_resume_exactly_without_fetching(s3_url, tmp_path):
+    def launch(total):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
+        reports = [tmp_path / f"report{node}.json" for node in range(2)]
+        agents = [
+            subprocess.Popen(
+                [
+                    *command,
+                    f"--master-port={port}",
+                    f"--node-rank={node}",
+                    "-m",
+                    "tests.support.two_node_job",
+                    s3_url,
+                    tmp_path / f"node{node}",
+                    str(total),
+                    report,
+                ],
+                cwd=REPOSITORY,
+            )
+            for node, report in enumerate(reports)
+        ]
+        try:
+            assert [agent.wait(120) for agent in agents] == [0, 0]
+        finally:
+            for agent in agents:
+                agent.terminate()
+        return [json.loads(report.read_text()) for report in reports]
+
+    unbroken = run_ranks(2, two_node_job.train, f"{s3_url}/unbroken", tmp_path / "unbroken", 6)
+
+    launch(4)
+
+    assert launch(6) == [{"losses": rank["losses"][4:], "fetched": []} for rank in unbroken]
+    assert in_bucket(s3_url) == [6]
+
+
+def test_a_plain_root_that_is_another_disk_on_each_node_fails_at_once(tmp_path):
+    def job():
+        node = tmp_path / str(dist.get_rank())
+        node.mkdir()
+        os.chdir(node)
+        with pytest.raises(ckpt.CheckpointError, match="not the same storage on all nodes"):
+            CheckpointManager(stamped(0), root="/proc/self/cwd/run").save_checkpoint("/proc/self/cwd/run")
+        return list(node.rglob("*.safetensors"))
+
+    assert run_ranks(2, job) == [[], []]
