@@ -58,6 +58,7 @@ class Attempt:
         self._refresh()
 
     def commit(self, manifest: Manifest, attachments: Mapping[str, bytes]) -> None:
+        rivals = set(folder.markers_in(self.storage.files()).values()) - {self.id}
         previous = self._replaced()
         if previous is None and attachments:
             self.own(attachments)
@@ -82,9 +83,23 @@ class Attempt:
             self.storage.delete([self._name])
             if previous is not None:
                 folder.discard(self.storage, previous.attempt, obsolete, folder.marker_name(previous.attempt))
+            if rivals:
+                self._discard_overtaken(rivals)
             folder.sweep(self.storage)
         except (OSError, StorageError) as error:
             log.warning("%s is committed, but older files in it could not be deleted: %s", self.storage.url, error)
+
+    def _discard_overtaken(self, rivals: set[str]) -> None:
+        """Of two commits at one moment, the later replaces the earlier without having seen it.
+
+        Both then come here. One whose marker is gone has made its commit, so if the manifest that is read after the
+        listing is another's, it has been replaced.
+        """
+        files = self.storage.files()
+        finished = {self.id, *rivals} - set(folder.markers_in(files).values())
+        with contextlib.suppress(CheckpointError):
+            replaced = finished - {folder.read_manifest(self.storage).attempt}
+            self.storage.delete(name for name, writer in folder.data_in(files).items() if writer in replaced)
 
     def abandon(self, *, writers_stopped: bool) -> None:
         """Give up. While some rank may still be writing, the marker stays, and the files go when it expires."""

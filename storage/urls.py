@@ -15,6 +15,18 @@ Location = str | os.PathLike[str] | Storage
 StorageOptions = Mapping[str, Any] | None
 
 
+class StorageUrl(str):
+    """A URL that remembers its store, so that code which is handed only a URL opens it with the same credentials."""
+
+    storage: Storage
+
+    @classmethod
+    def of(cls, storage: Storage) -> StorageUrl:
+        url = cls(storage.url)
+        url.storage = storage
+        return url
+
+
 def open_storage(location: Location, options: StorageOptions = None, timeout: float = 600.0) -> Storage:
     """The store for a location. This touches no file and opens no connection.
 
@@ -22,6 +34,8 @@ def open_storage(location: Location, options: StorageOptions = None, timeout: fl
     """
     if isinstance(location, Storage):
         return location
+    if isinstance(location, StorageUrl):
+        return location.storage
     text = os.fspath(location) if isinstance(location, str | os.PathLike) else None
     if not isinstance(text, str) or not text:
         raise CheckpointError(f"The path must be a non-empty str, a PathLike or a URL, not {location!r}.")

@@ -22,6 +22,7 @@ from ckpt.core.manifest import StoredFile, TensorEntry
 from ckpt.core.memory import copy
 from ckpt.core.shard import ShardedTensor
 from ckpt.storage import Storage
+from ckpt.storage.urls import StorageUrl
 from ckpt.storage.whole_files import check_whole_file, describe_whole_file
 from ckpt.strategies.checkpoint import Checkpoint
 
@@ -145,7 +146,7 @@ class _StrategyReader:
 
 def folder_argument(storage: Storage) -> pathlib.Path | str:
     """The `checkpoint_dir` that a strategy is given: a Path on a disk, and a URL elsewhere."""
-    return pathlib.Path(storage.url) if storage.is_local else storage.url
+    return pathlib.Path(storage.url) if storage.is_local else StorageUrl.of(storage)
 
 
 def by_name(shards: Iterable[ShardedTensor]) -> dict[str, ShardedTensor]:

@@ -8,6 +8,7 @@ import ckpt
 from ckpt.core.manifest import Manifest
 from ckpt.storage import folder, open_storage
 from ckpt.storage.attempt import Attempt, new_attempt_id
+from ckpt.storage.local import LocalStorage
 from tests.support.disk import age, before, data_files, markers, names
 from tests.support.states import assert_same, noise
 
@@ -51,3 +52,21 @@ def test_a_commit_spares_the_files_of_an_attempt_that_is_still_running(path):
     running.abandon(writers_stopped=True)
     assert len(names(path)) == 2
     assert_same(ckpt.read(path), {"w": noise(3)})
+
+
+def test_a_commit_that_replaces_one_it_never_saw_leaves_none_of_its_files(tmp_path):
+    storage = LocalStorage(tmp_path)
+    first, second = Attempt(storage, "a" * 12), Attempt(storage, "b" * 12)
+    for attempt in (first, second):
+        attempt.begin()
+        storage.put(f"rank0-{attempt.id}.safetensors", b"data")
+    overtaking = [first]
+
+    def overtake(name, data):
+        if name == "manifest.json" and overtaking:
+            overtaking.pop().commit(Manifest(backend="safetensors", attempt=first.id), {})
+
+    with before("put", overtake):
+        second.commit(Manifest(backend="safetensors", attempt=second.id), {})
+
+    assert set(storage.files()) == {"manifest.json", f"rank0-{second.id}.safetensors"}
