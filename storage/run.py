@@ -93,8 +93,8 @@ class Run:
 
     def _summary(self, number: int, listed: FileInfo | None) -> Manifest:
         """Retention looks at every step after each save, so a manifest is read again only if it has changed."""
-        if number in self._summaries and self._summaries[number][0] == listed:
-            return self._summaries[number][1]
+        if (known := self._summaries.get(number)) and known[0] == listed:
+            return known[1]
         manifest = folder.read_manifest(self.folder(number)).model_copy(update={"tensors": {}, "values": {}})
         if listed is not None:
             self._summaries[number] = listed, manifest

@@ -171,7 +171,9 @@ def _begin(attempt: Attempt, folders: Sequence[str]) -> None:
         # A kill can leave a folder that was made but never filled.
         filled = {name for name in set(folders) & set(storage.folders()) if storage.child(name).walk()}
         if taken := filled | (set(folders) & storage.files().keys()):
-            raise CheckpointError(f"{storage.describe(min(taken))} is in the way of this save. Use an empty folder.")
+            raise CheckpointError(
+                f"{storage.describe(min(taken))} is in the way of this save. Delete it, or save elsewhere."
+            )
         attempt.own(folders)
 
 

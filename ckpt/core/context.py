@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import atexit
 import concurrent.futures.thread  # noqa: F401  (see the end of the file)
+import contextlib
 import logging
 import math
 import os
@@ -45,6 +46,8 @@ class PendingSave(Future[None]):
         super().__init__()
         self.set_running_or_notify_cancel()
         self.reported = False
+        self.progress = 0
+        """Work that counts this up is waited for as long as it does."""
         # A daemon, so that a write which never returns cannot keep the process alive. The exit hook waits for it.
         self.thread = threading.Thread(target=self._run, args=(work,), name="ckpt-save", daemon=True)
         self._call = call
@@ -74,9 +77,12 @@ class PendingSave(Future[None]):
 
     def outcome(self) -> BaseException | None:
         """Wait for the save, without counting as the caller's look at its failure."""
-        try:
-            return super().exception(self._patience)
-        except TimeoutError:
+        while True:
+            progress = self.progress
+            with contextlib.suppress(TimeoutError):
+                return super().exception(self._patience)
+            if progress != self.progress:
+                continue
             return StorageError(
                 f"The background {self._call} has still not finished after {self._patience:g} s. "
                 "Check the storage. If it is only slow, raise timeout=."

@@ -36,6 +36,10 @@ class Mailbox:
         self._jobs: queue.SimpleQueue[_Job | None] | None = None
         self._starting = threading.Lock()
 
+    def apart(self, name: str) -> Mailbox:
+        """Another mailbox for the same ranks, whose failures do not break this one."""
+        return Mailbox(dist.PrefixStore(name, self._root), self.rank, self.size)
+
     def submit(self, call: Callable[[dist.Store], T]) -> Future[T]:
         future: Future[T] = Future()
         store = self._store

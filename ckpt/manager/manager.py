@@ -319,6 +319,8 @@ class CheckpointManager:
         try:
             self.wait()
         finally:
+            if self._tiers:
+                self._tiers.uploader.close()
             self._tiers = None
             self._pacer.close(preempted)
             self._context.release()

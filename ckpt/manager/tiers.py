@@ -94,8 +94,9 @@ class Tiers(Steps):
         manifest, local, shared = step.manifest, self.local.folder(step.number), self.run.folder(step.number)
         local_to: dict[str, Sequence[int]] = {}
 
-        def locate(_: object) -> tuple[bool, list[list[str]]]:
-            uploaded = self.run.inspect(step.number).version == step.version
+        def locate(_: object) -> tuple[tuple[bool, bool], list[list[str]]]:
+            in_root = self.run.inspect(step.number)
+            uploaded = in_root.version == step.version
             to_share: list[list[str]] = [[] for _ in range(ranks.size)]
             for file in manifest.files:
                 keepers = [
@@ -113,23 +114,27 @@ class Tiers(Steps):
                     k for k, held in self._holdings.items() if step.version in {s.version for s in held.steps.values()}
                 )
                 to_share[next(holders)].append(MANIFEST)
-            return uploaded, to_share
+            repairable = in_root.state == "damaged" and len(local_to) == len(manifest.files)
+            return (uploaded, repairable or not uploaded), to_share
 
-        uploaded, mine = ranks.scatter("locating", None, locate)
+        verdict, mine = ranks.scatter("locating", None, locate)
+        uploaded, to_upload = verdict
         # Any rank may need any other's values, and there is no shared copy yet.
         small = {name: local.get(name) for name in mine}
         at_hand = ranks.decide("sharing values", small, lambda all: {n: d for files in all for n, d in files.items()})
         opened = Opened(TieredStorage(shared.url, local, shared if uploaded else None, at_hand), local_to)
-        self._opened = opened, uploaded
+        self._opened = opened, to_upload
         return opened
 
     def resumed(self, step: Step, whole: bool, damaged: Sequence[tuple[Step, str]], rank: int) -> None:
         assert self._opened is not None
-        (opened, uploaded), self._opened = self._opened, None
+        (opened, to_upload), self._opened = self._opened, None
         super().resumed(step, False, damaged, rank)
         for failed, problem in damaged if rank in self.keepers else ():
             self.local.note_damage(failed, problem)
-        if not uploaded:
+        if whole and rank in self.keepers:
+            self.local.note_damage(step, None)
+        if to_upload:
             self.uploader.offer(Upload(step.number, opened.storage, opened.local_to or {}))
 
     def _candidates(self) -> Iterator[Step]:
@@ -159,6 +164,8 @@ class Tiers(Steps):
     def _uploaded(self, event: Event) -> None:
         self._newest_shared = max(self._newest_shared, event.step or 0)
         if self._context.rank == 0:
+            if (step := self.run.inspect(event.step or 0)).state == "damaged":  # It has just been repaired.
+                self.run.note_damage(step, None)
             self._retention.apply(self.run, self._newest_shared)
         self._tidy_local()
         self._announce(event)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ckpt.core.context import Call, Context, PendingSave
+from ckpt.core.agreement import Ranks
+from ckpt.core.context import Context, PendingSave
 from ckpt.core.errors import CheckpointError, CorruptCheckpointError, MissingRankError
 from ckpt.core.manifest import Manifest, StoredFile, checksum
 from ckpt.pipeline.event import Event
@@ -34,15 +36,17 @@ class Uploader:
     """One for each rank. All are offered the same steps in the same order, if not at quite the same moment."""
 
     def __init__(self, run: Run, context: Context, name: str, timeout: float, done: Callable[[Event], object]) -> None:
-        self._run, self._context, self._name, self._timeout, self._done = run, context, name, timeout, done
+        self._run, self._timeout, self._done = run, timeout, done
+        self._mailbox = context.mailbox and context.mailbox.apart(name)
+        self._call = f"upload to {run.storage.url}"
         self._changed = threading.Condition()
         self._offers = self._calls = 0
-        self._waiting: dict[int, Upload] = {}
+        self._waiting: dict[int, Upload] = {}  # By the number of the offer, until uploaded or passed over.
+        self._failed: dict[int, BaseException] = {}  # These are tried again only by `wait`.
         self._taken: dict[int, Upload] = {}
         self._draining: PendingSave | None = None
         self._running = self._choosing = False
-        self._failure: CheckpointError | None = None
-        self._call = f"upload to {run.storage.url}"
+        self._unraised: BaseException | None = None
 
     def offer(self, upload: Upload, lasting: Collection[int] = ()) -> None:
         """Steps that are still waiting are passed over for this one, but for those that are `lasting`."""
@@ -53,12 +57,7 @@ class Uploader:
             if self._choosing:
                 self._taken[self._offers] = upload
             self._changed.notify_all()
-            if not self._running:
-                if self._draining is not None:
-                    self._draining.outcome()
-                    self._draining.dismiss()
-                self._running = True
-                self._draining = PendingSave(self._call, self._timeout, self._drain).start()
+            self._start()
 
     def needed(self) -> set[int]:
         """The steps that must stay on the disk for now."""
@@ -66,53 +65,62 @@ class Uploader:
             return {upload.step for upload in (*self._waiting.values(), *self._taken.values())}
 
     def check(self) -> None:
-        """Raise, once, if the last upload failed."""
-        failure, self._failure = self._failure, None
+        """Raise, once, if an upload has failed."""
+        failure, self._unraised = self._unraised, None
         if failure is not None:
-            if self._draining is not None and not self._running:
-                self._draining.exception()
             raise failure
 
     def wait(self) -> None:
         """Return once all that was offered is in the shared store or passed over, or raise why it is not."""
         self.join()
-        self.check()
+        if self._waiting:
+            with self._changed:
+                self._failed.clear()
+                self._start()
+            self.join()
+        self._unraised = None
+        if self._waiting:
+            raise self._failed[max(self._waiting)]
 
     def join(self) -> None:
-        while (draining := self._draining) is not None:
-            calls = self._calls
+        if (draining := self._draining) is not None:
             error = draining.outcome()
-            if draining.done():
-                draining.dismiss()
-                self._draining = None
-            elif calls == self._calls and error is not None:  # Each upload has a deadline of its own.
+            if error is not None and not draining.done():
                 raise error
+            draining.dismiss()
+
+    def close(self) -> None:
+        if self._mailbox:
+            self._mailbox.close()
+
+    def _start(self) -> None:
+        if not self._running:
+            self.join()
+            self._running = True
+            self._draining = PendingSave(self._call, self._timeout, self._drain)
+            self._draining.start()
 
     def _drain(self) -> None:
-        while self._take_stock():
+        while (lost := self._take_stock()) is None:
             self._calls += 1
-            ranks = Call(self._context, f"{self._name}/{self._calls}", self._call, self._timeout)
             try:
-                event = self._upload_one(ranks)
-            except CheckpointError as error:
+                self._upload_one(Ranks(self._mailbox, str(self._calls), self._call, self._timeout))
+            except BaseException as error:
                 log.warning("An upload failed: %s", error)
-                self._failure = error
-                if isinstance(error, MissingRankError):
-                    self._waiting = {}
-            else:
-                self._failure = None
-                self._done(event)
-        if self._failure is not None:
-            raise self._failure
+                with self._changed:
+                    self._failed |= dict.fromkeys(self._taken, error)
+                    self._unraised = error
+        if lost:  # For the exit hook, in case nobody waits.
+            raise lost[-1]
 
-    def _take_stock(self) -> bool:
-        """Hold on to all that is waiting, if anything is, since the ranks may choose any of it."""
+    def _take_stock(self) -> list[BaseException] | None:
+        """Hold on to all that the ranks may choose next. If there is nothing, return why anything still waits."""
         with self._changed:
-            self._taken = dict(self._waiting)
+            self._taken = {number: upload for number, upload in self._waiting.items() if number not in self._failed}
             self._running = self._choosing = bool(self._taken)
-            return self._running
+            return None if self._running else [self._failed[number] for number in self._waiting]
 
-    def _upload_one(self, ranks: Call) -> Event:
+    def _upload_one(self, ranks: Ranks) -> None:
         with ranks:
             # The newest that any rank knows of. It is committed everywhere, so the others are about to hear of it.
             with self._changed:
@@ -122,18 +130,25 @@ class Uploader:
                 if not self._changed.wait_for(lambda: self._offers >= number, self._timeout):
                     raise MissingRankError("This rank never learnt of the step that the others are uploading.")
                 upload, self._choosing = self._taken[number], False
-                self._waiting.pop(number, None)
                 self._taken = {number: upload}
             started, target = time.perf_counter(), self._run.folder(upload.step)
-            nbytes = _copy(upload, target, ranks)
+            nbytes = _copy(upload, target, ranks, self._note_progress)
         with self._changed:
+            self._waiting.pop(number, None)
             self._taken = {}
-        return Event("upload", upload.step, target.url, nbytes, 0.0, time.perf_counter() - started).logged(ranks.rank)
+        self._done(
+            Event("upload", upload.step, target.url, nbytes, 0.0, time.perf_counter() - started).logged(ranks.rank)
+        )
+
+    def _note_progress(self) -> None:
+        if self._draining is not None:
+            self._draining.progress += 1
 
 
-def _copy(upload: Upload, target: Storage, ranks: Call) -> int:
+def _copy(upload: Upload, target: Storage, ranks: Ranks, on_progress: Callable[[], object]) -> int:
     manifest: Manifest | None = None
     attempt: Attempt | None = None
+    checked_in = 0.0
 
     def begin(_: object) -> tuple[tuple[int, int], list[list[StoredFile]]]:
         nonlocal manifest, attempt
@@ -150,22 +165,41 @@ def _copy(upload: Upload, target: Storage, ranks: Call) -> int:
         assert manifest is not None and attempt is not None
         checkpoint = Checkpoint(upload.source, manifest)
         attempt.commit(manifest, {name: checkpoint.attachment(name) for name in manifest.attachments})
+        with contextlib.suppress(OSError, CheckpointError):  # What a killed job's upload of this step left open.
+            target.abort_uploads({file.name for file in manifest.files}.__contains__)
+
+    def all_done(done: bool) -> bool:
+        nonlocal checked_in
+        on_progress()
+        result = ranks.decide("copying", done, all)
+        checked_in = time.monotonic()
+        return result
+
+    def check_in() -> None:
+        """The deadline is for a rank that is stuck. One that is only slow tells the others so."""
+        if time.monotonic() - checked_in > ranks.timeout / 8:
+            all_done(False)
 
     try:
         with ranks.guard():
             sizes, files = ranks.scatter("starting", None, begin)
-            nbytes, block_bytes = sizes
+            (nbytes, block_bytes), checked_in = sizes, time.monotonic()
             for file in files:
-                _copy_file(upload.source, target, file, block_bytes)
-            ranks.broadcast("copying", commit)
-    except BaseException as error:
+                _copy_file(upload.source, target, file, block_bytes, check_in)
+            while not all_done(True):
+                pass
+            ranks.broadcast("committing", commit)
+    except BaseException:
         if attempt is not None:
-            attempt.abandon(writers_stopped=isinstance(error, Exception) and not isinstance(error, MissingRankError))
+            # Another job may upload this same attempt, so its files are left to go when the marker expires.
+            attempt.abandon(writers_stopped=False)
         raise
     return nbytes
 
 
-def _copy_file(source: Storage, target: Storage, file: StoredFile, block_bytes: int) -> None:
+def _copy_file(
+    source: Storage, target: Storage, file: StoredFile, block_bytes: int, check_in: Callable[[], object]
+) -> None:
     """Verified on the way, so that damage on a node's disk is never committed to the shared store."""
     if file.role == "placements":
         data = source.get(file.name)
@@ -176,3 +210,4 @@ def _copy_file(source: Storage, target: Storage, file: StoredFile, block_bytes: 
     with target.create(file.name, file.size) as writer:
         for part in DataFile(source, file, block_bytes).stream():
             writer.write(part)
+            check_in()

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ import ckpt
 from ckpt import CheckpointManager
 from ckpt.storage import open_storage
 from tests.support import two_node_job
-from tests.support.disk import data_files, extents, flip_bit, watching
+from tests.support.disk import data_files, disk_full, extents, flip_bit, watching
 from tests.support.ranks import run_ranks
 from tests.support.runs import stamp_of, stamped
 from tests.support.states import assert_same, noise
@@ -166,8 +167,11 @@ def test_preemption_waits_for_the_upload(s3_url, tmp_path):
 
 
 def test_damage_on_a_nodes_disk_is_never_committed_to_the_bucket(s3_url, tmp_path):
+    flipped = []
+
     def damage(store, name, data):
-        if name.startswith("attempt-"):
+        if name.startswith("attempt-") and not flipped:
+            flipped.append(name)
             [file] = data_files(tmp_path / "step_00000001")
             flip_bit(file, next(iter(extents(file).values())).start)
 
@@ -176,7 +180,7 @@ def test_damage_on_a_nodes_disk_is_never_committed_to_the_bucket(s3_url, tmp_pat
         manager.save(1)
         manager.wait()
 
-    assert open_storage(s3_url).walk() == {}
+    assert in_bucket(s3_url) == []
     manager.save(1)
     manager.close()
     assert in_bucket(s3_url) == [1]
@@ -238,3 +242,37 @@ def test_a_plain_root_that_is_another_disk_on_each_node_fails_at_once(tmp_path):
         return list(node.rglob("*.safetensors"))
 
     assert run_ranks(2, job) == [[], []]
+
+
+def test_a_failed_upload_of_the_newest_or_a_lasting_step_is_tried_again(s3_url, tmp_path):
+    with CheckpointManager(stamped(1), root=s3_url, local_dir=tmp_path, keep_every=10) as manager:
+        with watching(s3_url, "create", disk_full), pytest.raises(ckpt.CheckpointError, match="No space"):
+            manager.save(10)
+            manager.wait()
+        manager.save(11)
+
+    assert in_bucket(s3_url) == [10, 11]
+
+
+def test_a_damaged_copy_in_the_bucket_is_repaired_from_the_disk(s3_url, tmp_path):
+    with CheckpointManager(stamped(1), root=s3_url, local_dir=tmp_path) as manager:
+        manager.save(1)
+    [file] = data_files(tmp_path / "step_00000001")
+    open_storage(s3_url).delete([f"step_00000001/{file.name}"])
+
+    with CheckpointManager(stamped(0), root=s3_url, local_dir=tmp_path) as manager:
+        assert manager.resume() == 1
+
+    assert CheckpointManager(model := stamped(0), root=s3_url).resume() == stamp_of(model) == 1
+
+
+def test_an_upload_that_is_slow_but_moving_outlasts_the_timeout(s3_url, tmp_path):
+    def job():
+        extra = {"big": torch.ones(20 << 20)} if dist.get_rank() else {}
+        local = tmp_path / str(dist.get_rank())
+        slow = watching(local, "read_into", lambda *_: time.sleep(0.5 * dist.get_rank()))
+        with slow, CheckpointManager(stamped(1), root=s3_url, local_dir=local, extra=extra, timeout=5) as manager:
+            manager.save(1)
+
+    run_ranks(2, job)
+    assert in_bucket(s3_url) == [1]
