@@ -77,6 +77,7 @@ def load(
     group: dist.ProcessGroup | None = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
     storage_options: StorageOptions = None,
+    allow_pickle: bool = False,
 ) -> LoadReport:
     """Fill `state` in place from the checkpoint at `path`, whatever layout and rank count saved it.
 
@@ -85,12 +86,15 @@ def load(
         strict: Refuse missing and unexpected keys, rather than list them in the report. A wrong shape is always
             refused. A refusal comes before anything in `state` has changed.
         strategy: Reads the tensors, in place of the default.
+        allow_pickle: Let a DCP or per-rank `.pt` checkpoint name classes outside the allow-list. That runs its code.
 
     Raises:
         CorruptCheckpointError: On every rank, if stored data is damaged. `state` may then be partly overwritten.
         CheckpointError: On every rank, for any other failure.
     """
-    return load_state(state, path, LoadOptions(select, strict, strategy, group, timeout, storage_options))[0]
+    return load_state(
+        state, path, LoadOptions(select, strict, strategy, group, timeout, storage_options, allow_pickle=allow_pickle)
+    )[0]
 
 
 def read(
@@ -99,6 +103,9 @@ def read(
     select: str | Sequence[str] | None = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
     storage_options: StorageOptions = None,
+    allow_pickle: bool = False,
 ) -> Any:
     """The saved state as nested dicts of whole CPU tensors and plain values. Needs no template and no other rank."""
-    return read_state(path, LoadOptions(select, timeout=timeout, storage_options=storage_options))
+    return read_state(
+        path, LoadOptions(select, timeout=timeout, storage_options=storage_options, allow_pickle=allow_pickle)
+    )

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckpt.core.errors import CheckpointError
 from ckpt.core.extras import import_extra
+from ckpt.core.manifest import MANIFEST
 from ckpt.storage.base import Storage
 from ckpt.storage.local import LocalStorage
 
@@ -55,3 +56,23 @@ def open_storage(location: Location, options: StorageOptions = None, timeout: fl
     from ckpt.storage.filesystem import FsspecStorage
 
     return FsspecStorage(text, options or {})
+
+
+class Source(NamedTuple):
+    """Where to look for a checkpoint: a folder, and its parent if the location may be a single file instead."""
+
+    storage: Storage
+    parent: Storage | None = None
+
+
+def open_source(location: Location, options: StorageOptions = None, timeout: float = 600.0) -> Source:
+    """Like `open_storage`, for a location that may also name a checkpoint's manifest, or one safetensors file."""
+    storage = open_storage(location, options, timeout)
+    if isinstance(location, Storage | StorageUrl):
+        return Source(storage)
+    text = storage.url if storage.is_local else os.fspath(location).rstrip("/")
+    folder, _, name = text.rpartition("/")
+    if name != MANIFEST and not name.endswith(".safetensors"):
+        return Source(storage)
+    parent = open_storage(folder or "/", options, timeout)
+    return Source(parent) if name == MANIFEST else Source(storage, parent)

@@ -9,14 +9,16 @@ from typing import Any
 from ckpt.core.agreement import Ranks
 from ckpt.core.box import Box
 from ckpt.core.context import Call, context_for
-from ckpt.core.errors import CheckpointError, enumerate_some
+from ckpt.core.errors import CheckpointError, NoCheckpointError, enumerate_some
 from ckpt.core.manifest import MANIFEST, Manifest
 from ckpt.core.memory import TORCH_DTYPE
 from ckpt.core.shard import ShardedTensor
-from ckpt.storage import Storage, open_storage
+from ckpt.storage import Storage
 from ckpt.storage.folder import manifest_bytes
+from ckpt.storage.urls import Source, open_source
 from ckpt.strategies.base import LoadShardedStrategy, SaveShardedStrategy, ShardedStateDict, ShardReader, load_with
 from ckpt.strategies.checkpoint import Checkpoint
+from ckpt.strategies.formats import FORMATS, Recognised, open_foreign, recognise
 from ckpt.strategies.safetensors.load import SafetensorsCheckpoint
 from ckpt.strategies.safetensors.save import SafetensorsSaveStrategy
 
@@ -78,9 +80,22 @@ def save_strategy(backend: str) -> SaveShardedStrategy:
     return strategy
 
 
-def open_checkpoint(storage: Storage, ranks: Ranks | None = None) -> Checkpoint:
+def open_checkpoint(where: Storage | Source, ranks: Ranks | None = None, allow_pickle: bool = False) -> Checkpoint:
     """Rank 0 reads the manifest for all, so they see one checkpoint even while another job replaces it."""
-    data = ranks.broadcast("opening", lambda: manifest_bytes(storage)) if ranks else manifest_bytes(storage)
+    source = where if isinstance(where, Source) else Source(where)
+    storage = source.storage
+
+    def look() -> bytes | Recognised:
+        try:
+            return manifest_bytes(storage)
+        except NoCheckpointError:
+            if (recognised := recognise(source)) is None:
+                raise
+            return recognised
+
+    data = ranks.broadcast("opening", look) if ranks else look()
+    if isinstance(data, Recognised):
+        return open_foreign(source, data, allow_pickle)
     manifest = Manifest.from_bytes(data, storage.describe(MANIFEST))
     backend = _BACKENDS.get(manifest.backend)
     if backend is None and any(file.role == "tensors" for file in manifest.files):
@@ -98,16 +113,16 @@ class CheckpointLoadStrategy(LoadShardedStrategy):
 
     def load(self, sharded_state_dict: ShardedStateDict, checkpoint_dir: Any) -> Any:
         context_for().join()
-        return load_with(open_checkpoint(open_storage(checkpoint_dir)), sharded_state_dict)
+        return load_with(open_checkpoint(open_source(checkpoint_dir)), sharded_state_dict)
 
     def load_tensors_metadata(self, checkpoint_dir: Any) -> Mapping[str, ShardedTensor]:
         return {
             key: ShardedTensor(key, None, TORCH_DTYPE[entry.dtype], entry.shape, Box.whole(entry.shape))
-            for key, entry in open_checkpoint(open_storage(checkpoint_dir)).manifest.tensors.items()
+            for key, entry in open_checkpoint(open_source(checkpoint_dir)).manifest.tensors.items()
         }
 
     def check_backend_compatibility(self, loaded_backend: str) -> None:
-        if loaded_backend not in _BACKENDS:
+        if loaded_backend not in _BACKENDS and loaded_backend not in FORMATS:
             raise CheckpointError(
                 f"The checkpoint was written by the backend {loaded_backend!r}, and the known ones are "
                 f"{enumerate_some(_BACKENDS)}. Pass a strategy= that reads it."
@@ -120,4 +135,4 @@ class CheckpointLoadStrategy(LoadShardedStrategy):
     def reader(self, checkpoint_dir: Any, ranks: Call, opened: Checkpoint | None = None) -> ShardReader:
         if type(self).load is not CheckpointLoadStrategy.load:  # A subclass that overrides it expects it to be called.
             return super().reader(checkpoint_dir, ranks, opened)
-        return opened or open_checkpoint(open_storage(checkpoint_dir), ranks)
+        return opened or open_checkpoint(open_source(checkpoint_dir), ranks)

@@ -24,6 +24,8 @@ PLACEMENTS = TypeAdapter(tuple[Placement, ...])
 class Checkpoint:
     """Reads what is the same for all backends: plain values, attachments and placements."""
 
+    has_checksums = True
+
     def __init__(self, storage: Storage, manifest: Manifest) -> None:
         self.storage, self.manifest = storage, manifest
         self.on_progress: Callable[[int, int], object] = lambda done, expected: None
@@ -56,12 +58,15 @@ class Checkpoint:
 
     def value(self, key: str, rank: int = 0) -> Any:
         """A plain value, as `rank` saved it or, if that rank did not, as the first that did."""
+        return decode_value(self.encoded(key, rank), key)
+
+    def encoded(self, key: str, rank: int = 0) -> Encoded:
         entry = self.manifest.values[key]
         if not entry.ranks:
-            return decode_value(Encoded(entry.tree), key)
+            return Encoded(entry.tree)
         data = self.data_file("values", entry.holder_for(rank)).read_whole(f"value:{key}")
         try:
-            return decode_value(Encoded.from_bytes(data), key)
+            return Encoded.from_bytes(data)
         except (ValueError, RecursionError):
             raise CorruptCheckpointError(f"The value {key!r} in {self.storage.url} is not valid JSON.") from None
 

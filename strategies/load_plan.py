@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -20,6 +20,14 @@ Blocks = Callable[[str], Sequence[Box] | None]
 """The boxes in which a key is stored and verified, or None if any box can be read on its own."""
 Readers = Callable[[str], Sequence[Sequence[int] | None] | None]
 """For each of those boxes, the ranks that have it on their own disk, if any do."""
+
+
+class RowBlocks(list[Box]):
+    """The blocks of a format without checksums, where a range of whole rows can also be read on its own."""
+
+    def __init__(self, blocks: Iterable[Box], shape: Shape) -> None:
+        super().__init__(blocks)
+        self.shape = shape
 
 
 class Transfer(NamedTuple):
@@ -115,6 +123,8 @@ def _units(
     They are the wanted boxes themselves, unless two of those share a stored block, or one is so large that its
     reader would keep the others waiting.
     """
+    if isinstance(blocks, RowBlocks) and all(want.shape[1:] == blocks.shape[1:] for want in wanted):
+        blocks = None
     if blocks is not None:
         index = BoxIndex(blocks)
         users: dict[int, list[tuple[Box, Box]]] = {}

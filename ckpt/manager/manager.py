@@ -203,13 +203,13 @@ class CheckpointManager:
             raise Preempted(self._step)
 
     def load_checkpoint(
-        self, path: Location | None, *, select: Select = None, strict: bool = True
+        self, path: Location | None, *, select: Select = None, strict: bool = True, allow_pickle: bool = False
     ) -> LoadReport | None:
         """Load from this very path; None does nothing. `select="model"` starts a fine-tune.
 
         `select=["model", "optimizer.state"]` also restores the moments, and keeps this optimizer's learning rate.
         """
-        return None if path is None else self._load(path, select, strict)[0]
+        return None if path is None else self._load(path, select, strict, allow_pickle=allow_pickle)[0]
 
     def __enter__(self) -> Self:
         self._pacer.arm()
@@ -276,11 +276,18 @@ class CheckpointManager:
         return Annotations(step, checked, self._huggingface.collect())
 
     def _load(
-        self, path: Location, select: Select, strict: bool, local_to: Mapping[str, Sequence[int]] | None = None
+        self,
+        path: Location,
+        select: Select,
+        strict: bool,
+        local_to: Mapping[str, Sequence[int]] | None = None,
+        allow_pickle: bool = False,
     ) -> tuple[LoadReport, Manifest]:
         state = self._state()
         select_or_all, storage_options = list(state) if select is None else select, self._save_options.storage_options
-        options = LoadOptions(select_or_all, strict, None, self._group, self._timeout, storage_options, local_to)
+        options = LoadOptions(
+            select_or_all, strict, None, self._group, self._timeout, storage_options, local_to, allow_pickle
+        )
         report, manifest, event = load_state(state, path, options)
         if report.casts and select is None:
             key, (saved, here) = next(iter(report.casts.items()))

@@ -25,7 +25,8 @@ from ckpt.pipeline.progress import showing_progress
 from ckpt.state.saved import SavedTree
 from ckpt.state.target import Target
 from ckpt.state.tree import Selection, is_container, items_of
-from ckpt.storage import Location, StorageOptions, open_storage
+from ckpt.storage import Location, StorageOptions
+from ckpt.storage.urls import open_source
 from ckpt.strategies import CheckpointLoadStrategy, FullyParallelLoadStrategyWrapper, LoadShardedStrategy
 from ckpt.strategies.backends import open_checkpoint
 from ckpt.strategies.base import folder_argument
@@ -42,6 +43,7 @@ class LoadOptions:
     storage_options: StorageOptions = field(default=None, repr=False)
     local_to: Mapping[str, Sequence[int]] | None = None
     """On rank 0, see `Checkpoint.local_to`."""
+    allow_pickle: bool = False
 
 
 def load_state(state: object, path: Location, options: LoadOptions) -> tuple[LoadReport, Manifest, Event]:
@@ -49,9 +51,10 @@ def load_state(state: object, path: Location, options: LoadOptions) -> tuple[Loa
     with collection_paused(), context_for(options.group).ranks("load") as ranks:
         ranks.timeout = seconds(options.timeout)
         ranks.context.wait()
-        storage, selection = open_storage(path, options.storage_options, ranks.timeout), Selection(options.select)
+        source, selection = open_source(path, options.storage_options, ranks.timeout), Selection(options.select)
+        storage = source.storage
         ranks.call = f"load from {storage.url}" + ("" if options.strict else " with strict=False")
-        checkpoint = open_checkpoint(storage, ranks)
+        checkpoint = open_checkpoint(source, ranks, options.allow_pickle)
         manifest, checkpoint.local_to = checkpoint.manifest, options.local_to or {}
         strategy = options.strategy or _default_strategy(checkpoint, ranks)
         if not isinstance(strategy, LoadShardedStrategy):
@@ -106,9 +109,10 @@ def _default_strategy(checkpoint: Checkpoint, ranks: Call) -> LoadShardedStrateg
 def read_state(path: Location, options: LoadOptions) -> Any:
     with Context(None).ranks("read", options.timeout) as ranks:
         context_for().join()
-        storage, selection = open_storage(path, options.storage_options, ranks.timeout), Selection(options.select)
+        source, selection = open_source(path, options.storage_options, ranks.timeout), Selection(options.select)
+        storage = source.storage
         ranks.call = f"read of {storage.url}"
-        checkpoint = open_checkpoint(storage)
+        checkpoint = open_checkpoint(source, None, options.allow_pickle)
         manifest = checkpoint.manifest
         shards: dict[str, ShardedTensor] = {}
         found: set[str] = set()

@@ -1,0 +1,124 @@
+"""Reads Hugging Face safetensors folders and single files. Their tensors appear under "model"."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import PurePosixPath
+from typing import Any
+
+from ckpt.core.box import Box, Shape
+from ckpt.core.dtypes import ITEMSIZE, SAFETENSORS_CODE
+from ckpt.core.errors import CheckpointError, CorruptCheckpointError, enumerate_some
+from ckpt.core.manifest import Manifest, TensorEntry
+from ckpt.core.memory import TORCH_DTYPE
+from ckpt.core.shard import ShardedTensor
+from ckpt.strategies.block_reads import BlockRead, read_blocks
+from ckpt.strategies.foreign import ForeignCheckpoint, Found, PlainFile, parsing, row_blocks, row_major_reads
+
+INDEX, SINGLE, FOLDER = "model.safetensors.index.json", "model.safetensors", "huggingface"
+DTYPE_OF_CODE = {code: name for name, code in SAFETENSORS_CODE.items()} | {
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    "C64": "complex64",
+}
+_MAX_HEADER_BYTES = 100_000_000  # The limit of safetensors itself.
+_COMPANIONS = {".json", ".txt", ".model", ".jinja", ".tiktoken", ".py"}
+
+
+class HuggingFaceCheckpoint(ForeignCheckpoint):
+    def __init__(self, found: Found) -> None:
+        self._found = found
+        names, listed = self._weight_files()
+        self._places: dict[str, tuple[PlainFile, int]] = {}
+        self._blocks: dict[tuple[Shape, str], Sequence[Box]] = {}
+        tensors: dict[str, TensorEntry] = {}
+        with ThreadPoolExecutor(found.storage.read_threads) as pool:
+            for name, (file, entries) in zip(names, pool.map(self._header, names), strict=True):
+                for tensor, (dtype, shape, offset) in entries.items():
+                    if listed.get(tensor, name) == name:
+                        if f"model.{tensor}" in tensors:
+                            raise CorruptCheckpointError(f"{tensor!r} is in {file.url} and in another file too.")
+                        tensors[f"model.{tensor}"] = TensorEntry(("model", tensor), dtype, shape)
+                        self._places[f"model.{tensor}"] = file, offset
+        for tensor, name in listed.items():
+            if f"model.{tensor}" not in tensors:
+                raise CorruptCheckpointError(f"{found.storage.describe(name)} lacks {tensor!r}, which its index lists.")
+        companions = [
+            n for n in found.files if PurePosixPath(n).suffix in _COMPANIONS and not n.endswith(".index.json")
+        ]
+        attachments = tuple(f"{FOLDER}/{name}" for name in sorted(companions))
+        super().__init__(found.storage, Manifest(backend="huggingface", tensors=tensors, attachments=attachments))
+
+    def blocks(self, key: str) -> Sequence[Box] | None:
+        if (entry := self.manifest.tensors.get(key)) is None:
+            return None
+        if (entry.shape, entry.dtype) not in self._blocks:
+            blocks = row_blocks([Box.whole(entry.shape)], entry.shape, ITEMSIZE[entry.dtype])
+            self._blocks[entry.shape, entry.dtype] = blocks
+        return self._blocks[entry.shape, entry.dtype]
+
+    def read(self, shards: Sequence[ShardedTensor]) -> None:
+        reads: list[BlockRead] = []
+        for shard in shards:
+            self.check_wanted(shard)
+            shard.init_data()
+            entry = self.manifest.tensors[shard.key]
+            reads += row_major_reads(*self._places[shard.key], Box.whole(entry.shape), TORCH_DTYPE[entry.dtype], shard)
+        read_blocks(reads, self.storage.read_threads, self.on_progress)
+
+    def attachment(self, name: str) -> bytes:
+        return self.storage.get(name.removeprefix(f"{FOLDER}/"))
+
+    def _weight_files(self) -> tuple[list[str], dict[str, str]]:
+        """The files, and the file of each tensor if there is an index. The order of choice is transformers'."""
+        storage, files = self._found.storage, self._found.files
+        indexes = [INDEX] if INDEX in files else [name for name in files if name.endswith(".safetensors.index.json")]
+        weights = sorted(name for name in files if name.endswith(".safetensors"))
+        if SINGLE in files:
+            return [SINGLE], {}
+        if len(indexes) == 1:
+            with parsing(storage.describe(indexes[0])):
+                listed = {str(k): str(v) for k, v in json.loads(storage.get(indexes[0]))["weight_map"].items()}
+            for name in set(listed.values()) - files.keys():
+                raise CorruptCheckpointError(f"{storage.describe(name)} is missing, though {indexes[0]} lists it.")
+            return sorted(set(listed.values())), listed
+        if len(files) > 1 and (len(weights) != 1 or "-of-" in weights[0]):
+            raise CheckpointError(
+                f"{storage.url} holds {enumerate_some(weights, 3)} but no {INDEX} to say which make up the model. "
+                "Restore the index, or pass one file."
+            )
+        return weights, {}
+
+    def _header(self, name: str) -> tuple[PlainFile, dict[str, tuple[str, Shape, int]]]:
+        file, size = PlainFile(self._found.storage, name), self._found.files[name].size
+        prefix = bytearray(8)
+        file.read_into(0, [memoryview(prefix)])
+        if (length := int.from_bytes(prefix, "little")) > min(size - 8, _MAX_HEADER_BYTES):
+            raise CorruptCheckpointError(f"{file.url} is not a safetensors file, or is cut short.")
+        text = bytearray(length)
+        file.read_into(8, [memoryview(text)])
+        entries, end = {}, 0
+        with parsing(file.url):
+            header: dict[str, Any] = json.loads(text)
+            header.pop("__metadata__", None)
+            for tensor, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+                if entry["dtype"] not in DTYPE_OF_CODE:
+                    raise CheckpointError(
+                        f"{tensor!r} in {file.url} has the dtype {entry['dtype']!r}, which ckpt lacks."
+                    )
+                dtype, shape, (start, stop) = (
+                    DTYPE_OF_CODE[entry["dtype"]],
+                    tuple(entry["shape"]),
+                    entry["data_offsets"],
+                )
+                sound = all(type(n) is int and n >= 0 for n in (*shape, start, stop))
+                if not sound or start != end or stop - start != math.prod(shape) * ITEMSIZE[dtype]:
+                    raise ValueError(f"the place of {tensor!r} does not match its shape")
+                entries[tensor], end = (dtype, shape, 8 + length + start), stop
+        if 8 + length + end > size:
+            raise CorruptCheckpointError(f"{file.url} is cut short.")
+        return file, entries
