@@ -1,0 +1,114 @@
+"""A tensor that `torch.save` wrote, described without being read."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import torch
+
+from ckpt.core.box import Box, Shape
+from ckpt.core.manifest import BLOCK_BYTES
+from ckpt.core.memory import bytes_of, flat_bytes
+from ckpt.core.shard import ShardedTensor
+from ckpt.strategies.block_reads import BlockRead, read_blocks
+from ckpt.strategies.foreign import PlainFile, row_major_reads
+
+
+class StoredBytes(Protocol):
+    """A storage in a file. Finding its offset may take a read."""
+
+    @property
+    def file(self) -> PlainFile: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def offset(self) -> int: ...
+
+
+@dataclass(frozen=True, slots=True)
+class StoredTensor:
+    """A strided view of stored bytes. Tied tensors are equal."""
+
+    storage: StoredBytes
+    dtype: torch.dtype
+    shape: Shape
+    strides: Shape
+    start: int
+    """In elements, like the strides."""
+
+    def __post_init__(self) -> None:
+        if any(type(n) is not int or n < 0 for n in (*self.shape, *self.strides, self.start)):
+            raise ValueError("a tensor's shape, strides or offset are not counts")
+        if self.span and (self.start + self.span) * self.dtype.itemsize > self.storage.nbytes:
+            raise ValueError(f"a tensor of shape {self.shape} reaches beyond its storage")
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def span(self) -> int:
+        """How many stored elements lie from its first to its last."""
+        reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return 0 if 0 in self.shape else reach + 1
+
+    @property
+    def offset(self) -> int:
+        """Where its first element is in the file."""
+        return self.storage.offset + self.start * self.dtype.itemsize
+
+    def narrow(self, box: Box) -> StoredTensor:
+        skipped = sum(start * stride for start, stride in zip(box.offset, self.strides, strict=True))
+        return replace(self, shape=box.shape, start=self.start + skipped)
+
+    def reads(self, stored_box: Box, shard: ShardedTensor) -> Iterator[BlockRead]:
+        """The reads that give a shard its part of this tensor, which is the box `stored_box` of the global one."""
+        if (common := stored_box.intersect(shard.box)) is None:
+            return
+        if all(n == 1 or self.strides[d] == math.prod(self.shape[d + 1 :]) for d, n in enumerate(self.shape)):
+            yield from row_major_reads(self.storage.file, self.offset, stored_box, self.dtype, shard)
+            return
+        boxes = [common]
+        while boxes:
+            box = boxes.pop()
+            within = tuple(start - origin for start, origin in zip(box.offset, stored_box.offset, strict=True))
+            part = self.narrow(Box(within, box.shape))
+            if max(part.span, box.numel) * self.dtype.itemsize <= BLOCK_BYTES:
+                yield BlockRead(_Gathered(part), 0, part.nbytes, 0, box, self.dtype, [shard])
+            else:
+                # Cutting the dimension with the longest stride keeps the halves apart in the file.
+                dim = max((d for d, size in enumerate(box.shape) if size > 1), key=self.strides.__getitem__)
+                boxes += _halves(box, dim)
+
+    def load(self) -> torch.Tensor:
+        whole = ShardedTensor("", None, self.dtype, self.shape, Box.whole(self.shape))
+        tensor = whole.init_data()
+        read_blocks(list(self.reads(whole.box, whole)), 1, lambda done, expected: None)
+        return tensor
+
+
+class _Gathered:
+    """A small strided tensor, as a file that holds it in row-major order."""
+
+    def __init__(self, tensor: StoredTensor) -> None:
+        self._tensor, self.url = tensor, tensor.storage.file.url
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        tensor, (buffer,) = self._tensor, buffers
+        span = torch.empty(tensor.span, dtype=tensor.dtype, device="cpu")
+        tensor.storage.file.read_into(tensor.offset, [flat_bytes(span).numpy().data])
+        buffer[:] = bytes_of(span.as_strided(tensor.shape, tensor.strides))
+
+    def verify(self, block: int, offset: int, data: memoryview, key: str) -> None:
+        pass
+
+
+def _halves(box: Box, dim: int) -> list[Box]:
+    start, size = box.offset[dim], box.shape[dim]
+    return [
+        Box((*box.offset[:dim], at, *box.offset[dim + 1 :]), (*box.shape[:dim], length, *box.shape[dim + 1 :]))
+        for at, length in ((start, size // 2), (start + size // 2, size - size // 2))
+    ]
