@@ -6,8 +6,9 @@ from __future__ import annotations
 import json
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from ckpt.core.context import DEFAULT_TIMEOUT, Call, Timeout, context_for
@@ -50,6 +51,8 @@ class Contents:
     attachments: Mapping[str, bytes] = field(default_factory=dict)
     step: int | None = None
     metrics: Mapping[str, float] = field(default_factory=dict)
+    values_of_absent_ranks: Iterable[Mapping[str, Encoded]] = ()
+    """When one process rewrites the checkpoint of several ranks: the own values of rank 1, rank 2, and so on."""
 
 
 class Receipt(NamedTuple):
@@ -130,6 +133,10 @@ def commit(
 
     def seal(receipts: list[Receipt]) -> tuple[int, list[_Seal | None]]:
         assert layout is not None
+        for rank, values in enumerate(contents.values_of_absent_ranks, len(receipts)):
+            named = {f"value:{key}": value.to_bytes() for key, value in values.items()}
+            files = [write_blobs(storage, attempt.id, rank, named)] if named else []
+            receipts.append(Receipt(files, (0, 0), {}, [], list(values)))
         manifest = build_manifest(strategy, contents, layout, tensors, receipts, attempt.id)
         index = _placements_file(layout, attempt.id)
         listed = {file.name for file in manifest.files}
@@ -148,7 +155,9 @@ def commit(
             if ranks.rank not in keepers:
                 _check_shared(storage, marker_name(attempt.id, strategy.fixed_names))
             ranks.barrier("checking the storage")
-            receipt = _write(write or strategy.write, contents, Destination(storage, attempt.id, ranks, tensors))
+            values = {**contents.values, **contents.own_values}
+            destination = Destination(storage, attempt.id, ranks, tensors, values, contents.outline.paths)
+            receipt = _write(write or strategy.write, contents, destination)
             nbytes, sealed = ranks.scatter("writing", receipt, seal)
             if sealed is not None:
                 for file, data in sealed.placements.items():
@@ -189,8 +198,8 @@ def build_manifest(
     paths = contents.outline.paths
     values: dict[str, ValueEntry] = {}
     owners: dict[str, list[tuple[int, int]]] = {}
-    for rank, (receipt, planned) in enumerate(zip(receipts, layout.workloads, strict=True)):
-        if receipt.workload != planned:
+    for rank, (receipt, planned) in enumerate(zip_longest(receipts, layout.workloads)):
+        if receipt.workload != (planned or (0, 0)):
             raise CheckpointError(
                 f"Rank {rank} wrote {receipt.workload} (shards, bytes) where the plan has {planned}, so nothing was "
                 "committed. A strategy must not change the shards that it is given."

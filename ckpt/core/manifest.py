@@ -113,9 +113,9 @@ class Manifest(BaseModel):
 
     @property
     def nbytes(self) -> int:
-        """The size of the files. Tensors that are kept in `folders` count as they are in memory."""
-        in_folders = (entry.nbytes for entry in self.tensors.values() if self.folders and entry.tied_to is None)
-        return sum(file.size for file in self.files) + sum(in_folders)
+        """The size of the files. Tensors that are not in listed files count as they are in memory."""
+        unlisted = self.tensors.values() if self.folders or not self.files else ()
+        return sum(file.size for file in self.files) + sum(entry.nbytes for entry in unlisted if entry.tied_to is None)
 
     def to_bytes(self) -> bytes:
         fields = {"format": self.format, "version": self.version, **self.model_dump(exclude_defaults=True)}

@@ -32,6 +32,8 @@ from ckpt.strategies.backends import open_checkpoint
 from ckpt.strategies.base import folder_argument
 from ckpt.strategies.checkpoint import Checkpoint
 
+_VERIFY_HINT = "`ckpt-inspect verify RUN` lists the good ones."
+
 
 @dataclass(frozen=True, slots=True)
 class LoadOptions:
@@ -71,7 +73,7 @@ def load_state(state: object, path: Location, options: LoadOptions) -> tuple[Loa
                 reader.read(target.tensors.shards)
         except CorruptCheckpointError as error:
             if error.rank is None:
-                error.args = (f"{error}{overwritten} Load an earlier checkpoint.",)
+                error.args = (f"{error}{overwritten} Load an earlier checkpoint; {_VERIFY_HINT}",)
             raise
         # Objects take their state only if every rank has its data: doing so may involve collectives.
         ranks.barrier("reading")

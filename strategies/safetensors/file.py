@@ -41,6 +41,13 @@ def _block_count(shape: Sequence[int], itemsize: int, block_bytes: int) -> int:
     return min(nbytes, 1) if nbytes <= block_bytes else len(Box.whole(shape).blocks(block_bytes // itemsize))
 
 
+def encode_header(header: Mapping[str, object]) -> bytes:
+    """What precedes the data in a safetensors file, padded so that the data is aligned."""
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(len(text) + 8) % 64)
+    return len(text).to_bytes(8, "little") + text
+
+
 def write_file(
     storage: Storage,
     name: str,
@@ -64,9 +71,7 @@ def write_file(
         }
     table_bytes = count * _DIGEST_BYTES
     header[CHECKSUMS] = {"dtype": "U8", "shape": (count, _DIGEST_BYTES), "data_offsets": (size, size + table_bytes)}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-(len(text) + 8) % 64)
-    head = len(text).to_bytes(8, "little") + text
+    head = encode_header(header)
     size += len(head) + table_bytes
 
     table = bytearray()

@@ -69,7 +69,7 @@ class ZarrSaveStrategy(CommittingSaveStrategy):
         described += [array for array in arrays.values() if ranks.rank == 0 and not array.grid.count]
         tasks = [(shard, chunk) for shard in shards for chunk in arrays[shard.key].grid.chunks(shard.box)]
         # The threads copy on their own streams, which must not overtake work that the caller has queued.
-        for device in {shard.view().device for shard in shards if not shard.view().is_cpu}:
+        for device in {shard.data.device for shard in shards if shard.data is not None and not shard.data.is_cpu}:
             torch.accelerator.synchronize(device)
         with ThreadPoolExecutor(_THREADS, thread_name_prefix="ckpt-write") as pool:
             index = {file.name: (file.size, file.checksum) for file in pool.map(write_chunk, tasks)}

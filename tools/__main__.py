@@ -1,0 +1,5 @@
+import sys
+
+from ckpt.tools.main import main
+
+sys.exit(main())

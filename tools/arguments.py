@@ -1,0 +1,77 @@
+"""The command line of `ckpt-inspect`."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Sequence
+from typing import NoReturn
+
+from ckpt.core.errors import CheckpointError
+
+_DESCRIPTION = """Look into a run or a checkpoint, at a path or URL. With no command, `ckpt-inspect RUN` lists the steps
+and `ckpt-inspect CHECKPOINT` the contents. The exit status is 0 for good, 1 for damaged or different, and 2 for a
+wrong call."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise CheckpointError(f"{message}. See {self.prog} --help.")
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser(prog="ckpt-inspect", description=_DESCRIPTION)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, text: str, **positionals: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=text, description=text)
+        for destination, shown in positionals.items():
+            sub.add_argument(destination, metavar=shown)
+        sub.add_argument("--json", action="store_true", help="print JSON")
+        sub.add_argument("--allow-pickle", action="store_true", help="let a DCP or .pt checkpoint run its own code")
+        return sub
+
+    listing = command("list", "the steps of a run, or the contents of a checkpoint (the default)", path="PATH")
+    show = command("show", "a value, or a slice of a tensor with its statistics", path="CHECKPOINT", key="KEY")
+    show.add_argument("--slice", help="such as 0:4,2; the same as KEY[0:4,2]")
+    show.add_argument("--rank", type=int, default=0, help="whose value, where ranks differed")
+    verify = command("verify", "check every checksum of a checkpoint or a run", path="PATH")
+    verify.add_argument("--finite", action="store_true", help="also look for NaN and Inf")
+    diff = command("diff", "compare two checkpoints", path="A", other="B")
+    for sub in (listing, diff):
+        sub.add_argument("--match", metavar="GLOB", help="only the keys that match")
+    export = command("export", "write the model as a Hugging Face folder", path="CHECKPOINT", output="OUT")
+    export.add_argument("--dtype", type=_dtype, help="float32, bfloat16 or float16 (default: as stored)")
+    export.add_argument("--max-shard-size", type=_size, default="5GB", metavar="SIZE", help="default: 5GB")
+    export.add_argument("--hf-config", metavar="PATH", help="a config.json, or its folder, to use")
+    convert = command(
+        "convert", "write a checkpoint with another backend or on another store", path="SRC", output="DST"
+    )
+    convert.add_argument(
+        "--backend", default="safetensors", help="safetensors (default), zarr, zarr-zstd or torch_dist"
+    )
+    gc = command("gc", "list what dead attempts left in a run", path="RUN")
+    gc.add_argument("--delete", action="store_true", help="delete it")
+
+    words = list(argv)
+    first = next((word for word in words if not word.startswith("-")), None)
+    if first in commands.choices:
+        words.insert(0, words.pop(words.index(first)))
+    elif words[:1] not in (["-h"], ["--help"]):
+        words.insert(0, "list")
+    return parser.parse_args(words)
+
+
+def _dtype(text: str) -> str:
+    name = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}.get(text, text)
+    if name not in ("float32", "bfloat16", "float16"):
+        raise argparse.ArgumentTypeError(f"{text!r} is not float32, bfloat16 or float16")
+    return name
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", text.strip().lower())
+    size = match and int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+    if not size:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500MB or 2GiB")
+    return size

@@ -1,0 +1,147 @@
+"""The entry point: runs a command, prints its report, and turns any failure into one line and an exit status."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rich.filesize import decimal
+
+from ckpt.core.errors import CheckpointError, CorruptCheckpointError, NoCheckpointError
+from ckpt.core.manifest import MANIFEST
+from ckpt.storage import open_storage
+from ckpt.storage.folder import read_manifest
+from ckpt.storage.run import Run
+from ckpt.storage.urls import Source, open_source
+from ckpt.tools.arguments import parse
+from ckpt.tools.contents import describe_contents
+from ckpt.tools.runs import collect_garbage, list_steps
+from ckpt.tools.terminal import Report, inert, line, progress
+
+if TYPE_CHECKING:
+    from ckpt.strategies.checkpoint import Checkpoint
+
+GOOD, DAMAGED_OR_DIFFERENT, WRONG_CALL = 0, 1, 2
+_RETRY_SECONDS = 60.0  # Somebody is watching, unlike in a training job.
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = sys.argv[1:] if argv is None else [str(word) for word in argv]
+    try:
+        arguments = parse(words)
+        report = _COMMANDS[arguments.command](arguments)
+        report.print(arguments.json)
+        sys.stdout.flush()
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return GOOD
+    except KeyboardInterrupt:
+        return 130
+    except (CheckpointError, OSError) as error:
+        message = " ".join(str(error).split("\n"))
+        print(f"ckpt-inspect: {inert(message)}", file=sys.stderr)
+        if "--json" in words:
+            print(json.dumps({"error": message}))
+        return DAMAGED_OR_DIFFERENT if isinstance(error, CorruptCheckpointError) else WRONG_CALL
+    return GOOD if report.good else DAMAGED_OR_DIFFERENT
+
+
+def _source(path: str) -> Source:
+    return open_source(path, None, _RETRY_SECONDS)
+
+
+def _open(path: str, arguments: argparse.Namespace) -> Checkpoint:
+    from ckpt.strategies.backends import open_checkpoint
+
+    return open_checkpoint(_source(path), None, arguments.allow_pickle)
+
+
+def _run_at(source: Source) -> Run | None:
+    run = Run(source.storage)
+    try:
+        return run if run.numbers() and MANIFEST not in source.storage.files() else None
+    except NotADirectoryError:
+        return None
+
+
+def _list(arguments: argparse.Namespace) -> Report:
+    source = _source(arguments.path)
+    if run := _run_at(source):
+        if arguments.match is not None:
+            raise CheckpointError(
+                f"--match is for a checkpoint, and {run.storage.url} is a run. Pass one of its steps."
+            )
+        return list_steps(run)
+    try:
+        manifest = read_manifest(source.storage)
+    except NoCheckpointError:
+        manifest = _open(arguments.path, arguments).manifest  # Another tool's format, which takes torch.
+    return describe_contents(manifest, source.storage.url, arguments.match)
+
+
+def _show(arguments: argparse.Namespace) -> Report:
+    from ckpt.tools.show import show
+
+    return show(_open(arguments.path, arguments), arguments.key, arguments.slice, arguments.rank)
+
+
+def _verify(arguments: argparse.Namespace) -> Report:
+    from ckpt.tools.verify import verify_checkpoint, verify_run
+
+    source = _source(arguments.path)
+    if run := _run_at(source):
+        return verify_run(run, arguments.finite)
+    return verify_checkpoint(source.storage.url, lambda: _open(arguments.path, arguments), arguments.finite)
+
+
+def _diff(arguments: argparse.Namespace) -> Report:
+    from ckpt.tools.diff import diff
+
+    return diff(_open(arguments.path, arguments), _open(arguments.other, arguments), arguments.match)
+
+
+def _export(arguments: argparse.Namespace) -> Report:
+    from ckpt.interop.export import export
+
+    source, output = _open(arguments.path, arguments), open_storage(arguments.output, None, _RETRY_SECONDS)
+    config = None
+    if arguments.hf_config is not None:
+        path = Path(arguments.hf_config).expanduser()
+        config = (path / "config.json" if path.is_dir() else path).read_bytes()
+    total = sum(e.nbytes for key, e in source.manifest.tensors.items() if key.startswith("model.") and not e.tied_to)
+    with progress("Exporting", total) as source.on_progress:
+        result = export(source, output, arguments.dtype, arguments.max_shard_size, config)
+    summary = f"Exported {result.tensors} tensors, {decimal(result.nbytes)}, to {output.url}."
+    return Report({"path": output.url, **asdict(result)}, [line(summary), *(line(n, "yellow") for n in result.notes)])
+
+
+def _convert(arguments: argparse.Namespace) -> Report:
+    from ckpt.interop.convert import convert
+
+    source, output = _open(arguments.path, arguments), open_storage(arguments.output, None, _RETRY_SECONDS)
+    total = sum(entry.nbytes for entry in source.manifest.tensors.values() if not entry.tied_to)
+    with progress("Converting", total) as source.on_progress:
+        nbytes = convert(source, output, arguments.backend)
+    data = {"path": output.url, "backend": arguments.backend, "bytes": nbytes}
+    return Report(data, [line(f"Wrote {decimal(nbytes)} to {output.url} with the {arguments.backend} backend.")])
+
+
+def _gc(arguments: argparse.Namespace) -> Report:
+    return collect_garbage(_source(arguments.path).storage, arguments.delete)
+
+
+_COMMANDS = {
+    "list": _list,
+    "show": _show,
+    "verify": _verify,
+    "diff": _diff,
+    "export": _export,
+    "convert": _convert,
+    "gc": _gc,
+}

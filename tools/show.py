@@ -1,0 +1,135 @@
+"""`show`: one value, or a slice of one tensor with its statistics."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import math
+import pprint
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from ckpt.core.box import Box, Shape
+from ckpt.core.errors import CheckpointError
+from ckpt.core.memory import DTYPE_NAME
+from ckpt.interop.slabs import read_box, slabs, unread
+from ckpt.state.tree import is_container, items_of
+from ckpt.strategies.checkpoint import Checkpoint
+from ckpt.tools.numbers import widened
+from ckpt.tools.terminal import Report, line, progress, table
+
+_PREVIEW = 256
+
+
+def show(checkpoint: Checkpoint, key: str, index: str | None, rank: int) -> Report:
+    manifest = checkpoint.manifest
+    if key not in manifest.tensors and key not in manifest.values and key.endswith("]") and index is None:
+        key, _, index = key[:-1].rpartition("[")
+    if not 0 <= rank < manifest.world_size:
+        raise CheckpointError(f"--rank must be from 0 to {manifest.world_size - 1}.")
+    if key in manifest.tensors:
+        entry = manifest.tensors[key]
+        box = _box(index, entry.shape)
+        with progress(key, box.numel * unread(checkpoint, key).dtype.itemsize) as checkpoint.on_progress:
+            statistics = _statistics(slab.view() for slab in slabs(checkpoint, [unread(checkpoint, key, box)]))
+        return _tensor_report(key, entry.dtype, entry.shape, box, statistics, read_box(checkpoint, key, _corner(box)))
+    value = _value(checkpoint, key, rank)
+    if isinstance(value, torch.Tensor) and value.dtype in DTYPE_NAME and not value.is_sparse:
+        whole, box = Box.whole(value.shape), _box(index, tuple(value.shape))
+        statistics = _statistics([value[box.slices(whole)]])
+        return _tensor_report(
+            key, DTYPE_NAME[value.dtype], whole.shape, box, statistics, value[_corner(box).slices(whole)]
+        )
+    if index is not None:
+        raise CheckpointError(f"{key!r} is a plain value, and only a tensor can be sliced.")
+    try:
+        as_json = json.loads(json.dumps(value))
+    except (TypeError, ValueError):
+        as_json = repr(value)
+    return Report(
+        {"key": key, "value": as_json}, [line(text) for text in pprint.pformat(value, sort_dicts=False).split("\n")]
+    )
+
+
+def _value(checkpoint: Checkpoint, key: str, rank: int) -> Any:
+    """The value of that key, which may lie inside a stored dict or list."""
+
+    def within(value: Any, at: str) -> list[Any]:
+        if at == key or not (key.startswith(f"{at}.") and is_container(value)):
+            return [value] if at == key else []
+        return [found for index, item in items_of(value) for found in within(item, f"{at}.{index}")]
+
+    for stored in checkpoint.manifest.values:
+        if f"{key}.".startswith(f"{stored}.") and (found := within(checkpoint.value(stored, rank), stored)):
+            return found[0]
+    keys = [*checkpoint.manifest.tensors, *checkpoint.manifest.values]
+    near = [name for name in keys if name.startswith(f"{key}.")][:1] or difflib.get_close_matches(key, keys[:5000], 1)
+    advice = f"Did you mean {near[0]!r}?" if near else "ckpt-inspect CHECKPOINT lists the keys."
+    raise CheckpointError(f"{checkpoint.storage.url} has no key {key!r}. {advice}")
+
+
+def _box(index: str | None, shape: Shape) -> Box:
+    parts = index.strip("[]").split(",") if index else []
+    spans = []
+    try:
+        if len(parts) > len(shape):
+            raise ValueError
+        for part, size in zip([*parts, *[":"] * len(shape)], shape, strict=False):
+            if ":" in part:
+                start, stop = (int(end) if end.strip() else None for end in part.split(":"))
+                spans.append(range(size)[start:stop])
+            else:
+                spans.append(range(position := range(size)[int(part)], position + 1))
+    except (ValueError, IndexError):
+        raise CheckpointError(f"{index!r} is not a slice of a tensor of shape {shape}. Write it like 0:4,2.") from None
+    return Box(tuple(span.start for span in spans), tuple(map(len, spans)))
+
+
+def _corner(box: Box) -> Box:
+    """As much of the box's start as is worth printing."""
+    if box.numel <= _PREVIEW:
+        return box
+    return Box(
+        box.offset, tuple(min(size, 8 if dim >= len(box.shape) - 2 else 1) for dim, size in enumerate(box.shape))
+    )
+
+
+def _statistics(tensors: Iterable[torch.Tensor]) -> dict[str, float | None]:
+    """Over the elements that are not NaN, and for complex ones over their magnitudes."""
+    low, high, total, count, nans = math.inf, -math.inf, 0.0, 0, 0
+    for part in (part for tensor in tensors for part in widened(tensor)):
+        numbers = part.abs() if part.is_complex() else part
+        numbers = numbers[~numbers.isnan()]
+        nans += len(part) - len(numbers)
+        if len(numbers):
+            low, high = min(low, float(numbers.min())), max(high, float(numbers.max()))
+            total, count = total + float(numbers.sum()), count + len(numbers)
+    if not count:
+        return {"min": None, "max": None, "mean": None, "nan": nans}
+    return {"min": low, "max": high, "mean": total / count, "nan": nans}
+
+
+def _tensor_report(
+    key: str, dtype: str, shape: Shape, box: Box, statistics: dict[str, Any], start: torch.Tensor
+) -> Report:
+    if start.is_complex() or start.dtype not in (
+        torch.bool,
+        torch.int64,
+        torch.int32,
+        torch.int16,
+        torch.int8,
+        torch.uint8,
+    ):
+        start = torch.cat(list(widened(start))).view(start.shape)
+    values = torch.view_as_real(start).tolist() if start.is_complex() else start.tolist()
+    data = {"key": key, "dtype": dtype, "shape": shape, "slice": str(box), **statistics, "values": values}
+    shown = Box(box.offset, tuple(start.shape))
+    view: list[Any] = [
+        line(f"{key}{box if shape else ''}: {dtype} {list(shape)}", "bold"),
+        table(("min", "max", "mean", "NaN"), [["" if x is None else f"{x:.8g}" for x in statistics.values()]]),
+        *([] if shown == box else [line(f"The start, {shown}:")]),
+        *map(line, str(start.numpy()).split("\n")),
+    ]
+    return Report(data, view)
