@@ -152,7 +152,15 @@ def _status(error: Exception) -> int:
     return int(reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
 
 
+def _is_malformed(error: Exception) -> bool:
+    """Whether the request could not even be built, as with a newline in a key."""
+    cause = getattr(error, "kwargs", {}).get("error")
+    return isinstance(cause, ValueError) and not isinstance(cause, OSError)
+
+
 def _is_transient(error: Exception) -> bool:
+    if _is_malformed(error):
+        return False
     status = _status(error)
     busy = status in (408, 429) or (status >= 500 and status != 501)
     return busy or _code(error) in _TRANSIENT_CODES or isinstance(error, _TRANSIENT_ERRORS)
@@ -177,6 +185,8 @@ def _describe(error: Exception, stall: float) -> str:
 def _advice(error: Exception, bucket: str) -> str:
     if _code(error) == "NoSuchBucket":
         return f"Create the bucket {bucket!r}, or check its name and the endpoint."
+    if _is_malformed(error):
+        return "Check that no key or token ends in a newline, and that the endpoint holds no login."
     if _status(error) in (401, 403) or "Token" in _code(error) or "Credential" in type(error).__name__:
         return _CHECK_KEYS
     return "Check the URL and storage_options."

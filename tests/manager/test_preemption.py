@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import ckpt
 from ckpt import CheckpointManager
@@ -350,3 +351,17 @@ def test_max_restarts_carries_a_job_through_a_sigkill(tmp_path, unbroken):
 
     losses = [{int(step): loss for step, loss in report.items()} for report in launch.reports("losses")]
     assert losses == losses_after(EVERY, unbroken)
+
+
+def test_spawned_workers_of_the_managers_loader_outlive_the_signal(path, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")  # So that the worker has threads before it can block any signal.
+    loader = StatefulDataLoader(range(50), batch_size=None, num_workers=1, multiprocessing_context="spawn")
+    others = set(multiprocessing.active_children())
+    with CheckpointManager(stamped(0), root=path, dataloader=loader):
+        samples = iter(loader)
+        first = next(samples)
+        [worker] = set(multiprocessing.active_children()) - others
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            os.kill(worker.pid, number)
+
+        assert [first, *samples] == list(range(50))

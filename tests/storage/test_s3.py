@@ -279,3 +279,10 @@ def test_credentials_reach_neither_an_error_nor_a_debug_log(s3_url, s3_proxy, ca
 def test_a_url_without_a_bucket_is_refused(url):
     with pytest.raises(CheckpointError, match="URL"):
         open_storage(url)
+
+
+def test_a_key_that_ends_in_a_newline_is_refused_without_retries(s3_url):
+    storage = open_storage(s3_url, {"key": "dummy\n", "secret": "dummy"}, 5)
+
+    with pytest.raises(StorageError, match=r"^A request for .* ends in a newline"):
+        storage.files()
