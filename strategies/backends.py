@@ -42,10 +42,23 @@ def _zarr_reader(storage: Storage, manifest: Manifest) -> Checkpoint:
     return ZarrCheckpoint(storage, manifest)
 
 
+def _torch_dist_writer() -> SaveShardedStrategy:
+    from ckpt.strategies.torch_dist.save import TorchDistSaveStrategy
+
+    return TorchDistSaveStrategy()
+
+
+def _torch_dist_reader(storage: Storage, manifest: Manifest) -> Checkpoint:
+    from ckpt.strategies.torch_dist.verified import TorchDistCheckpoint
+
+    return TorchDistCheckpoint(storage, manifest)
+
+
 _BACKENDS = {
     "safetensors": _Backend(SafetensorsSaveStrategy, SafetensorsCheckpoint),
     "zarr": _Backend(_zarr_writer, _zarr_reader),
     "zarr-zstd": _Backend(lambda: _zarr_writer(zstd_level=3), _zarr_reader),
+    "torch_dist": _Backend(_torch_dist_writer, _torch_dist_reader),
 }
 
 

@@ -10,7 +10,7 @@ import pathlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -18,9 +18,10 @@ import torch
 from ckpt.core.box import Box
 from ckpt.core.context import Call
 from ckpt.core.errors import CheckpointError
-from ckpt.core.manifest import StoredFile, TensorEntry
+from ckpt.core.manifest import Path, StoredFile, TensorEntry
 from ckpt.core.memory import copy
 from ckpt.core.shard import ShardedTensor
+from ckpt.core.values import Encoded
 from ckpt.storage import Storage
 from ckpt.storage.urls import StorageUrl
 from ckpt.storage.whole_files import check_whole_file, describe_whole_file
@@ -39,6 +40,10 @@ class Destination:
     ranks: Call
     tensors: Mapping[str, TensorEntry]
     """All tensors of the checkpoint. Only rank 0 has them."""
+    values: Mapping[str, Encoded] = field(default_factory=dict)
+    """The plain values that the commit stores for this rank, for a backend that copies them out for other tools."""
+    paths: Mapping[str, Path] = field(default_factory=dict)
+    """Where each key lies in the state. Only rank 0 has them."""
 
 
 SAVE_IN_PROGRESS: ContextVar[tuple[Destination, list[StoredFile]] | None] = ContextVar("save", default=None)

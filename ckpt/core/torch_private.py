@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from typing import Any, NamedTuple
 
 import torch
@@ -129,3 +130,15 @@ def loader_batches_to_replay(state: dict[str, Any]) -> int:
 def skip_restored_pass(loader: Any) -> None:
     """Have a StatefulDataLoader's next `iter` begin a pass, rather than go on with the one that was restored."""
     loader._initial_iter_for_state_dict = False
+
+
+def tensor_reduction(storage: object, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Any:
+    """What `torch.save` pickles for a tensor that starts at the first byte of an untyped storage."""
+    return torch._utils._rebuild_tensor_v3, (storage, 0, shape, strides, False, OrderedDict(), dtype)
+
+
+def dcp_storage_info(file: str, offset: int, length: int) -> object:
+    """Where an item lies, as DCP's `.metadata` says it."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo  # Slow to import, and only one backend needs it.
+
+    return _StorageInfo(file, offset, length)

@@ -21,7 +21,7 @@ from tests.support.ranks import Died, gather, run_ranks
 from tests.support.runs import save_steps, stamp_of, stamped
 from tests.support.states import assert_same, distributed, mesh_of, noise
 
-BACKENDS = ["safetensors", "zarr", "zarr-zstd"]
+BACKENDS = ["safetensors", "zarr", "zarr-zstd", "torch_dist"]
 
 pytestmark = pytest.mark.parametrize("backend", BACKENDS)
 

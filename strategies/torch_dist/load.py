@@ -1,0 +1,139 @@
+"""Reads a checkpoint that PyTorch's DCP wrote, or Megatron through it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from ckpt.core.box import Box, BoxIndex, tiling_fault
+from ckpt.core.dtypes import ITEMSIZE
+from ckpt.core.errors import CorruptCheckpointError
+from ckpt.core.manifest import Manifest, TensorEntry, ValueEntry
+from ckpt.core.memory import TORCH_DTYPE
+from ckpt.core.shard import ShardedTensor
+from ckpt.strategies.block_reads import BlockRead, read_blocks
+from ckpt.strategies.foreign import ForeignCheckpoint, Found, PlainFile, parsing, row_blocks
+from ckpt.strategies.pickles import StandIn, StoredTensor, materialize, open_archive
+from ckpt.strategies.torch_dist.file import METADATA
+from ckpt.strategies.torch_dist.joins import find_wholes, join, nest_flat_optimizers
+from ckpt.strategies.torch_dist.metadata import Place, read_items
+
+_RANK = re.compile(r"__(\d+)_\d+\.distcp")
+
+
+class DcpCheckpoint(ForeignCheckpoint):
+    """Opening it reads `.metadata` alone. The archive of a chunk is opened when a part of it is first wanted."""
+
+    def __init__(self, found: Found) -> None:
+        storage, self._allow_pickle = found.storage, found.allow_pickle
+        self._url = storage.describe(METADATA)
+        if METADATA not in found.files:
+            raise CorruptCheckpointError(
+                f"{self._url} is missing: the save did not finish, or a copy left out this hidden file. "
+                "Load an earlier checkpoint, or restore the file."
+            )
+        self._items = nest_flat_optimizers(read_items(storage.get(METADATA), self._url, found.allow_pickle))
+        self._data = _data_files(found, [place for item in self._items.values() for place in item.places])
+        self._chunks: dict[Place, StoredTensor] = {}
+        self._layouts: dict[object, tuple[BoxIndex, Sequence[Box]]] = {}
+
+        tensors: dict[str, TensorEntry] = {}
+        values: dict[str, ValueEntry] = {}
+        self._parts: dict[str, list[str]] = {}
+        wholes = find_wholes(self._items)
+        for key, item in self._items.items():
+            if key in wholes:
+                name = ".".join(map(str, wholes[key]))
+                values[name] = ValueEntry(wholes[key], ranks=((0, 1),))
+                self._parts.setdefault(name, []).append(key)
+            elif item.dtype is None:
+                values[key] = ValueEntry(item.path, ranks=((0, 1),))
+            else:
+                tensors[key] = TensorEntry(item.path, item.dtype, item.shape, sharded=len(item.boxes) > 1)
+        ranks = [int(match[1]) for name in found.files if (match := _RANK.fullmatch(name))]
+        size, created = max(ranks, default=0) + 1, found.files[METADATA].modified
+        manifest = Manifest(backend="dcp", created=created, world_size=size, tensors=tensors, values=values)
+        super().__init__(storage, manifest)
+
+    def blocks(self, key: str) -> Sequence[Box] | None:
+        return self._layout(key)[1] if key in self.manifest.tensors else None
+
+    def read(self, shards: Sequence[ShardedTensor]) -> None:
+        wanted = []
+        for shard in shards:
+            self.check_wanted(shard)
+            shard.init_data()
+            wanted += [(shard, number) for number, _ in self._layout(shard.key)[0].overlaps(shard.box)]
+        with ThreadPoolExecutor(self.storage.read_threads) as pool:
+            list(pool.map(lambda chunk: self._chunk(*chunk), {(shard.key, number) for shard, number in wanted}))
+        reads: list[BlockRead] = []
+        for shard, number in wanted:
+            reads += self._chunk(shard.key, number).reads(self._items[shard.key].boxes[number], shard)
+        read_blocks(reads, self.storage.read_threads, self.on_progress)
+
+    def value(self, key: str, rank: int = 0) -> Any:
+        if key not in self._parts:
+            return self._whole_item(key)
+        with ThreadPoolExecutor(self.storage.read_threads) as pool:
+            parts = list(pool.map(lambda part: (self._items[part].path, self._whole_item(part)), self._parts[key]))
+        with parsing(self._url):
+            return join(self.manifest.values[key].path, parts)  # type: ignore[arg-type]
+
+    def _whole_item(self, key: str) -> Any:
+        item = self._items[key]
+        if item.dtype is None:
+            return _without_streams(materialize(self._archive(item.places[0])))
+        whole = ShardedTensor(key, None, TORCH_DTYPE[item.dtype], item.shape, Box.whole(item.shape))
+        tensor = whole.init_data()
+        for number, box in enumerate(self._layout(key)[0].boxes):
+            whole.view(box).copy_(self._chunk(key, number).load())
+        return tensor
+
+    def _layout(self, key: str) -> tuple[BoxIndex, Sequence[Box]]:
+        _, _, dtype, shape, boxes = self._items[key]
+        if (dtype, shape, boxes) not in self._layouts:
+            if fault := tiling_fault(boxes, shape):
+                raise CorruptCheckpointError(f"In {key!r} of {self._url}, {fault}.")
+            self._layouts[dtype, shape, boxes] = BoxIndex(boxes), row_blocks(boxes, shape, ITEMSIZE[str(dtype)])
+        return self._layouts[dtype, shape, boxes]
+
+    def _archive(self, place: Place) -> Any:
+        allowed = {("_io", "BytesIO"): _Stream}
+        return open_archive(self._data[place.file], place.offset, place.length, allowed, self._allow_pickle)
+
+    def _chunk(self, key: str, number: int) -> StoredTensor:
+        item = self._items[key]
+        if (place := item.places[number]) not in self._chunks:
+            tensor = self._archive(place)
+            if not isinstance(tensor, StoredTensor) or tensor.shape != item.boxes[number].shape:
+                raise CorruptCheckpointError(
+                    f"{self._data[place.file].url} does not hold {key!r} as {METADATA} describes it."
+                )
+            tensor.offset  # noqa: B018 Finding it takes a read, which is best done on this thread.
+            self._chunks[place] = tensor
+        return self._chunks[place]
+
+
+class _Stream(StandIn):
+    """A BytesIO, in which Transformer Engine and others keep a module's extra state."""
+
+
+def _without_streams(value: Any) -> Any:
+    if type(value) is list:
+        return [_without_streams(item) for item in value]
+    return value.state[0] if isinstance(value, _Stream) else value
+
+
+def _data_files(found: Found, places: Sequence[Place]) -> dict[str, PlainFile]:
+    """Only what the folder's listing shows is ever opened, so `.metadata` cannot point outside it."""
+    storage = found.storage
+    listed = storage.walk() if any("/" in place.file for place in places) else found.files
+    for name, offset, length in places:
+        if name not in listed or listed[name].size < offset + length:
+            raise CorruptCheckpointError(
+                f"{storage.describe(name)} is {'cut short' if name in listed else 'missing'}. "
+                "Load an earlier checkpoint, or restore the file from a copy."
+            )
+    return {name: PlainFile(storage, name) for name in {place.file for place in places}}
