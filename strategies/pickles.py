@@ -22,7 +22,16 @@ from ckpt.core.memory import TORCH_DTYPE
 from ckpt.strategies.foreign import PlainFile
 from ckpt.strategies.stored_tensor import StoredTensor
 
-__all__ = ["Allowed", "StandIn", "StoredTensor", "materialize", "open_archive", "restricted_loads", "stand_in"]
+__all__ = [
+    "Allowed",
+    "StandIn",
+    "StoredTensor",
+    "materialize",
+    "not_allowed",
+    "open_archive",
+    "restricted_loads",
+    "stand_in",
+]
 
 Allowed = Mapping[tuple[str, str], object]
 """What to hand a pickle that asks for a module's name."""
@@ -95,6 +104,13 @@ def materialize(tree: Any) -> Any:
     return type(tree)(map(materialize, tree)) if type(tree) in (list, tuple) else tree
 
 
+def not_allowed(where: str, name: str) -> CheckpointError:
+    return CheckpointError(
+        f"{where} holds a pickled {name!r}, which is not on the allow-list: loading it could run code from the file. "
+        "Pass allow_pickle=True (--allow-pickle) only if you trust where the file came from."
+    )
+
+
 @contextlib.contextmanager
 def _unpickling(where: str) -> Iterator[None]:
     try:
@@ -128,10 +144,7 @@ class _Unpickler(pickle.Unpickler):
             return (lambda *args: found(*args)) if isinstance(found, FunctionType) else found
         if self._allow_pickle:
             return super().find_class(module, name)
-        raise CheckpointError(
-            f"{self._where} holds a pickled {'.'.join(known)!r}, which is not on the allow-list: loading it could run "
-            "code from the file. Pass allow_pickle=True (--allow-pickle) only if you trust where the file came from."
-        )
+        raise not_allowed(self._where, ".".join(known))
 
     def persistent_load(self, pid: Any) -> tuple[_Record, torch.dtype]:
         _, dtype, key, _, _ = pid
@@ -176,6 +189,10 @@ class _Record:
     @property
     def nbytes(self) -> int:
         return self.info.file_size
+
+    @property
+    def crc32(self) -> int:
+        return self.info.CRC
 
     @property
     def offset(self) -> int:
@@ -234,9 +251,18 @@ def _subclass(rebuild: Callable[..., Any], _kind: object, args: Any, state: Any)
 
 
 _STORAGES = {
-    **{"Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16", "Bool": "bool"},
-    **{"Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8"},
-    **{"ComplexFloat": "complex64", "ComplexDouble": "complex128"},
+    "Double": "float64",
+    "Float": "float32",
+    "Half": "float16",
+    "BFloat16": "bfloat16",
+    "Bool": "bool",
+    "Long": "int64",
+    "Int": "int32",
+    "Short": "int16",
+    "Char": "int8",
+    "Byte": "uint8",
+    "ComplexFloat": "complex64",
+    "ComplexDouble": "complex128",
 }
 _NUMPY = {
     ("multiarray", "_reconstruct"): lambda *_: _Array(0, np.uint8),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -10,8 +11,9 @@ from typing import Protocol
 import torch
 
 from ckpt.core.box import Box, Shape
+from ckpt.core.buffers import page_buffer
 from ckpt.core.manifest import BLOCK_BYTES
-from ckpt.core.memory import bytes_of, flat_bytes
+from ckpt.core.memory import bytes_of, carve, copy
 from ckpt.core.shard import ShardedTensor
 from ckpt.strategies.block_reads import BlockRead, read_blocks
 from ckpt.strategies.foreign import PlainFile, row_major_reads
@@ -26,6 +28,9 @@ class StoredBytes(Protocol):
     def nbytes(self) -> int: ...
     @property
     def offset(self) -> int: ...
+    @property
+    def crc32(self) -> int:
+        """As the archive lists it, which is 0 if torch was told not to compute it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +65,19 @@ class StoredTensor:
         """Where its first element is in the file."""
         return self.storage.offset + self.start * self.dtype.itemsize
 
+    @property
+    def is_row_major(self) -> bool:
+        return all(n == 1 or self.strides[d] == math.prod(self.shape[d + 1 :]) for d, n in enumerate(self.shape))
+
+    def fingerprint(self) -> tuple[torch.dtype, Shape, int]:
+        """Tells tensors apart. Where the tensor is its whole storage, the archive's directory already has it."""
+        crc = self.storage.crc32
+        if not (crc and self.is_row_major and self.nbytes == self.storage.nbytes):
+            crc = 0
+            for block in Box.whole(self.shape).blocks(BLOCK_BYTES // self.dtype.itemsize):
+                crc = zlib.crc32(bytes_of(self.narrow(block).load()), crc)
+        return self.dtype, self.shape, crc
+
     def narrow(self, box: Box) -> StoredTensor:
         skipped = sum(start * stride for start, stride in zip(box.offset, self.strides, strict=True))
         return replace(self, shape=box.shape, start=self.start + skipped)
@@ -68,7 +86,7 @@ class StoredTensor:
         """The reads that give a shard its part of this tensor, which is the box `stored_box` of the global one."""
         if (common := stored_box.intersect(shard.box)) is None:
             return
-        if all(n == 1 or self.strides[d] == math.prod(self.shape[d + 1 :]) for d, n in enumerate(self.shape)):
+        if self.is_row_major:
             yield from row_major_reads(self.storage.file, self.offset, stored_box, self.dtype, shard)
             return
         boxes = [common]
@@ -98,9 +116,12 @@ class _Gathered:
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
         tensor, (buffer,) = self._tensor, buffers
-        span = torch.empty(tensor.span, dtype=tensor.dtype, device="cpu")
-        tensor.storage.file.read_into(tensor.offset, [flat_bytes(span).numpy().data])
-        buffer[:] = bytes_of(span.as_strided(tensor.shape, tensor.strides))
+        nbytes = tensor.span * tensor.dtype.itemsize
+        # Pages of its own go back to the system at once, where malloc would keep them for each thread.
+        span = torch.frombuffer(page_buffer(nbytes), dtype=torch.uint8)[:nbytes]
+        tensor.storage.file.read_into(tensor.offset, [bytes_of(span)])
+        target = carve(torch.frombuffer(buffer, dtype=torch.uint8), 0, tensor.dtype, tensor.shape)
+        copy(target, span.view(tensor.dtype).as_strided(tensor.shape, tensor.strides))
 
     def verify(self, block: int, offset: int, data: memoryview, key: str) -> None:
         pass

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,13 +12,13 @@ from ckpt.core import torch_private
 from ckpt.core.box import Box, Shape
 from ckpt.core.errors import CheckpointError
 from ckpt.core.memory import DTYPE_NAME
+from ckpt.core.mesh import Cut, local_layout
 from ckpt.core.shard import ShardedTensor
 from ckpt.core.torch_private import StridedShard, TorchShardedTensor
 
 SMALL_BYTES = 64 << 10
 """Up to this size a plain tensor may differ between ranks, as BatchNorm statistics do."""
 
-Span = tuple[int, int]
 _Pieces = list[tuple[Box, tuple[slice, ...] | None]]
 
 
@@ -118,7 +116,7 @@ def _dtensor_layout(tensor: DTensor, key: str) -> tuple[Shape, _Pieces | None]:
     """The local shape, and each global box with its place in the local tensor. No boxes on a rank outside the mesh."""
     mesh = tensor.device_mesh
     coordinate = mesh.get_coordinate()
-    spans: list[list[Span]] = [[(0, size)] for size in tensor.shape]
+    cuts = []
     for mesh_dim, placement in enumerate(tensor.placements):
         if isinstance(placement, Replicate):
             continue
@@ -128,46 +126,10 @@ def _dtensor_layout(tensor: DTensor, key: str) -> tuple[Shape, _Pieces | None]:
                 "Redistribute it to Shard or Replicate first."
             )
         if coordinate is not None:
-            held = spans[placement.dim]
             factor = int(placement.split_factor) if isinstance(placement, StridedShard) else 1
-            groups = [_chunk(held, factor, i) for i in range(factor)]
-            spans[placement.dim] = [
-                s for group in groups for s in _chunk(group, mesh.size(mesh_dim), coordinate[mesh_dim])
-            ]
+            cuts.append(Cut(placement.dim, mesh.size(mesh_dim), coordinate[mesh_dim], factor))
     if coordinate is None:
         return (), None
-    axes = [_with_local_positions(held) for held in spans]
-    pieces: _Pieces = [
-        (
-            Box(tuple(a for a, _, _ in combo), tuple(n for _, n, _ in combo)),
-            tuple(slice(at, at + n) for _, n, at in combo),
-        )
-        for combo in itertools.product(*axes)
-    ]
-    local_shape = tuple(sum(size for _, size, _ in axis) for axis in axes)
-    return local_shape, [(pieces[0][0], None)] if len(pieces) == 1 else pieces
-
-
-def _chunk(spans: Sequence[Span], count: int, index: int) -> list[Span]:
-    """`torch.chunk` on the indices that the `(start, size)` spans list."""
-    length = -(-sum(size for _, size in spans) // count)
-    first, last, position, result = index * length, (index + 1) * length, 0, []
-    for start, size in spans:
-        low, high = max(first, position), min(last, position + size)
-        if low < high:
-            result.append((start + low - position, high - low))
-        position += size
-    return result
-
-
-def _with_local_positions(spans: Sequence[Span]) -> list[tuple[int, int, int]]:
-    """Each span's start, size and position in the local tensor, with neighbours joined."""
-    result: list[tuple[int, int, int]] = []
-    position = 0
-    for start, size in spans:
-        if result and result[-1][0] + result[-1][1] == start:
-            result[-1] = result[-1][0], result[-1][1] + size, result[-1][2]
-        elif size:
-            result.append((start, size, position))
-        position += size
-    return result
+    local_shape, pieces = local_layout(tuple(tensor.shape), cuts)
+    local = Box.whole(local_shape)
+    return local_shape, [(box, None if at == local else at.slices(local)) for box, at in pieces]
