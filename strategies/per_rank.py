@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePosixPath
 from typing import Any
 
 from ckpt.core.box import Box, BoxIndex
-from ckpt.core.errors import CheckpointError, CorruptCheckpointError, enumerate_some
+from ckpt.core.errors import CheckpointError, CheckpointWarning, CorruptCheckpointError, enumerate_some
 from ckpt.core.manifest import Manifest, Path, TensorEntry, ValueEntry
 from ckpt.core.memory import DTYPE_NAME
 from ckpt.core.shard import ShardedTensor
@@ -23,6 +24,8 @@ from ckpt.strategies.pickles import StoredTensor, materialize, open_archive
 
 _NAME = re.compile(r"(model|optim|extra_state)_world_size_([1-9]\d*)_rank_(0|[1-9]\d*)\.pt")
 _GROUPS: Path = ("optimizer", "param_groups")
+_ORDER_ASSUMED: Path = ("",)
+"""No key, but a note among the leaves that the optimizer's parameters were named by their order."""
 _UNNAMED = object()
 """In the place of the groups of an optimizer whose parameters cannot be told."""
 
@@ -41,6 +44,7 @@ class PerRankCheckpoint(ForeignCheckpoint):
             for rank, leaves in enumerate(pool.map(lambda r: self._open_rank(kinds, world_size, r), range(world_size))):
                 for path, leaf in leaves:
                     held.setdefault(path, {})[rank] = leaf
+        self._order_assumed = held.pop(_ORDER_ASSUMED, None) is not None
         tensors: dict[str, TensorEntry] = {}
         values: dict[str, ValueEntry] = {}
         first_names: dict[object, str] = {}
@@ -98,6 +102,12 @@ class PerRankCheckpoint(ForeignCheckpoint):
                 f"The optimizer in {self.storage.url} was saved by position, and which parameter is which cannot be "
                 'told. Save it with get_state_dict, or leave it out with select="model".'
             )
+        if self._order_assumed and key == ".".join(map(str, _GROUPS)):
+            message = (
+                f"The optimizer in {self.storage.url} was saved by position. Its state is right only if it was built "
+                "from model.parameters(), in that order."
+            )
+            warnings.warn(message, CheckpointWarning, stacklevel=2)
         with parsing(f"{key!r} in {self.storage.url}"):
             if _holds_shards(value):
                 raise CheckpointError(f"{key!r} in {self.storage.url} holds shards. Leave it out with select=.")
@@ -171,6 +181,8 @@ def _optimizer(saved: dict[str, Any], model: Sequence[tuple[Path, Any]]) -> _Lea
         return
     for parameter, fields in saved["state"].items():
         yield from _leaves(("optimizer", "state", names[parameter]), fields)
+    if any(not isinstance(p, str) and "param_names" not in group for group in groups for p in group["params"]):
+        yield _ORDER_ASSUMED, None
     yield _GROUPS, [{**group, "params": [names[parameter] for parameter in group["params"]]} for group in groups]
 
 

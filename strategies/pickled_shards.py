@@ -63,7 +63,7 @@ class Assembled(NamedTuple):
 
 
 def assemble(parts: Mapping[int, Wrapper], what: str) -> Assembled:
-    """From each rank's part. Of a piece that several ranks hold, the first rank's is taken."""
+    """From each rank's part. A piece that several ranks hold must be the same on all of them."""
     layouts = {(part.args[0].__name__, part.args[1], tuple(part.args[2])) for part in parts.values()}
     if len(layouts) > 1:
         raise CorruptCheckpointError(f"The ranks disagree on the type or shape of {what}. Are the files of one save?")
@@ -74,8 +74,11 @@ def assemble(parts: Mapping[int, Wrapper], what: str) -> Assembled:
     for box, piece in _dtensor_pieces(parts, shape, what) if kind == "DTensor" else _shards(parts, what):
         if piece.dtype != dtype:
             raise CorruptCheckpointError(f"{what} is {dtype}, but has a shard of {piece.dtype}.")
-        if box.numel:
-            pieces.setdefault(box, piece)
+        if box.numel and not pieces.setdefault(box, piece).equals(piece):
+            raise CheckpointError(
+                f"Ranks that hold the same part {box} of {what} saved different values. They may be experts or "
+                "pipeline stages under one name, which the files do not tell apart. Load them with their own trainer."
+            )
     if fault := _tiling_fault(tuple(pieces), shape):
         raise CorruptCheckpointError(f"{what} cannot be put together: {fault}. Are the files all of one save?")
     return Assembled(dtype, shape, pieces)

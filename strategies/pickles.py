@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import io
 import pickle
 import struct
@@ -11,6 +12,7 @@ import zipfile
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from enum import Enum
 from types import FunctionType
 from typing import Any
 
@@ -101,7 +103,12 @@ def materialize(tree: Any) -> Any:
         return result
     if type(tree) is deque:
         return deque(map(materialize, tree), tree.maxlen)
-    return type(tree)(map(materialize, tree)) if type(tree) in (list, tuple) else tree
+    if isinstance(tree, list | tuple) and not isinstance(tree, torch.Size):
+        return getattr(type(tree), "_make", type(tree))(map(materialize, tree))
+    if not callable(tree) and not isinstance(tree, StandIn | Enum) and hasattr(tree, "__dict__"):
+        tree = copy.copy(tree)  # An object that `allow_pickle` let in.
+        vars(tree).update(materialize(vars(tree)))
+    return tree
 
 
 def not_allowed(where: str, name: str) -> CheckpointError:

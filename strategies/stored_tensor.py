@@ -78,6 +78,11 @@ class StoredTensor:
                 crc = zlib.crc32(bytes_of(self.narrow(block).load()), crc)
         return self.dtype, self.shape, crc
 
+    def equals(self, other: StoredTensor) -> bool:
+        """By checksum. Replicas are usually the same view of equal storages, which takes no read to tell."""
+        mine, theirs = ((t.storage.crc32, t.dtype, t.shape, t.strides, t.start) for t in (self, other))
+        return self is other or (bool(mine[0]) and mine == theirs) or self.fingerprint() == other.fingerprint()
+
     def narrow(self, box: Box) -> StoredTensor:
         skipped = sum(start * stride for start, stride in zip(box.offset, self.strides, strict=True))
         return replace(self, shape=box.shape, start=self.start + skipped)

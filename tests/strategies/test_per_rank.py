@@ -3,6 +3,7 @@
 import random
 import shutil
 import warnings
+from argparse import Namespace
 from fractions import Fraction
 
 import fsspec
@@ -11,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.state_dict import get_state_dict
-from torch.distributed.tensor import DTensor, Partial, Shard, empty
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, empty
 
 import ckpt
 from ckpt.storage import open_storage
@@ -201,3 +202,24 @@ def test_the_configuration_comes_along(path):
     (path / "huggingface" / "config.json").write_text("{}")
     checkpoint = open_checkpoint(open_storage(path))
     assert {n: checkpoint.attachment(n) for n in checkpoint.manifest.attachments} == {"huggingface/config.json": b"{}"}
+
+
+def test_naming_an_optimizers_parameters_by_their_order_is_never_silent(runs):
+    with pytest.warns(ckpt.CheckpointWarning, match="saved by position"):
+        resumed("bare", runs[0] / "fsdp2 by position")
+
+
+def test_replicas_that_differ_are_refused(path):
+    def save():
+        expert = DTensor.from_local(torch.full((2,), float(dist.get_rank())), mesh_of(), [Replicate()])
+        save_files(path, model={"expert": expert})
+
+    run_ranks(2, save)
+    with pytest.raises(ckpt.CheckpointError, match=r"'model.expert' .* saved different values"):
+        ckpt.read(path)
+
+
+def test_tensors_inside_a_trusted_object_are_read(path):
+    save_files(path, extra_state={"args": Namespace(scale=torch.ones(2))})
+
+    assert ckpt.read(path, allow_pickle=True)["extra"]["args"].scale.tolist() == [1, 1]
