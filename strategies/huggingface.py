@@ -83,6 +83,8 @@ class HuggingFaceCheckpoint(ForeignCheckpoint):
         if len(indexes) == 1:
             with parsing(storage.describe(indexes[0])):
                 listed = {str(k): str(v) for k, v in json.loads(storage.get(indexes[0]))["weight_map"].items()}
+                if not listed:
+                    raise ValueError("it lists no tensors")
             for name in set(listed.values()) - files.keys():
                 raise CorruptCheckpointError(f"{storage.describe(name)} is missing, though {indexes[0]} lists it.")
             return sorted(set(listed.values())), listed
