@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-import json
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+import xxhash
 
 from ckpt.core.errors import CheckpointError
 from ckpt.core.memory import as_integers
 from ckpt.core.shard import ShardedTensor
+from ckpt.core.values import Encoded, encode_value
 from ckpt.interop.slabs import batches, unread
+from ckpt.state.tree import items_of
 from ckpt.strategies.checkpoint import Checkpoint
 from ckpt.tools.contents import matches
 from ckpt.tools.numbers import widened
@@ -21,7 +24,9 @@ _MOST_ROWS = 40
 
 
 def diff(a: Checkpoint, b: Checkpoint, pattern: str | None) -> Report:
-    in_a, in_b = ([k for k in (*c.manifest.tensors, *c.manifest.values) if matches(k, pattern)] for c in (a, b))
+    values_a, values_b = _values(a), _values(b)
+    in_a = [key for key in (*a.manifest.tensors, *values_a) if matches(key, pattern)]
+    in_b = [key for key in (*b.manifest.tensors, *values_b) if matches(key, pattern)]
     ours, theirs = a.manifest.tensors, b.manifest.tensors
     common = set(in_a) & set(in_b)
     if pattern is not None and not in_a and not in_b:
@@ -36,7 +41,7 @@ def diff(a: Checkpoint, b: Checkpoint, pattern: str | None) -> Report:
             key: [ours[key].dtype, theirs[key].dtype] for key in tensors if ours[key].dtype != theirs[key].dtype
         },
         "tensors": _largest_differences(a, b, [key for key in tensors if key not in shapes]),
-        "values": sorted(key for key in common.difference(tensors) if not _same_value(a, b, key)),
+        "values": sorted(key for key in common.difference(tensors) if values_a.get(key) != values_b.get(key)),
     }
     rows = [(key, "only in A") for key in data["only_in_a"]] + [(key, "only in B") for key in data["only_in_b"]]
     rows += [(key, f"shape {list(x)} against {list(y)}") for key, (x, y) in shapes.items()]
@@ -57,15 +62,33 @@ def _is_tied_to(checkpoint: Checkpoint, key: str, keys: set[str]) -> bool:
     return entry is not None and entry.tied_to in keys
 
 
-def _same_value(a: Checkpoint, b: Checkpoint, key: str) -> bool:
-    if key not in a.manifest.values or key not in b.manifest.values:
-        return False
-    ranks = max(c.manifest.world_size if c.manifest.values[key].per_rank else 1 for c in (a, b))
-    for rank in range(ranks):
-        x, y = a.encoded(key, rank), b.encoded(key, rank)
-        if (json.dumps(x.tree, sort_keys=True), x.raw) != (json.dumps(y.tree, sort_keys=True), y.raw):
-            return False
-    return True
+def _values(checkpoint: Checkpoint) -> dict[str, dict[int, bytes]]:
+    """A digest of each plain value: rank 0's, and that of each rank which has another."""
+    digests: dict[str, dict[int, bytes]] = {}
+    for stored, entry in checkpoint.manifest.values.items():
+        for rank in range(checkpoint.manifest.world_size if entry.per_rank else 1):
+            for key, encoded in _encoded_leaves(checkpoint, stored, rank):
+                digest = xxhash.xxh3_128_digest(encoded.to_bytes())
+                if digests.setdefault(key, {}).get(0) != digest:
+                    digests[key][rank] = digest
+    return digests
+
+
+def _encoded_leaves(checkpoint: Checkpoint, stored: str, rank: int) -> list[tuple[str, Encoded]]:
+    try:
+        return [(key, encode_value(value, key)) for key, value in _leaves(stored, checkpoint.value(stored, rank))]
+    except CheckpointError:  # A codec of the user's is not registered here. Damage is raised again by this read.
+        return [(stored, checkpoint.encoded(stored, rank))]
+
+
+def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """One format stores a dict whole and another item by item, so they are compared item by item."""
+    holds_dicts = isinstance(value, list) and any(isinstance(item, dict) for item in value)
+    if holds_dicts or (isinstance(value, dict) and value):
+        for index, item in items_of(value):
+            yield from _leaves(f"{key}.{index}", item)
+    else:
+        yield key, value
 
 
 def _largest_differences(a: Checkpoint, b: Checkpoint, keys: list[str]) -> dict[str, float]:
@@ -78,6 +101,7 @@ def _largest_differences(a: Checkpoint, b: Checkpoint, keys: list[str]) -> dict[
             for x, y in zip(batch, others, strict=True):
                 if (difference := _difference(x, y)) is not None:
                     found[x.key] = max(found.get(x.key, 0.0), difference)
+                x.data = y.data = None
     return dict(sorted(found.items(), key=lambda item: -item[1]))
 
 
