@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import threading
+from collections import deque
 from collections.abc import Iterable, Iterator
 
 import torch
 
 from ckpt.core.box import Box
-from ckpt.core.memory import TORCH_DTYPE
+from ckpt.core.buffers import page_buffer
+from ckpt.core.memory import TORCH_DTYPE, carve, copy
 from ckpt.core.shard import ShardedTensor
 from ckpt.strategies.checkpoint import Checkpoint
 
@@ -49,21 +51,35 @@ def slabs(checkpoint: Checkpoint, shards: Iterable[ShardedTensor]) -> Iterator[S
 
 
 class SlabCache:
-    """Serves boxes from the slab that was read last. Writers ask for them nearly in order."""
+    """Serves boxes from the two slabs that were read last. A writer's threads ask for them nearly in order."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self._slab: ShardedTensor | None = None
+        self._buffers = deque(_pages(SLAB_BYTES) for _ in range(2))
+        self._slabs: deque[ShardedTensor] = deque(maxlen=len(self._buffers))
         self._lock = threading.Lock()
 
     def read(self, key: str, box: Box) -> torch.Tensor:
         with self._lock:
-            if self._slab is None or self._slab.key != key or self._slab.box.intersect(box) != box:
+            slab = next((s for s in self._slabs if s.key == key and s.box.intersect(box) == box), None)
+            if slab is None:
                 whole = unread(self._checkpoint, key)
                 around = (s for s in whole.box.blocks(SLAB_BYTES // whole.dtype.itemsize) if s.intersect(box) == box)
-                self._slab = unread(self._checkpoint, key, next(around, box))
-                self._checkpoint.read([self._slab])
-            return self._slab.view(box)
+                if (part := next(around, None)) is None:
+                    return read_box(self._checkpoint, key, box)
+                slab = unread(self._checkpoint, key, part)
+                slab.data = carve(self._buffers[0], 0, whole.dtype, part.shape)
+                if len(self._slabs) == self._slabs.maxlen:
+                    self._slabs.popleft()  # Before the read, which may fail halfway.
+                self._checkpoint.read([slab])
+                self._buffers.rotate(-1)
+                self._slabs.append(slab)
+            return copy(carve(_pages(box.numel * slab.dtype.itemsize), 0, slab.dtype, box.shape), slab.view(box))
+
+
+def _pages(size: int) -> torch.Tensor:
+    """Bytes that go back to the system when freed. Malloc would keep tens of MB for each of the writer's threads."""
+    return torch.frombuffer(page_buffer(size), dtype=torch.uint8)
 
 
 class LazyShard(ShardedTensor):
