@@ -44,7 +44,7 @@ def verify_checkpoint(url: str, open_it: Callable[[], Checkpoint], finite: bool)
     ]
     view += [line(f"  {key} has {nans} NaN and {infs} Inf.") for key, (nans, infs) in findings.nonfinite.items()]
     if has_checksums is False:
-        view.append(line("  This format has no checksums: all of it could be read, but changed bytes would not show."))
+        view.append(line("  This format has no checksums: bytes that changed but can still be read would not show."))
     data: dict[str, Any] = {
         "path": url,
         "state": state,
