@@ -123,6 +123,8 @@ def _config(text: bytes | None, source: Checkpoint) -> dict[str, Any]:
         raise CheckpointError(f"The config is not valid JSON ({error}). Pass a good one with --hf-config.") from None
     if not isinstance(config, dict):
         raise CheckpointError("The config is not a JSON object. Pass a good one with --hf-config.")
+    if not isinstance(config.get("architectures"), list | None):
+        raise CheckpointError("The config's architectures are not a list. Pass a good one with --hf-config.")
     return config
 
 
