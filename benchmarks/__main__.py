@@ -4,12 +4,12 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import disk, s3, step
+from benchmarks import disk, s3, step, tree_view
 from benchmarks.report import print_results, write_json
 from benchmarks.suite import Options, Suite
 from benchmarks.workloads import WORKLOADS
 
-SUITES: dict[str, Suite] = {"disk": disk.SUITE, "s3": s3.SUITE, "step": step.SUITE}
+SUITES: dict[str, Suite] = {"disk": disk.SUITE, "s3": s3.SUITE, "step": step.SUITE, "inspect": tree_view.SUITE}
 
 
 def parse_arguments() -> argparse.Namespace:
