@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -47,22 +48,32 @@ class Exported:
 
 
 def export(
-    source: Checkpoint, output: Storage, dtype: str | None, max_shard_bytes: int, config_text: bytes | None = None
+    source: Checkpoint,
+    output: Storage,
+    dtype: str | None,
+    max_shard_bytes: int,
+    base: Mapping[str, bytes] | None = None,
 ) -> Exported:
+    """`base` is a config, and perhaps a tokenizer's files for a checkpoint that has none."""
     check_vacant(output)
+    base = base or {}
     result = Exported()
     prefix = f"{FOLDER}/"
     files = {n.removeprefix(prefix): source.attachment(n) for n in source.manifest.attachments if n.startswith(prefix)}
+    files = {**base, **files}
     weights = _weights(source, TORCH_DTYPE[dtype] if dtype else None, result.notes)
     refuse_adapters({name: weight.shape for name, weight in weights.items()})
-    config = _config(config_text or files.get(_CONFIG), source)
+    config = _config(base.get(_CONFIG) or files.get(_CONFIG), source)
     _settle_tie(source, weights, config, result.notes)
-    # A Hugging Face folder keeps its names, which from_pretrained may translate for the architecture of today.
-    if source.manifest.backend != "huggingface" and (
-        reason := check_architecture(config, {name: weight.shape for name, weight in weights.items()})
-    ):
+    # A Hugging Face folder under its own config keeps its names, which from_pretrained may translate.
+    if source.manifest.backend == "huggingface" and not base:
+        result.notes.append("The weights keep the names that they had, and were not checked against the config.")
+    elif reason := check_architecture(config, {name: weight.shape for name, weight in weights.items()}):
         result.notes.append(f"The weights were not checked against the config, since {reason}.")
-    if stored := next((weight.dtype for weight in weights.values() if weight.dtype in _CASTABLE), None):
+    if not any("token" in name or "vocab" in name or "processor" in name for name in files):
+        result.notes.append("There is no tokenizer to export. --hf-config takes one from the folder that it names.")
+    if floats := {weight.dtype for weight in weights.values() if weight.dtype in _CASTABLE}:
+        stored = reduce(torch.promote_types, floats)  # from_pretrained casts all weights to it.
         config |= dict.fromkeys({"dtype", "torch_dtype"} & {"dtype", *config}, DTYPE_NAME[stored])
 
     groups = list(_grouped(list(weights.values()), max_shard_bytes))
