@@ -63,7 +63,7 @@ def export(
     files = {**base, **files}
     weights = _weights(source, TORCH_DTYPE[dtype] if dtype else None, result.notes)
     refuse_adapters({name: weight.shape for name, weight in weights.items()})
-    config = _config(base.get(_CONFIG) or files.get(_CONFIG), source)
+    config = _config(base.get(_CONFIG, files.get(_CONFIG)), source)
     _settle_tie(source, weights, config, result.notes)
     # A Hugging Face folder under its own config keeps its names, which from_pretrained may translate.
     if source.manifest.backend == "huggingface" and not base:

@@ -210,6 +210,12 @@ def test_a_config_that_does_not_fit_is_refused(cli, tmp_path, path, out, change)
     assert "config" in outcome.refusal()
 
 
+def test_an_empty_config_is_not_replaced_by_the_stored_one(cli, tmp_path, path, out):
+    CheckpointManager(tiny_qwen()).save_checkpoint(path)
+    (tmp_path / "config.json").touch()
+    assert "not valid JSON" in cli("export", path, out, "--hf-config", tmp_path).refusal()
+
+
 def test_gpt2_with_its_own_name_for_the_embedding_is_exported(cli, path, out):
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=8, n_layer=1, n_head=2, n_positions=8))
     CheckpointManager(model).save_checkpoint(path)
