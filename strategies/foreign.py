@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from ckpt.core.box import Box, Shape
-from ckpt.core.errors import CorruptCheckpointError
+from ckpt.core.errors import CheckpointError, CorruptCheckpointError
 from ckpt.core.manifest import BLOCK_BYTES
 from ckpt.core.memory import TORCH_DTYPE
 from ckpt.core.shard import ShardedTensor
@@ -28,6 +28,8 @@ class Found:
     storage: Storage
     files: Mapping[str, FileInfo]
     allow_pickle: bool = False
+    one_file: bool = False
+    """Whether the caller named the one file in `files`, rather than its folder."""
 
 
 class ForeignCheckpoint(Checkpoint):
@@ -36,7 +38,14 @@ class ForeignCheckpoint(Checkpoint):
     has_checksums = False
 
     def encoded(self, key: str, rank: int = 0) -> Encoded:
-        return encode_value(self.value(key, rank), key)
+        value = self.value(key, rank)
+        try:
+            return encode_value(value, key)
+        except CheckpointError:
+            raise CheckpointError(
+                f"{key!r} in {self.storage.url} is not a plain value, so it can be neither compared nor converted. "
+                "Leave it out with --match, or use ckpt.read and ckpt.save, which take codecs."
+            ) from None
 
     def verify(self) -> None:
         """Without checksums, all that can be told is whether everything can be read."""

@@ -55,5 +55,5 @@ def open_foreign(source: Source, recognised: Recognised, allow_pickle: bool) -> 
     module, _, name = FORMATS[recognised.format].reader.rpartition(".")
     storage = source.parent if recognised.in_parent and source.parent else source.storage
     reader = getattr(importlib.import_module(f"ckpt.strategies.{module}"), name)
-    checkpoint: Checkpoint = reader(Found(storage, recognised.files, allow_pickle))
+    checkpoint: Checkpoint = reader(Found(storage, recognised.files, allow_pickle, recognised.in_parent))
     return checkpoint

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import PurePosixPath
 from typing import Any
 
 from ckpt.core.box import Box, Shape
@@ -15,6 +15,7 @@ from ckpt.core.errors import CheckpointError, CorruptCheckpointError, enumerate_
 from ckpt.core.manifest import Manifest, TensorEntry
 from ckpt.core.memory import TORCH_DTYPE
 from ckpt.core.shard import ShardedTensor
+from ckpt.storage import Storage
 from ckpt.strategies.block_reads import BlockRead, read_blocks
 from ckpt.strategies.foreign import ForeignCheckpoint, Found, PlainFile, parsing, row_blocks, row_major_reads
 
@@ -26,7 +27,14 @@ DTYPE_OF_CODE = {code: name for name, code in SAFETENSORS_CODE.items()} | {
     "C64": "complex64",
 }
 _MAX_HEADER_BYTES = 100_000_000  # The limit of safetensors itself.
-_COMPANIONS = {".json", ".txt", ".model", ".jinja", ".tiktoken", ".py"}
+_COMPANION = re.compile(r".*\.(json|txt|model|model\.v\d+|spm|codes|vocab|jinja|tiktoken|py)")
+_TEMPLATES = "additional_chat_templates"
+
+
+def companions_in(storage: Storage, names: Iterable[str]) -> list[str]:
+    """Of a model's files, those that go with its weights: the config, the tokenizer, the chat templates."""
+    found = [name for name in names if _COMPANION.fullmatch(name) and not name.endswith(".index.json")]
+    return sorted([*found, *(f"{_TEMPLATES}/{name}" for name in storage.child(_TEMPLATES).files())])
 
 
 class HuggingFaceCheckpoint(ForeignCheckpoint):
@@ -47,10 +55,7 @@ class HuggingFaceCheckpoint(ForeignCheckpoint):
         for tensor, name in listed.items():
             if f"model.{tensor}" not in tensors:
                 raise CorruptCheckpointError(f"{found.storage.describe(name)} lacks {tensor!r}, which its index lists.")
-        companions = [
-            n for n in found.files if PurePosixPath(n).suffix in _COMPANIONS and not n.endswith(".index.json")
-        ]
-        attachments = tuple(f"{FOLDER}/{name}" for name in sorted(companions))
+        attachments = tuple(f"{FOLDER}/{name}" for name in companions_in(found.storage, found.storage.files()))
         super().__init__(found.storage, Manifest(backend="huggingface", tensors=tensors, attachments=attachments))
 
     def blocks(self, key: str) -> Sequence[Box] | None:
@@ -78,6 +83,11 @@ class HuggingFaceCheckpoint(ForeignCheckpoint):
         storage, files = self._found.storage, self._found.files
         indexes = [INDEX] if INDEX in files else [name for name in files if name.endswith(".safetensors.index.json")]
         weights = sorted(name for name in files if name.endswith(".safetensors"))
+        if len(weights) > 1 and "adapter_model.safetensors" in weights:
+            raise CheckpointError(
+                f"{storage.url} holds a LoRA or other adapter beside the weights, and it would be dropped. Call "
+                "merge_and_unload() on the model and save that, or pass one .safetensors file."
+            )
         if SINGLE in files:
             return [SINGLE], {}
         if len(indexes) == 1:
@@ -88,7 +98,7 @@ class HuggingFaceCheckpoint(ForeignCheckpoint):
             for name in set(listed.values()) - files.keys():
                 raise CorruptCheckpointError(f"{storage.describe(name)} is missing, though {indexes[0]} lists it.")
             return sorted(set(listed.values())), listed
-        if len(files) > 1 and (len(weights) != 1 or "-of-" in weights[0]):
+        if not self._found.one_file and (len(weights) != 1 or "-of-" in weights[0]):
             raise CheckpointError(
                 f"{storage.url} holds {enumerate_some(weights, 3)} but no {INDEX} to say which make up the model. "
                 "Restore the index, or pass one file."

@@ -6,7 +6,6 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import PurePosixPath
 from typing import Any
 
 from ckpt.core.box import Box, BoxIndex
@@ -18,7 +17,7 @@ from ckpt.core.torch_private import WRAPPER_ATTRIBUTES
 from ckpt.core.values import encode_value
 from ckpt.strategies.block_reads import BlockRead, read_blocks
 from ckpt.strategies.foreign import ForeignCheckpoint, Found, PlainFile, parsing, row_blocks
-from ckpt.strategies.huggingface import _COMPANIONS, FOLDER
+from ckpt.strategies.huggingface import FOLDER, companions_in
 from ckpt.strategies.pickled_shards import Assembled, Wrapper, assemble, stand_ins
 from ckpt.strategies.pickles import StoredTensor, materialize, open_archive
 
@@ -59,8 +58,8 @@ class PerRankCheckpoint(ForeignCheckpoint):
                 sharded = isinstance(next(iter(parts.values())), Wrapper)
                 tensors[key] = TensorEntry(path, DTYPE_NAME[dtype], shape, 0, None if first == key else first, sharded)
         # The configuration and the tokenizer are in a folder of their own, or in older runs beside the weights.
-        self._companions = {f"{FOLDER}/{name}": name for name in _companions_in(found.files)}
-        inner = _companions_in(found.storage.child(FOLDER).files())
+        self._companions = {f"{FOLDER}/{name}": name for name in companions_in(found.storage, found.files)}
+        inner = companions_in(found.storage.child(FOLDER), found.storage.child(FOLDER).files())
         self._companions |= {f"{FOLDER}/{name}": f"{FOLDER}/{name}" for name in inner}
         manifest = Manifest(
             backend="per_rank",
@@ -143,7 +142,11 @@ def _rank_files(found: Found) -> tuple[int, list[str]]:
         raise CheckpointError(
             f"{found.storage.url} holds files of the world sizes {sizes}, and so not of one save. Keep one set there."
         )
-    kinds = [kind for kind in ("model", "optim", "extra_state") if any(match[1] == kind for match in matches)]
+    kinds = [
+        kind
+        for kind in ("model", "optim", "extra_state")
+        if kind == "model" or any(match[1] == kind for match in matches)
+    ]
     names = (_file_name(kind, sizes[0], rank) for kind in kinds for rank in range(sizes[0]))
     if missing := [name for name in names if name not in found.files]:
         raise CorruptCheckpointError(
@@ -249,7 +252,3 @@ def _value_entry(path: Path, key: str, parts: Mapping[int, Any]) -> ValueEntry:
         if encoded[0].raw
         else ValueEntry(path, encoded[0].tree)
     )
-
-
-def _companions_in(names: Iterable[str]) -> list[str]:
-    return [name for name in names if PurePosixPath(name).suffix in _COMPANIONS and not name.endswith(".index.json")]

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import xxhash
 
+from ckpt.core.box import Box
 from ckpt.core.errors import CheckpointError
 from ckpt.core.memory import as_integers
 from ckpt.core.shard import ShardedTensor
 from ckpt.core.values import Encoded, encode_value
-from ckpt.interop.slabs import batches, unread
+from ckpt.interop.slabs import batches, read_box, unread
 from ckpt.state.tree import items_of
 from ckpt.strategies.checkpoint import Checkpoint
 from ckpt.tools.contents import matches
@@ -24,7 +26,7 @@ _MOST_ROWS = 40
 
 
 def diff(a: Checkpoint, b: Checkpoint, pattern: str | None) -> Report:
-    values_a, values_b = _values(a), _values(b)
+    values_a, values_b = _values(a, pattern), _values(b, pattern)
     in_a = [key for key in (*a.manifest.tensors, *values_a) if matches(key, pattern)]
     in_b = [key for key in (*b.manifest.tensors, *values_b) if matches(key, pattern)]
     ours, theirs = a.manifest.tensors, b.manifest.tensors
@@ -34,14 +36,16 @@ def diff(a: Checkpoint, b: Checkpoint, pattern: str | None) -> Report:
     tensors = [key for key in in_a if key in common and key in ours and key in theirs]
     shapes = {key: [ours[key].shape, theirs[key].shape] for key in tensors if ours[key].shape != theirs[key].shape}
     data: dict[str, Any] = {
-        "only_in_a": [key for key in in_a if key not in common and not _is_tied_to(a, key, common)],
-        "only_in_b": [key for key in in_b if key not in common and not _is_tied_to(b, key, common)],
+        "only_in_a": [key for key in in_a if key not in common and not _is_implied(a, b, key, common)],
+        "only_in_b": [key for key in in_b if key not in common and not _is_implied(b, a, key, common)],
         "shapes": shapes,
         "dtypes": {
             key: [ours[key].dtype, theirs[key].dtype] for key in tensors if ours[key].dtype != theirs[key].dtype
         },
         "tensors": _largest_differences(a, b, [key for key in tensors if key not in shapes]),
-        "values": sorted(key for key in common.difference(tensors) if values_a.get(key) != values_b.get(key)),
+        "values": sorted(
+            key for key in common.difference(tensors) if _digests(a, values_a, key) != _digests(b, values_b, key)
+        ),
     }
     rows = [(key, "only in A") for key in data["only_in_a"]] + [(key, "only in B") for key in data["only_in_b"]]
     rows += [(key, f"shape {list(x)} against {list(y)}") for key, (x, y) in shapes.items()]
@@ -56,22 +60,33 @@ def diff(a: Checkpoint, b: Checkpoint, pattern: str | None) -> Report:
     return Report({"same": same, **data}, view or [line(f"The same: {len(common)} keys.")], same)
 
 
-def _is_tied_to(checkpoint: Checkpoint, key: str, keys: set[str]) -> bool:
+def _is_implied(checkpoint: Checkpoint, other: Checkpoint, key: str, keys: set[str]) -> bool:
     """Hugging Face files leave out the second name of a tied tensor, which is no difference."""
     entry = checkpoint.manifest.tensors.get(key)
-    return entry is not None and entry.tied_to in keys
+    return entry is not None and entry.tied_to in keys and other.manifest.backend == "huggingface"
 
 
-def _values(checkpoint: Checkpoint) -> dict[str, dict[int, bytes]]:
+def _values(checkpoint: Checkpoint, pattern: str | None) -> dict[str, dict[int, bytes]]:
     """A digest of each plain value: rank 0's, and that of each rank which has another."""
     digests: dict[str, dict[int, bytes]] = {}
+    literal = re.split(r"[*?[]", pattern or "")[0]
     for stored, entry in checkpoint.manifest.values.items():
+        if not (stored.startswith(literal) or literal.startswith(f"{stored}.")):
+            continue  # Nothing in it can match, and it may not be readable.
         for rank in range(checkpoint.manifest.world_size if entry.per_rank else 1):
             for key, encoded in _encoded_leaves(checkpoint, stored, rank):
                 digest = xxhash.xxh3_128_digest(encoded.to_bytes())
                 if digests.setdefault(key, {}).get(0) != digest:
                     digests[key][rank] = digest
     return digests
+
+
+def _digests(checkpoint: Checkpoint, values: dict[str, dict[int, bytes]], key: str) -> dict[int, bytes]:
+    """What one format stores as a tensor, another may have inside a value."""
+    if key in values:
+        return values[key]
+    tensor = read_box(checkpoint, key, Box.whole(checkpoint.manifest.tensors[key].shape))
+    return {0: xxhash.xxh3_128_digest(encode_value(tensor, key).to_bytes())}
 
 
 def _encoded_leaves(checkpoint: Checkpoint, stored: str, rank: int) -> list[tuple[str, Encoded]]:

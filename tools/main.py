@@ -36,11 +36,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = parse(words)
         report = _COMMANDS[arguments.command](arguments)
-        report.print(arguments.json)
-        sys.stdout.flush()
-    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return GOOD
+        try:
+            report.print(arguments.json)
+            sys.stdout.flush()
+        except BrokenPipeError:  # The reader, such as `head`, has seen enough. The verdict stands.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
         return 130
     except (CheckpointError, OSError) as error:
@@ -96,7 +96,7 @@ def _verify(arguments: argparse.Namespace) -> Report:
 
     source = _source(arguments.path)
     if run := _run_at(source):
-        return verify_run(run, arguments.finite)
+        return verify_run(run, arguments.finite, arguments.allow_pickle)
     return verify_checkpoint(source.storage.url, lambda: _open(arguments.path, arguments), arguments.finite)
 
 
@@ -110,15 +110,21 @@ def _export(arguments: argparse.Namespace) -> Report:
     from ckpt.interop.export import export
 
     source, output = _open(arguments.path, arguments), open_storage(arguments.output, None, _RETRY_SECONDS)
-    config = None
-    if arguments.hf_config is not None:
-        path = Path(arguments.hf_config).expanduser()
-        config = (path / "config.json" if path.is_dir() else path).read_bytes()
+    base = None if arguments.hf_config is None else _base_files(Path(arguments.hf_config).expanduser())
     total = sum(e.nbytes for key, e in source.manifest.tensors.items() if key.startswith("model.") and not e.tied_to)
     with progress("Exporting", total) as source.on_progress:
-        result = export(source, output, arguments.dtype, arguments.max_shard_size, config)
+        result = export(source, output, arguments.dtype, arguments.max_shard_size, base)
     summary = f"Exported {result.tensors} tensors, {decimal(result.nbytes)}, to {output.url}."
     return Report({"path": output.url, **asdict(result)}, [line(summary), *(line(n, "yellow") for n in result.notes)])
+
+
+def _base_files(path: Path) -> dict[str, bytes]:
+    from ckpt.strategies.huggingface import companions_in
+
+    if not path.is_dir():
+        return {"config.json": path.read_bytes()}
+    folder = open_storage(path)
+    return {name: folder.get(name) for name in {"config.json", *companions_in(folder, folder.files())}}
 
 
 def _convert(arguments: argparse.Namespace) -> Report:

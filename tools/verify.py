@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from ckpt.core.errors import CorruptCheckpointError
+import torch
+
+from ckpt.core.errors import CheckpointError, CorruptCheckpointError, NoCheckpointError, StorageError
 from ckpt.core.shard import ShardedTensor
 from ckpt.interop.slabs import batches, unread
-from ckpt.storage.run import Run
+from ckpt.state.tensors import is_tensor
+from ckpt.state.tree import is_container, items_of
+from ckpt.storage.run import Run, Step
+from ckpt.storage.whole_files import committed
 from ckpt.strategies.backends import open_checkpoint
 from ckpt.strategies.checkpoint import Checkpoint
 from ckpt.strategies.safetensors.load import SafetensorsCheckpoint
@@ -17,17 +22,30 @@ from ckpt.tools.numbers import count_nonfinite
 from ckpt.tools.terminal import Report, line, progress
 
 
-def verify_run(run: Run, finite: bool) -> Report:
-    reports = []
-    for step in run.steps():
+def verify_run(run: Run, finite: bool, allow_pickle: bool) -> Report:
+    def verify_step(step: Step) -> Report:
         storage = run.folder(step.number)
-        if step.state == "unfinished":
-            reports.append(Report({"path": storage.url, "state": step.state}, [line(f"{storage.url}: unfinished")]))
-        else:
-            reports.append(verify_checkpoint(storage.url, lambda: open_checkpoint(storage), finite))  # noqa: B023
+        try:
+            # What looks unfinished may be another tool's checkpoint.
+            report = verify_checkpoint(storage.url, lambda: open_checkpoint(storage, None, allow_pickle), finite)
+        except NoCheckpointError:
+            return _unchecked(storage.url, "unfinished", "")
+        except StorageError:
+            raise
+        except CheckpointError as error:
+            return _unchecked(storage.url, "unreadable", str(error))
+        is_renamed = step.manifest is not None and step.manifest.step not in (None, step.number)
+        return _unchecked(storage.url, "damaged", step.problem) if report.good and is_renamed else report
+
+    reports = [verify_step(step) for step in run.steps()]
     good = all(report.good for report in reports)
     data = {"path": run.storage.url, "good": good, "steps": [report.data for report in reports]}
     return Report(data, [part for report in reports for part in report.view], good)
+
+
+def _unchecked(url: str, state: str, problem: str) -> Report:
+    data = {"path": url, "state": state, "problems": [{"key": None, "problem": problem}] if problem else []}
+    return Report(data, [line(f"{url}: {state}"), *([line(f"  {problem}")] if problem else [])], good=not problem)
 
 
 def verify_checkpoint(url: str, open_it: Callable[[], Checkpoint], finite: bool) -> Report:
@@ -76,28 +94,52 @@ class _Findings:
             keys.setdefault(problem, []).extend([key] if key is not None and repr(key) not in problem else [])
         return list(keys.items())
 
-    def count(self, shards: Sequence[ShardedTensor]) -> None:
-        for shard in shards:
-            if any(counts := count_nonfinite(shard.view())):
-                nans, infs = self.nonfinite.get(shard.key, (0, 0))
-                self.nonfinite[shard.key] = nans + counts[0], infs + counts[1]
+    def count(self, key: str, tensor: torch.Tensor) -> None:
+        if any(counts := count_nonfinite(tensor)):
+            nans, infs = self.nonfinite.get(key, (0, 0))
+            self.nonfinite[key] = nans + counts[0], infs + counts[1]
 
 
 def _scan(checkpoint: Checkpoint, findings: _Findings, finite: bool) -> None:
     manifest = checkpoint.manifest
     if type(checkpoint) is not Checkpoint:  # Of a backend that is not registered, only the files can be checked.
         _scan_tensors(checkpoint, findings, finite)
+    elif finite:
+        raise CheckpointError(f"--finite cannot read the tensors of the backend {manifest.backend!r}. Leave it out.")
     for key, entry in manifest.values.items():
         for rank in [rank for start, stop in entry.ranks for rank in range(start, stop)] or [0]:
             with findings.noting(key):
-                checkpoint.encoded(key, rank)
+                value = _read_value(checkpoint, key, rank)
+                for tensor in _tensors_in(value) if finite else ():
+                    findings.count(key, tensor)
     for name in manifest.attachments:
         with findings.noting(name):
-            checkpoint.attachment(name)
+            content = checkpoint.attachment(name)
+            if checkpoint.has_checksums:  # Other tools read the copy.
+                with committed(checkpoint.storage, name):
+                    if checkpoint.storage.get(name) != content:
+                        raise CorruptCheckpointError(f"{checkpoint.storage.describe(name)} is not what was committed.")
     # In our own files and in formats without checksums, that was everything. Other backends have more.
     only_data = isinstance(checkpoint, SafetensorsCheckpoint) and all(f.role != "other" for f in manifest.files)
     if checkpoint.has_checksums and not only_data and not findings.problems:
         checkpoint.verify()
+
+
+def _read_value(checkpoint: Checkpoint, key: str, rank: int) -> object:
+    try:
+        return checkpoint.value(key, rank)
+    except CheckpointError:
+        if not checkpoint.has_checksums:
+            raise
+        return checkpoint.encoded(key, rank)  # Intact, but for a codec that is not registered here.
+
+
+def _tensors_in(value: object) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor) and is_tensor(value):
+        yield value
+    elif is_container(value):
+        for _, item in items_of(value):
+            yield from _tensors_in(item)
 
 
 def _scan_tensors(checkpoint: Checkpoint, findings: _Findings, finite: bool) -> None:
@@ -122,5 +164,5 @@ def _scan_tensors(checkpoint: Checkpoint, findings: _Findings, finite: bool) -> 
                     with findings.noting(shard.key):
                         checkpoint.read([shard])
                         intact.append(shard)
-            if finite:
-                findings.count(intact)
+            for shard in intact if finite else ():
+                findings.count(shard.key, shard.view())

@@ -220,6 +220,6 @@ def test_replicas_that_differ_are_refused(path):
 
 
 def test_tensors_inside_a_trusted_object_are_read(path):
-    save_files(path, extra_state={"args": Namespace(scale=torch.ones(2))})
+    save_files(path, model={}, extra_state={"args": Namespace(scale=torch.ones(2))})
 
     assert ckpt.read(path, allow_pickle=True)["extra"]["args"].scale.tolist() == [1, 1]
