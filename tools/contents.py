@@ -38,15 +38,13 @@ def describe_contents(manifest: Manifest, url: str, pattern: str | None) -> Repo
     }
     values = {key: {"per_rank": entry.per_rank} for key, entry in manifest.values.items() if matches(key, pattern)}
     per_rank = _bytes_per_rank(manifest)
-    # The manifest of another tool's format lists no files.
-    nbytes = manifest.nbytes or sum(entry.nbytes for entry in manifest.tensors.values() if not entry.tied_to)
     data = {
         "path": url,
         "backend": manifest.backend,
         "step": manifest.step,
         "time": timestamp(manifest.created),
         "ranks": manifest.world_size,
-        "bytes": nbytes,
+        "bytes": manifest.nbytes,
         "metrics": manifest.metrics,
         "tensors": tensors,
         "values": values,
@@ -55,7 +53,7 @@ def describe_contents(manifest: Manifest, url: str, pattern: str | None) -> Repo
     }
     facts = [
         manifest.backend,
-        decimal(nbytes),
+        decimal(manifest.nbytes),
         f"{len(manifest.tensors)} tensors",
         f"{manifest.world_size} ranks",
     ]

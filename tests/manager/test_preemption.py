@@ -2,6 +2,7 @@ import multiprocessing
 import os
 import re
 import signal
+import subprocess
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
 from unittest import mock
@@ -361,7 +362,7 @@ def test_spawned_workers_of_the_managers_loader_outlive_the_signal(path, monkeyp
         samples = iter(loader)
         first = next(samples)
         [worker] = set(multiprocessing.active_children()) - others
-        for number in (signal.SIGTERM, signal.SIGUSR1):
-            os.kill(worker.pid, number)
+        # From another process, since a SIGTERM from its parent is how a worker is ended.
+        subprocess.run(["sh", "-c", f"kill -TERM {worker.pid}; kill -USR1 {worker.pid}"], check=True)
 
         assert [first, *samples] == list(range(50))

@@ -190,7 +190,7 @@ def test_an_unknown_class_needs_allow_pickle(path):
 
 
 def test_getattr_needs_allow_pickle(path):
-    save_files(path, extra_state={"method": list.sort})
+    save_files(path, model={}, extra_state={"method": list.sort})
     with pytest.raises(ckpt.CheckpointError, match=r"'builtins\.getattr'.*allow_pickle"):
         ckpt.read(path)
     assert ckpt.read(path, allow_pickle=True)["extra"] == {"method": list.sort}
