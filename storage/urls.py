@@ -66,13 +66,14 @@ class Source(NamedTuple):
 
 
 def open_source(location: Location, options: StorageOptions = None, timeout: float = 600.0) -> Source:
-    """Like `open_storage`, for a location that may also name a checkpoint's manifest, or one safetensors file."""
+    """Like `open_storage`, for a location that may also name a checkpoint's manifest or index, or one safetensors file."""
     storage = open_storage(location, options, timeout)
     if isinstance(location, Storage | StorageUrl):
         return Source(storage)
     text = storage.url if storage.is_local else os.fspath(location).rstrip("/")
     folder, _, name = text.rpartition("/")
-    if name != MANIFEST and not name.endswith(".safetensors"):
+    is_index = name in (MANIFEST, ".metadata") or name.endswith(".safetensors.index.json")
+    if not is_index and not name.endswith(".safetensors"):
         return Source(storage)
     parent = open_storage(folder or "/", options, timeout)
-    return Source(parent) if name == MANIFEST else Source(storage, parent)
+    return Source(parent) if is_index else Source(storage, parent)

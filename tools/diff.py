@@ -124,7 +124,7 @@ def _difference(x: ShardedTensor, y: ShardedTensor) -> float | None:
     """None if equal. A NaN against a number counts as infinite."""
     if x.dtype == y.dtype and torch.equal(as_integers(x.view()), as_integers(y.view())):
         return None
-    largest = 0.0
+    largest = 0.0 if x.dtype != y.dtype or x.dtype.is_floating_point or x.dtype.is_complex else 1.0  # Beyond 2**53.
     for p, q in zip(widened(x.view()), widened(y.view()), strict=True):
         gaps = (p - q).abs().nan_to_num(math.inf, math.inf).masked_fill((p == q) | (p.isnan() & q.isnan()), 0)
         largest = max(largest, float(gaps.max()))

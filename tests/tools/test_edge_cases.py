@@ -10,6 +10,8 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, Qwen2Config, Qwen2ForCausalLM
 
 import ckpt
+from ckpt.storage import open_storage
+from ckpt.strategies.backends import open_checkpoint
 from ckpt.tools.main import main
 
 
@@ -96,3 +98,31 @@ def test_diff_sees_a_missing_tied_key_and_looks_past_how_a_tensor_is_stored(tmp_
 
     assert main(["diff", tmp_path / "both", tmp_path / "one"]) == 1
     assert main(["diff", tmp_path / "one", tmp_path / "as a value"]) == 0
+
+
+def test_integers_that_differ_never_differ_by_zero(tmp_path, capsys):
+    for name, value in (("a", 2**60), ("b", 2**60 + 1)):
+        ckpt.save({"n": torch.tensor(value)}, tmp_path / name)
+
+    assert main(["diff", tmp_path / "a", tmp_path / "b", "--json"]) == 1
+    assert json.loads(capsys.readouterr().out)["tensors"] == {"n": 1}
+
+
+def test_the_index_of_another_format_stands_for_its_folder(tmp_path):
+    dcp.save({"w": torch.ones(1)}, checkpoint_id=tmp_path / "dcp")
+    qwen().save_pretrained(tmp_path / "hf", max_shard_size=500)
+
+    assert ckpt.read(tmp_path / "dcp" / ".metadata")["w"] == 1
+    assert main(["diff", tmp_path / "hf", tmp_path / "hf" / "model.safetensors.index.json"]) == 0
+
+
+@pytest.mark.parametrize("backend", ["safetensors", "zarr", "torch_dist"])
+def test_a_per_rank_folder_converts_with_each_ranks_own_state(tmp_path, backend):
+    (source := tmp_path / "source").mkdir()
+    for rank in range(2):
+        torch.save({"w": torch.arange(4.0)}, source / f"model_world_size_2_rank_{rank}.pt")
+        torch.save({"rng": {"cpu": torch.tensor([rank])}}, source / f"extra_state_world_size_2_rank_{rank}.pt")
+
+    assert main(["convert", source, tmp_path / "out", "--backend", backend]) == 0
+    assert main(["diff", source, tmp_path / "out"]) == 0
+    assert open_checkpoint(open_storage(tmp_path / "out")).value("rng", 1)["cpu"] == 1
