@@ -66,7 +66,7 @@ class Source(NamedTuple):
 
 
 def open_source(location: Location, options: StorageOptions = None, timeout: float = 600.0) -> Source:
-    """Like `open_storage`, for a location that may also name a checkpoint's manifest or index, or one safetensors file."""
+    """Like `open_storage`, for a location that may also name a manifest, an index or one safetensors file."""
     storage = open_storage(location, options, timeout)
     if isinstance(location, Storage | StorageUrl):
         return Source(storage)
