@@ -54,7 +54,7 @@ class ForeignCheckpoint(Checkpoint):
             for box in Box.whole(entry.shape).blocks(16 * BLOCK_BYTES // dtype.itemsize):
                 self.read([ShardedTensor(key, None, dtype, entry.shape, box)])
         for key, value in self.manifest.values.items():
-            for rank in [rank for start, stop in value.ranks for rank in range(start, stop)] or [0]:
+            for rank in value.holders:
                 self.value(key, rank)
 
 

@@ -107,7 +107,7 @@ def _scan(checkpoint: Checkpoint, findings: _Findings, finite: bool) -> None:
     elif finite:
         raise CheckpointError(f"--finite cannot read the tensors of the backend {manifest.backend!r}. Leave it out.")
     for key, entry in manifest.values.items():
-        for rank in [rank for start, stop in entry.ranks for rank in range(start, stop)] or [0]:
+        for rank in entry.holders:
             with findings.noting(key):
                 value = _read_value(checkpoint, key, rank)
                 for tensor in _tensors_in(value) if finite else ():

@@ -81,6 +81,11 @@ class ValueEntry:
     """Otherwise, the ranges of ranks whose values file holds it."""
     per_rank: bool = False
 
+    @property
+    def holders(self) -> list[int]:
+        """The ranks to read it as, to see each stored copy once."""
+        return [rank for start, stop in self.ranks for rank in range(start, stop)] or [0]
+
     def holder_for(self, rank: int) -> int:
         """`rank` if it saved a value of its own, and otherwise the first rank that did."""
         return rank if any(start <= rank < stop for start, stop in self.ranks) else self.ranks[0][0]

@@ -119,9 +119,9 @@ class Target:
     def savers_of(self, place: Place) -> list[int]:
         """The ranks that saved a value of their own, or else one that stands for all. The most like this one first."""
         entry = self.saved.manifest.values[self._key(place)] if place.given is _NOTHING else None
-        holders = [rank for start, stop in entry.ranks for rank in range(start, stop)] if entry else []
+        holders = entry.holders if entry else [0]
         nearest = self.rank * self.saved.manifest.world_size // self.size
-        return sorted(holders, key=lambda rank: abs(rank - nearest)) or [0]
+        return sorted(holders, key=lambda rank: abs(rank - nearest))
 
     def value_of(self, place: Place, rank: int | None = None) -> Any:
         """A value as one rank saved it, for an adapter that itself deals with ranks having differed."""
