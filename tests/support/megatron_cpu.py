@@ -1,0 +1,76 @@
+"""Stand-ins for the parts of CUDA that megatron-core insists on, so that it builds and trains on a CPU.
+
+Megatron's own code runs unchanged: only what it takes from `torch` is replaced. ckpt needs none of this, so tests
+call it outside `cuda_stand_ins()`.
+"""
+
+import contextlib
+import functools
+from unittest import mock
+
+import torch
+from megatron.core.tensor_parallel import random as tracker_module
+
+_FACTORIES = ("arange", "empty", "full", "ones", "rand", "randn", "tensor", "zeros")
+
+
+@contextlib.contextmanager
+def cuda_stand_ins():
+    """Within the block, whatever is asked of CUDA is done by the CPU. Blocks may be nested."""
+    with contextlib.ExitStack() as stack:
+        for owner, name, stand_in in _stand_ins():
+            stack.enter_context(mock.patch.object(owner, name, stand_in))
+        # Megatron compiles its small fused functions, which takes a C++ compiler many seconds on each rank.
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
+def _stand_ins():
+    for name in _FACTORIES:
+        yield torch, name, _placing_on_cpu(getattr(torch, name))
+    yield torch.Tensor, "to", _placing_on_cpu(torch.Tensor.to)
+    yield torch.Tensor, "cuda", lambda self, *args, **kwargs: self
+    yield torch.Tensor, "type", _type_as_on_cuda
+    yield torch.cuda, "current_device", lambda: "cpu"
+    yield torch.cuda, "synchronize", _nothing
+    yield torch.cuda, "Stream", _Stream
+    yield torch.cuda, "current_stream", _Stream
+    yield torch.cuda, "default_stream", _Stream
+    yield torch.cuda, "stream", contextlib.nullcontext
+
+    # Dropout on a CPU draws from the CPU's generator, so that is the one which the RNG tracker has to swap.
+    generator = torch.default_generator
+    for module in (torch.cuda, torch.cuda.random):
+        yield module, "get_rng_state", lambda device=None: generator.get_state()
+        yield module, "set_rng_state", lambda state, device=None: generator.set_state(state)
+        yield module, "manual_seed", generator.manual_seed
+    yield torch.cuda, "default_generators", {"cpu": generator}
+    # Otherwise the tracker queues its work for a CUDA that never starts.
+    yield tracker_module, "_lazy_call", lambda callback: callback()
+
+
+def _nothing(*args, **kwargs):
+    pass
+
+
+class _Stream:
+    """Work on a CPU is done when the call returns, so there is never anything to wait for."""
+
+    __init__ = synchronize = wait_event = wait_stream = record_event = _nothing
+
+
+def _placing_on_cpu(function):
+    def moved(value):
+        return "cpu" if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
+
+    @functools.wraps(function)
+    def call(*args, **kwargs):
+        return function(*map(moved, args), **{name: moved(value) for name, value in kwargs.items()})
+
+    return call
+
+
+def _type_as_on_cuda(self, *args, **kwargs):
+    """The optimizers tell dtypes apart by names such as "torch.cuda.FloatTensor"."""
+    result = torch._C.TensorBase.type(self, *args, **kwargs)
+    return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
