@@ -5,7 +5,7 @@ from __future__ import annotations
 import socket
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +22,7 @@ from ckpt.pipeline.event import Event
 from ckpt.pipeline.garbage import collection_paused
 from ckpt.pipeline.matching import LoadReport, check_selection, match
 from ckpt.pipeline.progress import showing_progress
+from ckpt.state.objects import Objects
 from ckpt.state.saved import SavedTree
 from ckpt.state.target import Target
 from ckpt.state.tree import Selection, is_container, items_of
@@ -33,6 +34,13 @@ from ckpt.strategies.base import folder_argument
 from ckpt.strategies.checkpoint import Checkpoint
 
 _VERIFY_HINT = "`ckpt-inspect verify RUN` lists the good ones."
+
+
+@dataclass(frozen=True, slots=True)
+class Opener:
+    """Stands for a path, for a caller that opens the checkpoint itself, within the load's call."""
+
+    open: Callable[[Call], Checkpoint]
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,16 +56,14 @@ class LoadOptions:
     allow_pickle: bool = False
 
 
-def load_state(state: object, path: Location, options: LoadOptions) -> tuple[LoadReport, Manifest, Event]:
+def load_state(state: object, path: Location | Opener, options: LoadOptions) -> tuple[LoadReport, Manifest, Event]:
     started = time.perf_counter()
     with collection_paused(), context_for(options.group).ranks("load") as ranks:
         ranks.timeout = seconds(options.timeout)
         ranks.context.wait()
-        source, selection = open_source(path, options.storage_options, ranks.timeout), Selection(options.select)
-        storage = source.storage
-        ranks.call = f"load from {storage.url}" + ("" if options.strict else " with strict=False")
-        checkpoint = open_checkpoint(source, ranks, options.allow_pickle)
-        manifest, checkpoint.local_to = checkpoint.manifest, options.local_to or {}
+        selection = Selection(options.select)
+        checkpoint = path.open(ranks) if isinstance(path, Opener) else open_for_load(path, options, ranks)
+        storage, manifest, checkpoint.local_to = checkpoint.storage, checkpoint.manifest, options.local_to or {}
         strategy = options.strategy or _default_strategy(checkpoint, ranks)
         if not isinstance(strategy, LoadShardedStrategy):
             raise CheckpointError(f"strategy must be a ckpt.strategies.LoadShardedStrategy, not {strategy!r}.")
@@ -65,6 +71,7 @@ def load_state(state: object, path: Location, options: LoadOptions) -> tuple[Loa
         strategy.check_version_compatibility(manifest.backend_version)
         overwritten = ""
         try:
+            Objects(state).settle(ranks)
             target = Target(state, checkpoint, selection, ranks.rank, ranks.size)
             report = match(target, ranks, options.strict)
             reader = strategy.reader(folder_argument(storage), ranks, checkpoint)
@@ -93,6 +100,12 @@ def load_state(state: object, path: Location, options: LoadOptions) -> tuple[Loa
     if selection.names is not None:
         nbytes = sum(t.nbytes for key, t in manifest.tensors.items() if selection.covers(key) and not t.tied_to)
     return report, manifest, Event("load", manifest.step, storage.url, nbytes, elapsed, elapsed).logged(ranks.rank)
+
+
+def open_for_load(path: Location, options: LoadOptions, ranks: Call) -> Checkpoint:
+    source = open_source(path, options.storage_options, ranks.timeout)
+    ranks.call = f"load from {source.storage.url}" + ("" if options.strict else " with strict=False")
+    return open_checkpoint(source, ranks, options.allow_pickle)
 
 
 def _default_strategy(checkpoint: Checkpoint, ranks: Call) -> LoadShardedStrategy:

@@ -20,6 +20,7 @@ from ckpt.pipeline.event import Event
 from ckpt.pipeline.garbage import collection_paused
 from ckpt.pipeline.replicas import ReplicaCheck
 from ckpt.state.flatten import FlatState, flatten
+from ckpt.state.objects import Objects
 from ckpt.storage import Location, Storage, StorageOptions, open_storage
 from ckpt.strategies import FullyParallelSaveStrategyWrapper, SaveShardedStrategy
 from ckpt.strategies.backends import save_strategy
@@ -79,6 +80,7 @@ class Save:
             ranks.call = f"save to {path.name}"
             annotations = annotate()
             self._step = annotations.step
+            Objects(state).settle(ranks)
             contents = _agree_on_contents(state, ranks, options.check_replicas)
             self._contents = replace(
                 contents,

@@ -7,14 +7,17 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from ckpt.core.errors import CheckpointError
 from ckpt.core.manifest import Path
+from ckpt.core.memory import as_integers
 from ckpt.core.shard import ShardedTensor
 from ckpt.core.values import MAX_DEPTH, Encoded, encode_value
 from ckpt.state.adapters import accessors
 from ckpt.state.objects import Objects
 from ckpt.state.tensors import LocalTensor, TensorDescriber, is_tensor, memory
-from ckpt.state.tree import PerRank, Whole, is_container, is_plain, is_stateful, items_of, step_into
+from ckpt.state.tree import PerRank, Placed, Whole, is_container, is_plain, is_stateful, items_of, step_into
 
 
 @dataclass(slots=True)
@@ -34,12 +37,16 @@ def flatten(state: object, itemized: Collection[Path] = ()) -> FlatState:
     """`itemized` are containers to store item by item, although on this rank they may hold no tensor."""
     flat, objects, describer = FlatState(), Objects(state), TensorDescriber()
     leaves: list[tuple[str, Path, Any]] = []
+    placed: dict[Path, Any] = {}
 
     def visit(value: Any, path: Path, key: str) -> None:
         if isinstance(value, ShardedTensor):
             _add_shard(flat, value, path)
         elif is_tensor(value):
             leaves.append((key, path, value))
+        elif isinstance(value, Placed):
+            for at, item in value.items:
+                placed[at] = _joined(at, placed[at], item) if at in placed else item
         elif len(path) > MAX_DEPTH:
             raise CheckpointError(f"Cannot save {key[:80]!r}: it contains itself or is nested too deeply.")
         elif adapter := objects.adapter(value, path):
@@ -56,6 +63,7 @@ def flatten(state: object, itemized: Collection[Path] = ()) -> FlatState:
 
     visit(state, (), "")
     visit = None  # type: ignore[assignment]  # It refers to itself, which would keep the leaves alive.
+    leaves += [(".".join(map(str, path)), path, value) for path, value in placed.items()]
     for key, path, value in _with_unique_keys(leaves):
         if key in flat.shards:
             raise CheckpointError(f"{key!r} is both the key of a ShardedTensor and a place in the state. Rename one.")
@@ -89,6 +97,25 @@ def _add_shard(flat: FlatState, shard: ShardedTensor, path: Path) -> None:
     in_place = all(type(name) is str for name in path[:-1]) and shard.key.startswith(parent)
     flat.paths.setdefault(shard.key, (*path[:-1], shard.key[len(parent) :]) if in_place else (shard.key,))
     flat.shards.setdefault(shard.key, []).append(checked_shard(shard))
+
+
+def _joined(path: Path, first: object, second: object) -> LocalTensor:
+    if not (
+        isinstance(first, LocalTensor)
+        and isinstance(second, LocalTensor)
+        and (first.dtype, first.shape) == (second.dtype, second.shape)
+    ):
+        raise CheckpointError(f"Two different things in the state have the key {path[-1]!r}. Give each its own.")
+    held = dict(first.pieces)
+    for box, data in second.pieces:
+        if box not in held:
+            first.pieces.append((box, data))
+        elif not torch.equal(as_integers(held[box]), as_integers(data)):
+            raise CheckpointError(
+                f"The state holds {box} of {path[-1]!r} twice, with different values. If these belong to two "
+                "models, pass each model itself under a name of its own."
+            )
+    return first
 
 
 def _with_unique_keys(leaves: list[tuple[str, Path, Any]]) -> list[tuple[str, Path, Any]]:

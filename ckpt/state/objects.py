@@ -9,10 +9,13 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
+from ckpt.core.agreement import Ranks
 from ckpt.core.errors import CheckpointError
 from ckpt.core.manifest import Path
 from ckpt.core.values import MAX_DEPTH
 from ckpt.state.adapters import Adapter, StatefulAdapter
+from ckpt.state.megatron.model import finish_gathering
+from ckpt.state.megatron.objects import MegatronObjects
 from ckpt.state.modules import ModuleAdapter
 from ckpt.state.optimizers import OptimizerAdapter
 from ckpt.state.parameters import Member
@@ -28,11 +31,18 @@ class Objects:
                 "Pass {'name': value}."
             )
         self._state = state
+        self._megatron = MegatronObjects(state)
+
+    def settle(self, ranks: Ranks) -> None:
+        """Finish what the objects have under way between ranks, so that their tensors hold their true values."""
+        finish_gathering([chunk for model in self._megatron.models for chunk in model.chunks], ranks)
 
     def adapter(self, value: Any, path: Path) -> Adapter | None:
         """A list called "model", "optimizer" or "lr_scheduler" is a rank's pipeline stages, and is stored as one."""
         if isinstance(value, Adapter):
             return value
+        if adapter := self._megatron.adapter(value):
+            return adapter
         if isinstance(value, torch.nn.Module):
             return ModuleAdapter([value])
         if isinstance(value, torch.optim.Optimizer):

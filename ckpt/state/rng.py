@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import random
+import sys
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import xxhash
 from ckpt.core.manifest import Path
 from ckpt.core.values import encode_value
 from ckpt.state.adapters import Adapter, Restore
+from ckpt.state.megatron import streams
 from ckpt.state.tree import PerRank
 
 if TYPE_CHECKING:
@@ -22,10 +24,17 @@ log = logging.getLogger("ckpt")
 
 
 def get_rng_state() -> dict[str, Any]:
-    """This rank's generators, under "cpu", "numpy", "random" and the accelerator's name, such as "cuda"."""
+    """This rank's generators, under "cpu", "numpy", "random" and the accelerator's name, such as "cuda".
+
+    A Megatron job also has its tracker's streams under "megatron", and the rank's place under "layout".
+    """
     state = {"cpu": torch.get_rng_state(), "numpy": np.random.get_state(), "random": random.getstate()}
     if device := _accelerator():
         state[device] = torch.get_device_module(device).get_rng_state()
+    if (tracker := streams.global_tracker()) is not None:
+        state["megatron"] = streams.get_streams(tracker)
+    if (layout := streams.layout()) is not None:
+        state["layout"] = layout
     return state
 
 
@@ -35,6 +44,9 @@ def set_rng_state(state: dict[str, Any]) -> None:
     random.setstate(state["random"])
     if (device := _accelerator()) and device in state:
         torch.get_device_module(device).set_rng_state(state[device])
+    if "megatron" in state and "megatron.core" in sys.modules:
+        tracker = sys.modules["megatron.core.tensor_parallel.random"].get_cuda_rng_tracker()
+        streams.set_streams(tracker, state["megatron"])
 
 
 class RandomState(Adapter):
@@ -48,6 +60,8 @@ class RandomState(Adapter):
             target.warnings.append("The checkpoint holds no random state, so the generators were left as they are.")
             return lambda: None
         state = target.value_of(place)
+        if streams.layout() is not None and not _same_layout(state, target):
+            return lambda: None
         if target.same_ranks:
             return lambda: set_rng_state(state)
 
@@ -65,6 +79,34 @@ class RandomState(Adapter):
                 )
 
         return reseed
+
+
+class TrackerState(Adapter):
+    """One of Megatron's trackers of random streams."""
+
+    def __init__(self, tracker: Any) -> None:
+        self._tracker = tracker
+
+    def export(self, path: Path) -> PerRank[dict[str, Any]]:
+        return PerRank({"megatron": streams.get_streams(self._tracker), "layout": streams.layout()})
+
+    def prepare(self, target: Target, place: Place) -> Restore:
+        if not target.has_value(place):
+            target.missing.append(place.key)
+        elif _same_layout(state := target.value_of(place), target):
+            return lambda: streams.set_streams(self._tracker, state["megatron"])
+        return lambda: None
+
+
+def _same_layout(state: dict[str, Any], target: Target) -> bool:
+    """Megatron needs some streams equal within a group and others distinct, which only its own seeding ensures."""
+    same = target.same_ranks and state.get("layout") == streams.layout()
+    if not same:
+        target.warnings.append(
+            "The checkpoint was saved in another parallel layout, so the random streams cannot go on. "
+            "They stay as this job seeded them."
+        )
+    return same
 
 
 def _accelerator() -> str | None:

@@ -20,6 +20,7 @@ from ckpt.core.shard import ShardedTensor
 from ckpt.core.values import MAX_DEPTH
 from ckpt.state.adapters import Restore, accessors
 from ckpt.state.flatten import checked_shard
+from ckpt.state.megatron.classes import is_leaf
 from ckpt.state.objects import Objects
 from ckpt.state.saved import SavedTree
 from ckpt.state.tensors import LocalTensor, TensorDescriber, is_tensor
@@ -142,7 +143,7 @@ class Target:
     def visit(self, value: Any, place: Place) -> Restore:
         if isinstance(value, ShardedTensor):
             return self._visit_shard(value, place)
-        if place.path and not place.chosen and not self.selection.reaches_into(place.key):
+        if place.path and not place.chosen and not self.selection.reaches_into(place.key) and not is_leaf(value):
             return lambda: value
         if is_tensor(value):
             return self._visit_tensor(value, place) if place.chosen else lambda: value

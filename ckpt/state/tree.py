@@ -13,6 +13,7 @@ from ckpt.core.errors import CheckpointError
 from ckpt.core.manifest import Name, Path
 from ckpt.core.values import MAX_DEPTH, Encoded, decode_value, encode_value, has_codec
 from ckpt.state.adapters import Adapter
+from ckpt.state.megatron.classes import is_leaf
 from ckpt.state.tensors import is_tensor
 
 T = TypeVar("T")
@@ -34,6 +35,13 @@ class Whole:
     value: object
 
 
+@dataclass(frozen=True, slots=True)
+class Placed:
+    """Leaves that say where they are stored, wherever they lie in the state. Tensors at one path are its parts."""
+
+    items: list[tuple[Path, object]]
+
+
 class Branch(dict[Any, Any]):
     """A dict whose items are stored one by one, even if they are all plain values."""
 
@@ -52,6 +60,8 @@ def is_plain(value: Any, depth: int = 0) -> bool:
     if type(value) in _SCALARS or depth > MAX_DEPTH:
         return True
     if is_tensor(value) or isinstance(value, PerRank | Whole | Branch | Adapter) or is_stateful(value):
+        return False
+    if is_leaf(value):
         return False
     if isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
@@ -92,6 +102,10 @@ class Selection:
             raise CheckpointError(f"select must be a name such as 'model', or a list of names, not {select!r}.")
         self.names = None if names is None else tuple(sorted(names))
         self._prefixes = tuple(f"{name}." for name in self.names or ())
+
+    def widen(self, names: Sequence[str]) -> None:
+        """Also cover these, under which the checkpoint has what was selected."""
+        self._prefixes = tuple({*self._prefixes, *(f"{name}." for name in names)})
 
     def covers(self, key: str) -> bool:
         return self.names is None or f"{key}.".startswith(self._prefixes)

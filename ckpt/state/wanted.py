@@ -19,6 +19,8 @@ class WantedTensors:
         self.shards: list[ShardedTensor] = []
         self.casts: dict[str, tuple[str, str]] = {}
         self.wrong_shapes: dict[str, tuple[Shape, Shape]] = {}
+        self.zeroed: list[torch.Tensor] = []
+        """Padding, for which the checkpoint has no values."""
         self._filled_from: dict[object, str] = {}
         self._absent: list[tuple[str, LocalTensor]] = []
         self._overlapping: list[tuple[ShardedTensor, torch.Tensor]] = []
@@ -80,6 +82,8 @@ class WantedTensors:
 
     @torch.inference_mode()
     def finish(self) -> None:
+        for padding in self.zeroed:
+            padding.zero_()
         for shard, loaded in self._overlapping:
             copy(shard.view(), loaded)
         if any(not torch.equal(as_integers(s.view()), as_integers(loaded)) for s, loaded in self._overlapping):

@@ -1,0 +1,39 @@
+"""Recognises megatron-core's classes by name, since importing it takes seconds and its modules move."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any
+
+from torch import nn
+
+
+@lru_cache(maxsize=1024)
+def _names(cls: type) -> frozenset[str]:
+    return frozenset(base.__name__ for base in cls.__mro__ if base.__module__.startswith("megatron."))
+
+
+def is_a(value: object, *names: str) -> bool:
+    return not _names(value.__class__).isdisjoint(names)
+
+
+def is_leaf(value: object) -> bool:
+    """Whether it is one of the things that a sharded state dict is made of."""
+    return is_a(value, "ShardedBase", "LocalNonpersistentObject")
+
+
+def wrappers_of(chunk: nn.Module) -> list[Any]:
+    """From the outermost wrapper down to the bare model."""
+    nested: list[Any] = [chunk]
+    while is_a(nested[-1], "_BaseDataParallel", "Float16Module") or isinstance(
+        nested[-1], nn.parallel.DistributedDataParallel
+    ):
+        nested.append(nested[-1].module)
+    return nested
+
+
+def is_model(value: object) -> bool:
+    return isinstance(value, nn.Module) and any(
+        is_a(module, "MegatronModule", "ColumnParallelLinear", "RowParallelLinear", "VocabParallelEmbedding")
+        for module in wrappers_of(value)
+    )

@@ -1,0 +1,69 @@
+"""Keeps fp32 master weights in step with loaded ones. Otherwise the optimizer's next step would undo the load."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from ckpt.core.errors import CheckpointError
+from ckpt.state.megatron.classes import is_a, wrappers_of
+
+if TYPE_CHECKING:
+    from ckpt.state.target import Target
+
+_RELOAD = (
+    "The weights have fp32 masters in a DistributedOptimizer, which a sharded state dict does not lead to. "
+    "Call optimizer.reload_model_params() now, or its next step undoes the load."
+)
+
+
+class Masters:
+    """Megatron's optimizers hang a master on its parameter as `main_param`: all of it, or this rank's range."""
+
+    def __init__(self, chunks: Callable[[], Iterable[nn.Module]]) -> None:
+        self._chunks = chunks
+        self.loaded: set[int] = set()
+        """The ids of tensors that come from the checkpoint themselves."""
+
+    def check(self, name: str, parameter: object) -> None:
+        if self._start(parameter) is None:
+            raise CheckpointError(
+                f"{name!r} has an fp32 master in a DistributedOptimizer, and only Megatron's DDP wrapper knows which "
+                "part. Pass the wrapped model, or the optimizer too, so that the master can follow the loaded weight."
+            )
+
+    @torch.no_grad()
+    def follow(self, parameter: Any) -> None:
+        master = getattr(parameter, "main_param", None)
+        if master is not None and id(master) not in self.loaded and (start := self._start(parameter)) is not None:
+            master.view(-1).copy_(parameter.view(-1)[start : start + master.numel()])
+
+    def follow_or_warn(self, parameter: object, target: Target) -> None:
+        if self._start(parameter) is not None:
+            self.follow(parameter)
+        elif _RELOAD not in target.warnings and not any("optimizer." in key for key in target.claimed):
+            target.warnings.append(_RELOAD)
+
+    def _start(self, parameter: Any) -> int | None:
+        """Where the master begins in the flattened parameter, or None if that cannot be told."""
+        master = getattr(parameter, "main_param", None)
+        if master is None or master.numel() == parameter.numel():
+            return 0
+        if (buffer := self._buffers.get(parameter)) is None:
+            return None
+        # Each rank of the group has an equal share of the bucket in which the parameter lies.
+        bucket, group = buffer.param_to_bucket[parameter].param_data, buffer.data_parallel_group
+        share = bucket.numel() // group.size()
+        first = share * group.rank() - (parameter.storage_offset() - bucket.storage_offset())
+        start, stop = max(first, 0), min(first + share, parameter.numel())
+        return int(start) if stop - start == master.numel() else None
+
+    @cached_property
+    def _buffers(self) -> dict[torch.Tensor, Any]:
+        wrappers = [w for chunk in self._chunks() for w in wrappers_of(chunk) if is_a(w, "DistributedDataParallel")]
+        buffers = [buffer for ddp in wrappers for buffer in (*ddp.buffers, *ddp.expert_parallel_buffers)]
+        return {parameter: buffer for buffer in buffers for parameter in buffer.param_to_bucket}
