@@ -6,10 +6,12 @@ call it outside `cuda_stand_ins()`.
 
 import contextlib
 import functools
+import logging
 from unittest import mock
 
 import torch
 from megatron.core.tensor_parallel import random as tracker_module
+from megatron.core.transformer.moe import moe_utils
 
 _FACTORIES = ("arange", "empty", "full", "ones", "rand", "randn", "tensor", "zeros")
 
@@ -19,7 +21,7 @@ def cuda_stand_ins():
     """Within the block, whatever is asked of CUDA is done by the CPU. Blocks may be nested."""
     with contextlib.ExitStack() as stack:
         for owner, name, stand_in in _stand_ins():
-            stack.enter_context(mock.patch.object(owner, name, stand_in))
+            stack.enter_context(mock.patch.object(owner, name, stand_in, create=True))
         # Megatron compiles its small fused functions, which takes a C++ compiler many seconds on each rank.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
@@ -37,6 +39,8 @@ def _stand_ins():
     yield torch.cuda, "current_stream", _Stream
     yield torch.cuda, "default_stream", _Stream
     yield torch.cuda, "stream", contextlib.nullcontext
+    # The router asks whether this is None, but without Transformer Engine 0.16 never defines it.
+    yield moe_utils, "te_general_gemm", None
 
     # Dropout on a CPU draws from the CPU's generator, so that is the one which the RNG tracker has to swap.
     generator = torch.default_generator
@@ -47,6 +51,8 @@ def _stand_ins():
     yield torch.cuda, "default_generators", {"cpu": generator}
     # Otherwise the tracker queues its work for a CUDA that never starts.
     yield tracker_module, "_lazy_call", lambda callback: callback()
+    # It would warn of every dropout, since to it the CPU's generator is the wrong one.
+    yield logging.getLogger(tracker_module.__name__), "disabled", True
 
 
 def _nothing(*args, **kwargs):
@@ -54,9 +60,12 @@ def _nothing(*args, **kwargs):
 
 
 class _Stream:
-    """Work on a CPU is done when the call returns, so there is never anything to wait for."""
+    """Also its own event. Work on a CPU is done when the call returns, so there is never anything to wait for."""
 
-    __init__ = synchronize = wait_event = wait_stream = record_event = _nothing
+    __init__ = synchronize = wait_event = wait_stream = _nothing
+
+    def record_event(self):
+        return self
 
 
 def _placing_on_cpu(function):

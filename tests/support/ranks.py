@@ -17,7 +17,9 @@ import torch.distributed as dist
 
 # Forking from a server that has imported torch starts eight ranks in under a second.
 _PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "pytest", "ckpt.manager.manager"])
+_PROCESSES.set_forkserver_preload(
+    ["torch._dynamo", "torch.distributed.fsdp", "pytest", "ckpt.manager.manager", "megatron.core.models.gpt"]
+)
 
 
 @dataclass(frozen=True)
