@@ -1,0 +1,246 @@
+"""Megatron's counterparts of Hugging Face models, at any layout, and what they compute."""
+
+import contextlib
+import math
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from megatron.core import parallel_state
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+from megatron.core.tensor_parallel.random import get_cuda_rng_tracker
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.identity_op import IdentityOp
+from torch import nn
+
+from tests.support.megatron_cpu import cuda_stand_ins
+
+TOKENS = torch.tensor([[0, 96, 48, 55, 56, 3], [95, 7, 64, 31, 32, 1]])
+"""From both ends of the tiny vocabulary, and from where ranks' shares of it meet."""
+
+_TINY = {
+    "vocab_size": 97,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "tie_word_embeddings": False,
+}
+
+
+def tiny_model(model_type, **settings):
+    """A transformers model in which no two weights are alike: norms of one and biases of zero would hide a mix-up."""
+    import transformers  # Here, since ranks that only build Megatron's models would spend a second on it.
+
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **_TINY | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, parameter in model.named_parameters():
+        nn.init.normal_(parameter, mean=1.0 if "norm" in name else 0.0, std=0.1)
+    return model.eval()
+
+
+def use_layout(tp=1, pp=1, vpp=None):
+    """Arrange all ranks anew. Those that are left over become data-parallel replicas."""
+    layout = (tp, pp, vpp)
+    if parallel_state.model_parallel_is_initialized() and layout == _layout():
+        return
+    with cuda_stand_ins():
+        parallel_state.destroy_model_parallel()
+        parallel_state.initialize_model_parallel(*layout, create_gloo_process_groups=False)
+
+
+def gpt_chunks(config, *, dtype=torch.float32, transformer_engine_names=False, value_head=False, vocab_multiple=8):
+    """This rank's `GPTModel`s for a transformers config, with random weights."""
+    settings = _settings(config, dtype)
+    spec = get_gpt_layer_local_spec(normalization="RMSNorm", qk_layernorm=settings.qk_layernorm)
+    chunks = []
+    for vp_stage, first, last in _stages():
+        with cuda_stand_ins():
+            chunk = GPTModel(
+                settings,
+                spec,
+                _padded_vocabulary(config, vocab_multiple),
+                config.max_position_embeddings,
+                pre_process=first,
+                post_process=last,
+                parallel_output=False,
+                share_embeddings_and_output_weights=config.tie_word_embeddings and not value_head,
+                position_embedding_type="rope",
+                rotary_base=config.rope_parameters["rope_theta"],
+                vp_stage=vp_stage,
+            )
+        if value_head and last:
+            chunk.output_layer = nn.Linear(config.hidden_size, 1, bias=False)
+        if transformer_engine_names:
+            for layer in chunk.decoder.layers:
+                _fuse_norm(layer, "input_layernorm", layer.self_attention.linear_qkv)
+                _fuse_norm(layer, "pre_mlp_layernorm", layer.mlp.linear_fc1)
+        chunks.append(_randomised(chunk, dtype))
+    return chunks
+
+
+def verl_chunks(config, *, dtype=torch.float32, value_head=False, vocab_multiple=8):
+    """This rank's modules with the names and shapes of verl's models. They hold weights, and cannot be run."""
+    settings, (tp, pp, vpp) = _settings(config, dtype), _layout()
+    hidden, head_dim, vocabulary = config.hidden_size, settings.kv_channels, _padded_vocabulary(config, vocab_multiple)
+    shared = {"config": settings, "init_method": settings.init_method}
+
+    def column(rows, bias, **options):
+        return ColumnParallelLinear(hidden, rows, bias=bias, **shared, **options)
+
+    def row(columns):
+        bias = settings.add_bias_linear
+        return RowParallelLinear(columns, hidden, bias=bias, input_is_parallel=True, skip_bias_add=False, **shared)
+
+    def layer():
+        heads, kv_heads = config.num_attention_heads, max(config.num_key_value_heads, tp)
+        attention = _module(
+            qkv_proj=column((heads + 2 * kv_heads) * head_dim, settings.add_qkv_bias or settings.add_bias_linear),
+            o_proj=row(heads * head_dim),
+        )
+        if settings.qk_layernorm:
+            attention.q_norm, attention.k_norm = nn.RMSNorm(head_dim), nn.RMSNorm(head_dim)
+        mlp = _module(
+            gate_up_proj=column(2 * config.intermediate_size, settings.add_bias_linear),
+            down_proj=row(config.intermediate_size),
+        )
+        return _module(
+            input_layernorm=nn.RMSNorm(hidden),
+            self_attn=attention,
+            post_attention_layernorm=nn.RMSNorm(hidden),
+            mlp=mlp,
+        )
+
+    chunks = []
+    for _, first, last in _stages():
+        with cuda_stand_ins():
+            layers = nn.ModuleList(layer() for _ in range(config.num_hidden_layers // (pp * (vpp or 1))))
+            chunk = _module(model=_module(layers=layers))
+            if first:
+                chunk.model.embed_tokens = VocabParallelEmbedding(vocabulary, hidden, **shared)
+            if last:
+                chunk.model.norm = nn.RMSNorm(hidden)
+                borrowed = first and config.tie_word_embeddings
+                chunk.lm_head = (
+                    nn.Linear(hidden, 1, bias=False)
+                    if value_head
+                    else column(vocabulary, False, skip_weight_param_allocation=borrowed)
+                )
+        chunks.append(_randomised(chunk, dtype))
+    return chunks
+
+
+def pipeline_logits(chunks, tokens=TOKENS):
+    """Run every stage of every chunk in turn. Collective; all ranks get the logits, with the vocabulary's padding."""
+    group = parallel_state.get_pipeline_model_parallel_group()
+    batch, length = tokens.shape
+    positions = torch.arange(length).expand(batch, length)
+    future = torch.ones(1, 1, length, length, dtype=torch.bool).triu(1)
+    passed = [None]
+    for chunk in chunks:
+        for rank in dist.get_process_group_ranks(group):
+            if rank == dist.get_rank():
+                chunk.set_input_tensor(passed[0])
+                with cuda_stand_ins(), _tracker_on_loan(), torch.no_grad():
+                    passed = [chunk.eval()(tokens, positions, future)]
+            dist.broadcast_object_list(passed, src=rank, group=group)
+    return passed[0]
+
+
+def weights_of(chunks):
+    """A copy of this rank's parameters, by chunk number and name."""
+    return {
+        (index, name): parameter.detach().clone()
+        for index, chunk in enumerate(chunks)
+        for name, parameter in chunk.named_parameters()
+    }
+
+
+@contextlib.contextmanager
+def _tracker_on_loan():
+    """Attention wants a seeded RNG tracker even with no dropout. ckpt must not, so the seed does not outlast it."""
+    tracker = get_cuda_rng_tracker()
+    if tracker.is_initialized():
+        yield
+        return
+    tracker.add("model-parallel-rng", 0)
+    try:
+        yield
+    finally:
+        tracker.reset()
+
+
+def _layout():
+    return (
+        parallel_state.get_tensor_model_parallel_world_size(),
+        parallel_state.get_pipeline_model_parallel_world_size(),
+        parallel_state.get_virtual_pipeline_model_parallel_world_size(),
+    )
+
+
+def _stages():
+    """For each chunk of this rank: its virtual stage, whether it starts the model, and whether it ends it."""
+    (_, pp, vpp), stage = _layout(), parallel_state.get_pipeline_model_parallel_rank()
+    for index in range(vpp or 1):
+        yield index if vpp else None, (index, stage) == (0, 0), (index + 1, stage + 1) == (vpp or 1, pp)
+
+
+def _padded_vocabulary(config, multiple):
+    step = multiple * parallel_state.get_tensor_model_parallel_world_size()
+    return math.ceil(config.vocab_size / step) * step
+
+
+def _settings(config, dtype):
+    tp, pp, vpp = _layout()
+    return TransformerConfig(
+        num_layers=config.num_hidden_layers,
+        hidden_size=config.hidden_size,
+        ffn_hidden_size=config.intermediate_size,
+        num_attention_heads=config.num_attention_heads,
+        num_query_groups=config.num_key_value_heads,
+        kv_channels=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
+        normalization="RMSNorm",
+        layernorm_epsilon=config.rms_norm_eps,
+        qk_layernorm=config.model_type == "qwen3",
+        gated_linear_unit=True,
+        activation_func=F.silu,
+        add_qkv_bias=config.model_type == "qwen2",
+        add_bias_linear=getattr(config, "mlp_bias", False),
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        tensor_model_parallel_size=tp,
+        pipeline_model_parallel_size=pp,
+        virtual_pipeline_model_parallel_size=vpp,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        bf16=dtype == torch.bfloat16,
+        use_cpu_initialization=True,
+        perform_initialization=False,
+    )
+
+
+def _fuse_norm(layer, name, linear):
+    """Transformer Engine, which needs a GPU, keeps a norm inside the linear layer that follows it."""
+    norm = getattr(layer, name)
+    setattr(layer, name, IdentityOp())
+    linear.layer_norm_weight = norm.weight
+    linear.register_forward_pre_hook(
+        lambda self, inputs: (F.rms_norm(inputs[0], norm.normalized_shape, self.layer_norm_weight, norm.eps),)
+    )
+
+
+def _module(**children):
+    module = nn.Module()
+    for name, child in children.items():
+        module.add_module(name, child)
+    return module
+
+
+def _randomised(chunk, dtype):
+    for parameter in chunk.to(dtype).parameters():
+        nn.init.uniform_(parameter, -1, 1)
+    return chunk
