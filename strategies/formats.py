@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import importlib
 import re
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from ckpt.storage import FileInfo
+from ckpt.storage import FileInfo, Storage
 from ckpt.storage.folder import data_in, markers_in
 from ckpt.storage.urls import Source
 from ckpt.strategies.checkpoint import Checkpoint
@@ -17,6 +18,20 @@ from ckpt.strategies.foreign import Found
 class _Format(NamedTuple):
     telltale: re.Pattern[str]
     reader: str
+    confirm: Callable[[Storage, Mapping[str, FileInfo]], bool] | None = None
+
+
+MEGATRON_CONFIG = "metadata.json"
+MEGATRON_COMMON = "common.pt"
+
+_DCP_FILE = re.compile(r"\.metadata|.*\.distcp")
+
+
+def _saved_by_megatron(storage: Storage, files: Mapping[str, FileInfo]) -> bool:
+    """Other programs leave a metadata.json beside their DCP files too."""
+    return MEGATRON_COMMON in files or (
+        MEGATRON_CONFIG in files and b'"sharded_backend"' in storage.get(MEGATRON_CONFIG)
+    )
 
 
 # A trainer's folder may hold exported weights too, so the formats with more in them come first.
@@ -24,7 +39,8 @@ FORMATS = {
     "per_rank": _Format(
         re.compile(r"(model|optim|extra_state)_world_size_\d+_rank_\d+\.pt"), "per_rank.PerRankCheckpoint"
     ),
-    "dcp": _Format(re.compile(r"\.metadata|.*\.distcp"), "torch_dist.load.DcpCheckpoint"),
+    "megatron": _Format(_DCP_FILE, "torch_dist.megatron.MegatronCheckpoint", _saved_by_megatron),
+    "dcp": _Format(_DCP_FILE, "torch_dist.load.DcpCheckpoint"),
     "huggingface": _Format(re.compile(r".*\.safetensors(\.index\.json)?"), "huggingface.HuggingFaceCheckpoint"),
 }
 
@@ -47,8 +63,10 @@ def recognise(source: Source) -> Recognised | None:
     if any(name.endswith(".claim.json") for name in markers_in(files)):  # One of our backends is still writing these.
         return None
     files = {name: info for name, info in files.items() if name not in ours}
-    found = (name for name, known in FORMATS.items() if any(map(known.telltale.fullmatch, files)))
-    return next((Recognised(name, files, False) for name in found), None)
+    for name, (telltale, _, confirm) in FORMATS.items():
+        if any(map(telltale.fullmatch, files)) and (confirm is None or confirm(source.storage, files)):
+            return Recognised(name, files, False)
+    return None
 
 
 def open_foreign(source: Source, recognised: Recognised, allow_pickle: bool) -> Checkpoint:

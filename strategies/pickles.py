@@ -31,6 +31,7 @@ __all__ = [
     "materialize",
     "not_allowed",
     "open_archive",
+    "refused_in",
     "restricted_loads",
     "stand_in",
 ]
@@ -66,6 +67,33 @@ def stand_in(name: str) -> type[StandIn]:
     return type(name, (StandIn,), {})
 
 
+class _Refused(StandIn):
+    """Takes the place of a name outside the allow-list, and swallows whatever a pickle does with it."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> _Refused:
+        return object.__new__(cls)
+
+    def __call__(self, *args: Any) -> _Refused:
+        return self
+
+    __setitem__ = append = extend = add = __call__
+
+
+def refused_in(tree: Any) -> str | None:
+    """A name outside the allow-list that this part of an archive needs, if it was opened with `defer_refusals`."""
+    pending, seen = [tree], set()
+    while pending:
+        item = pending.pop()
+        if issubclass(kind := item if isinstance(item, type) else type(item), _Refused):
+            return kind.__name__
+        if isinstance(item, dict | list | tuple | set | frozenset | deque) and id(item) not in seen:
+            seen.add(id(item))
+            pending += item
+            if isinstance(item, dict):
+                pending += [*item.values(), getattr(item, "default_factory", None)]
+    return None
+
+
 def restricted_loads(data: bytes, where: str, allowed: Allowed | None = None, allow_pickle: bool = False) -> Any:
     """Unpickle plain values, and the names in `allowed`. Any other name is refused, or imported if `allow_pickle`."""
     with _unpickling(where):
@@ -73,9 +101,18 @@ def restricted_loads(data: bytes, where: str, allowed: Allowed | None = None, al
 
 
 def open_archive(
-    file: PlainFile, offset: int, size: int, allowed: Allowed | None = None, allow_pickle: bool = False
+    file: PlainFile,
+    offset: int,
+    size: int,
+    allowed: Allowed | None = None,
+    allow_pickle: bool = False,
+    *,
+    defer_refusals: bool = False,
 ) -> Any:
-    """What `torch.save` wrote to this range of a file, with a `StoredTensor` for each tensor. None of them is read."""
+    """What `torch.save` wrote to this range of a file, with a `StoredTensor` for each tensor. None of them is read.
+
+    With `defer_refusals`, a name outside the allow-list spoils only the parts that hold it: see `refused_in`.
+    """
     window = _Window(file, offset, size)
     with _unpickling(file.url):
         with zipfile.ZipFile(window) as archive:
@@ -85,7 +122,7 @@ def open_archive(
             raise CheckpointError(f"{file.url} has another byte order than this machine. Save it again with torch.")
         data = bytearray(records["data.pkl"].nbytes)
         file.read_into(records["data.pkl"].offset, [memoryview(data)])
-        return _Unpickler(data, file.url, allowed or {}, allow_pickle, records).load()
+        return _Unpickler(data, file.url, allowed or {}, allow_pickle, records, defer_refusals).load()
 
 
 def materialize(tree: Any) -> Any:
@@ -138,8 +175,10 @@ class _Unpickler(pickle.Unpickler):
         allowed: Allowed,
         allow_pickle: bool,
         records: Mapping[str, _Record] | None = None,
+        defer_refusals: bool = False,
     ) -> None:
         super().__init__(io.BytesIO(data))
+        self._defer_refusals = defer_refusals
         self._where, self._allow_pickle, self._records = where, allow_pickle, records or {}
         self._allowed = {**_COMMON, **allowed}
 
@@ -151,6 +190,8 @@ class _Unpickler(pickle.Unpickler):
             return (lambda *args: found(*args)) if isinstance(found, FunctionType) else found
         if self._allow_pickle:
             return super().find_class(module, name)
+        if self._defer_refusals:
+            return type(".".join(known), (_Refused,), {})
         raise not_allowed(self._where, ".".join(known))
 
     def persistent_load(self, pid: Any) -> tuple[_Record, torch.dtype]:

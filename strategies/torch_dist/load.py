@@ -1,4 +1,4 @@
-"""Reads a checkpoint that PyTorch's DCP wrote, or Megatron through it."""
+"""Reads a checkpoint that PyTorch's DCP wrote."""
 
 from __future__ import annotations
 

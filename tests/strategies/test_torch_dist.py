@@ -174,6 +174,7 @@ def test_megatrons_checkpoint_is_read(path):
                 "layers.w", noise(2, 3, 4)[rank], (0, rank, 2), prepend_axis_num=1
             ),
             "o": ShardedObject("extra", {"rank": rank}, (2,), (rank,)),
+            "iteration": 7,
         }
         with mock.patch("torch.cuda.synchronize"), mock.patch("torch.cuda.current_device", return_value="cpu"):
             megatron.save(state, str(path))
@@ -181,8 +182,15 @@ def test_megatrons_checkpoint_is_read(path):
     path.mkdir(exist_ok=True)
     run_ranks(2, job)
 
-    expected = {"layers.w": noise(2, 3, 4), "extra/shard_0_2": [{"rank": 0}], "extra/shard_1_2": [{"rank": 1}]}
-    assert_same(ckpt.read(path), expected)
+    expected = {"layers.w": noise(2, 3, 4), "extra/shard_0_2": {"rank": 0}, "extra/shard_1_2": {"rank": 1}}
+    assert_same(ckpt.read(path), expected | {"iteration": 7})
+
+
+def test_a_metadata_json_of_another_program_does_not_make_a_checkpoint_megatrons(path):
+    dcp.save({"w": noise(2)}, checkpoint_id=path)
+    (path / "metadata.json").write_text('{"epoch": 3}')
+
+    assert_same(ckpt.read(path), {"w": noise(2)})
 
 
 def test_a_class_outside_the_allow_list_is_refused_by_name(path):
