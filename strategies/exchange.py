@@ -37,13 +37,22 @@ class Parcel(NamedTuple):
 class Exchange:
     """Transfers within one group. Every wait ends at a deadline, with a TransferError."""
 
-    def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
-        self._group, self._timeout = group, timeout
+    def __init__(
+        self,
+        group: dist.ProcessGroup,
+        timeout: float,
+        device: torch.device | None = None,
+        bucket_bytes: int = BUCKET_BYTES,
+    ) -> None:
+        """`device` is where the data mostly is. It travels from there if the group can send it."""
+        self._group, self._timeout, self._bucket_bytes = group, timeout, bucket_bytes
         self._deadline = 0.0
-        self._device_types = torch_private.device_types_of(group)
+        device_types = torch_private.device_types_of(group)
         self._device = torch.device("cpu")
-        if "cpu" not in self._device_types:
-            self._device = torch.device(self._device_types[0], torch.accelerator.current_device_index())
+        if device is not None and device.type in device_types and dist.get_backend(group) != "gloo":
+            self._device = device
+        elif "cpu" not in device_types:
+            self._device = torch.device(device_types[0], torch.accelerator.current_device_index())
         self._buckets: dict[str, torch.Tensor] = {}
         self._connected = self._device.type == "cpu"
 
@@ -63,7 +72,8 @@ class Exchange:
         steps = {(peer - rank) % size for peer in outgoing} | {(rank - peer) % size for peer in incoming}
         for step in sorted(steps):
             target, source = (rank + step) % size, (rank - step) % size
-            sends, receives = _messages(outgoing.get(target, ())), _messages(incoming.get(source, ()))
+            sends = _messages(outgoing.get(target, ()), self._bucket_bytes)
+            receives = _messages(incoming.get(source, ()), self._bucket_bytes)
             for send, receive in itertools.zip_longest(sends, receives):
                 operations = []
                 if receive:
@@ -137,16 +147,16 @@ def _failed(peers: str, error: Exception) -> TransferError:
     return TransferError(f"The exchange with {peers} failed: {error}. Check that rank's log, and the network.")
 
 
-def _messages(parcels: Iterable[Parcel]) -> Iterator[list[Parcel]]:
+def _messages(parcels: Iterable[Parcel], bucket_bytes: int) -> Iterator[list[Parcel]]:
     """Large parcels are cut to the size of a bucket, and small ones share one."""
     small: list[Parcel] = []
     size = 0
     for parcel in parcels:
-        if parcel.nbytes >= _ALONE_BYTES:
-            for box in parcel.box.blocks(BUCKET_BYTES // parcel.dtype.itemsize):
+        if parcel.nbytes >= min(_ALONE_BYTES, bucket_bytes):
+            for box in parcel.box.blocks(bucket_bytes // parcel.dtype.itemsize):
                 yield [parcel._replace(box=box)]
             continue
-        if size + parcel.nbytes > BUCKET_BYTES:
+        if size + parcel.nbytes > bucket_bytes:
             yield small
             small, size = [], 0
         small.append(parcel)

@@ -1,7 +1,7 @@
 """Everything that outlives a call, kept once for each process group.
 
-A context holds the connection to the group's store, cached plans, the snapshot buffer and the pending save.
-`release` frees them. A forked child starts with no contexts, and so never waits for its parent's save.
+A context holds the connection to the group's store, cached plans, the snapshot buffer, a side group and the pending
+save. `release` frees them. A forked child starts with no contexts, and so never waits for its parent's save.
 """
 
 from __future__ import annotations
@@ -134,6 +134,7 @@ class Context:
             weakref.finalize(self, self.mailbox.close).atexit = False
         self.plans: defaultdict[str, PlanCache] = defaultdict(PlanCache)
         self.snapshot = Snapshot()
+        self._side_group: dist.ProcessGroup | None = None
         self._pending: PendingSave | None = None
         self._calls = 0
 
@@ -144,6 +145,25 @@ class Context:
     @property
     def rank(self) -> int:
         return 0 if self.mailbox is None else self.mailbox.rank
+
+    def side_group(self, timeout: float) -> dist.ProcessGroup | None:
+        """The same ranks, for transfers beside the caller's collectives. All of them make it together."""
+        group = self.group
+        if self._side_group is None and group is not None and group.size() > 1:
+            self._side_group = dist.new_group(
+                dist.get_process_group_ranks(group),
+                timedelta(seconds=timeout),
+                dist.get_backend(group) if group is not dist.group.WORLD else None,
+                use_local_synchronization=group is not dist.group.WORLD,
+                sort_ranks=False,
+            )
+        return self._side_group
+
+    def drop_side_group(self) -> None:
+        side_group, self._side_group = self._side_group, None
+        if side_group is not None and dist.is_initialized():
+            with contextlib.suppress(ValueError):  # It went with an earlier default group.
+                dist.destroy_process_group(side_group)
 
     def has_failed(self) -> bool:
         """Whether `wait` would raise at once."""
@@ -184,6 +204,7 @@ class Context:
         finally:
             self.plans.clear()
             self.snapshot = Snapshot()
+            self.drop_side_group()
             if self.mailbox is not None:
                 if self.mailbox.start_afresh_if_broken():
                     self._calls = 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +32,12 @@ def device_types_of(group: dist.ProcessGroup) -> list[str]:
 def local_tensor(tensor: DTensor) -> torch.Tensor:
     """`to_local()` without its autograd function, which costs more than copying a small tensor."""
     return tensor._local_tensor
+
+
+def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """`copy_` for each pair, in one call."""
+    if targets:
+        torch._foreach_copy_(list(targets), list(sources))
 
 
 def has_own_storage_format(tensor: torch.Tensor) -> bool:

@@ -12,10 +12,11 @@ import torch
 
 from ckpt.core.box import Shape
 from ckpt.core.errors import CheckpointError
-from ckpt.core.memory import DTYPE_NAME, TORCH_DTYPE, as_integers, bytes_of
+from ckpt.core.memory import DTYPE_NAME, TORCH_DTYPE, bytes_of
 from ckpt.interop.architecture import check_architecture, refuse_adapters
+from ckpt.interop.megatron.stored import RenamedCheckpoint, holds_megatron_model
 from ckpt.interop.output import check_vacant, staged
-from ckpt.interop.slabs import read_box, slabs, unread
+from ckpt.interop.slabs import same_tensor, slabs, unread
 from ckpt.storage import Storage
 from ckpt.strategies.checkpoint import Checkpoint
 from ckpt.strategies.huggingface import DTYPE_OF_CODE, FOLDER, INDEX, SINGLE
@@ -61,6 +62,10 @@ def export(
     prefix = f"{FOLDER}/"
     files = {n.removeprefix(prefix): source.attachment(n) for n in source.manifest.attachments if n.startswith(prefix)}
     files = {**base, **files}
+    if holds_megatron_model(source.manifest):
+        source = RenamedCheckpoint(source, _config(base.get(_CONFIG, files.get(_CONFIG)), source))
+        if source.padding:
+            result.notes.append(f"{source.padding} rows beyond the config's vocabulary were dropped as padding.")
     weights = _weights(source, TORCH_DTYPE[dtype] if dtype else None, result.notes)
     refuse_adapters({name: weight.shape for name, weight in weights.items()})
     config = _config(base.get(_CONFIG, files.get(_CONFIG)), source)
@@ -147,13 +152,7 @@ def _settle_tie(source: Checkpoint, weights: dict[str, _Weight], config: dict[st
         return
     if not {head.key, embedding.key} <= tensors.keys():
         return
-    same = (tensors[head.key].tied_to or head.key) == (tensors[embedding.key].tied_to or embedding.key)
-    if not same and (tensors[head.key].dtype, head.shape) == (tensors[embedding.key].dtype, embedding.shape):
-        same = all(
-            torch.equal(as_integers(slab.view()), as_integers(read_box(source, embedding.key, slab.box)))
-            for slab in slabs(source, [unread(source, head.key)])
-        )
-    if not same:
+    if not same_tensor(source, head.key, embedding.key):
         if config.get("tie_word_embeddings"):
             notes.append("The head was trained apart from the embedding, so tie_word_embeddings is now false.")
         config["tie_word_embeddings"] = False

@@ -10,7 +10,7 @@ import torch
 
 from ckpt.core.box import Box
 from ckpt.core.buffers import page_buffer
-from ckpt.core.memory import TORCH_DTYPE, carve, copy
+from ckpt.core.memory import TORCH_DTYPE, as_integers, carve, copy
 from ckpt.core.shard import ShardedTensor
 from ckpt.strategies.checkpoint import Checkpoint
 
@@ -48,6 +48,17 @@ def slabs(checkpoint: Checkpoint, shards: Iterable[ShardedTensor]) -> Iterator[S
     for batch in batches(shards):
         checkpoint.read(batch)
         yield from batch
+
+
+def same_tensor(checkpoint: Checkpoint, key: str, other: str) -> bool:
+    """Whether two stored tensors are tied, or equal bit for bit."""
+    a, b = checkpoint.manifest.tensors[key], checkpoint.manifest.tensors[other]
+    if (a.tied_to or key) == (b.tied_to or other):
+        return True
+    return (a.dtype, a.shape) == (b.dtype, b.shape) and all(
+        torch.equal(as_integers(slab.view()), as_integers(read_box(checkpoint, other, slab.box)))
+        for slab in slabs(checkpoint, [unread(checkpoint, key)])
+    )
 
 
 class SlabCache:

@@ -1,0 +1,137 @@
+"""Loads weights with Hugging Face's names into a Megatron model, straight into each rank's slices."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import torch
+
+from ckpt.core.context import DEFAULT_TIMEOUT, Call, Timeout
+from ckpt.core.errors import CheckpointError
+from ckpt.core.manifest import Path
+from ckpt.interop.megatron.families import EMBEDDING, HEAD
+from ckpt.interop.megatron.geometry import Geometry
+from ckpt.interop.megatron.live import LiveModel
+from ckpt.interop.megatron.merged import MergedStateDict
+from ckpt.interop.megatron.stored import RenamedCheckpoint, holds_megatron_model
+from ckpt.interop.slabs import same_tensor
+from ckpt.pipeline.load import LoadOptions, Opener, load_state, open_for_load
+from ckpt.state.adapters import Adapter, Restore
+from ckpt.state.megatron.masters import Masters
+from ckpt.state.megatron.model import finish_gathering
+from ckpt.state.target import Place, Target
+from ckpt.storage import Location, StorageOptions
+from ckpt.strategies import CheckpointLoadStrategy
+from ckpt.strategies.checkpoint import Checkpoint
+
+_VALUE_HEADS = ("lm_head", "reward_head")
+
+
+def load_state_dict_to_megatron_qwen2(
+    state_dict: Mapping[str, torch.Tensor] | Location | None,
+    wrapped_models: Any,
+    config: Any,
+    params_dtype: torch.dtype,
+    is_value_model: bool = False,
+    tie_word_embeddings: bool = False,
+    *,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    storage_options: StorageOptions = None,
+) -> None:
+    """Fill a Megatron Qwen2, Qwen3 or Llama from Hugging Face's weights. Every rank calls it.
+
+    Args:
+        state_dict: A merged state dict, on all ranks or only on some, or the path of a Hugging Face folder or of a
+            checkpoint.
+        wrapped_models: This rank's chunks, bare or wrapped, as GPTModels or in verl's layout.
+        config: The model's Hugging Face config.
+        params_dtype: The dtype in which the model was built. Each weight is cast to that of its parameter.
+        is_value_model: The head has one row, which comes from `lm_head` or `reward_head` if either fits.
+        tie_word_embeddings: The head is the embedding, even if neither the config nor the model says so.
+
+    Raises:
+        CheckpointError: On every rank and before any weight has changed, if source, config and model do not fit.
+    """
+    in_memory = state_dict is None or isinstance(state_dict, Mapping)
+    # With a state dict the checkpoint does its own exchange.
+    strategy = CheckpointLoadStrategy() if in_memory else None
+    options = LoadOptions(strategy=strategy, timeout=timeout, storage_options=storage_options)
+    weights = _Weights(wrapped_models, config, params_dtype, is_value_model, tie_word_embeddings)
+
+    def open_source(ranks: Call) -> Checkpoint:
+        if state_dict is None or isinstance(state_dict, Mapping):
+            checkpoint: Checkpoint = MergedStateDict(state_dict or {}, ranks)
+        elif holds_megatron_model((checkpoint := open_for_load(state_dict, options, ranks)).manifest):
+            checkpoint = RenamedCheckpoint(checkpoint, config)
+        weights.meet(checkpoint, ranks)
+        return checkpoint
+
+    load_state({"model": weights}, Opener(open_source), options)
+
+
+class _Weights(Adapter):
+    def __init__(self, chunks: Any, config: Any, dtype: torch.dtype, value_head: bool, tied: bool) -> None:
+        self._chunks, self._config, self._dtype, self._value_head, self._tied = chunks, config, dtype, value_head, tied
+
+    def meet(self, checkpoint: Checkpoint, ranks: Call) -> None:
+        """Settle where the head comes from. This is inside the load, so that any refusal reaches all ranks."""
+        geometry, saved = Geometry.of(self._config), checkpoint.manifest.tensors
+        self._model = LiveModel(self._chunks, geometry, self._value_head)
+        self._hidden = geometry.sizes["hidden"]
+        finish_gathering(self._model.chunks, ranks)
+        # A model's state dict may also have been the whole state of a checkpoint.
+        self._prefix = "model." if any(key.startswith("model.model.") for key in saved) else ""
+        head, embedding = self._prefix + HEAD, self._prefix + EMBEDDING
+        shared = (self._tied or self._model.shares_embedding) and not self._value_head
+        self._head = EMBEDDING if shared or (geometry.tied and head not in saved) else HEAD
+
+        def same() -> bool:
+            if not shared or head not in saved or embedding not in saved or saved[head].tied_to == embedding:
+                return True
+            return not isinstance(checkpoint, MergedStateDict) and same_tensor(checkpoint, head, embedding)
+
+        if not ranks.broadcast("comparing head and embedding", same):
+            raise CheckpointError(
+                f"The model ties its head to the embedding, but the source's {HEAD!r} differs from {EMBEDDING!r} "
+                "and would be dropped. Build the model untied, or leave that weight out."
+            )
+
+    def export(self, path: Path) -> NoReturn:
+        raise NotImplementedError("It is only ever loaded into.")
+
+    def prepare(self, target: Target, place: Place) -> Restore:
+        manifest, weights = target.saved.manifest, list(self._model.weights())
+        heads = tuple(f"{self._prefix}{name}." for name in _VALUE_HEADS) if self._value_head else ()
+        for key in (*manifest.tensors, *manifest.values):
+            is_accounted_for = key.startswith(heads) or (key == self._prefix + HEAD and self._head == EMBEDDING)
+            if not key.startswith(self._prefix) or key.endswith("rotary_emb.inv_freq") or is_accounted_for:
+                target.claimed.add(key)
+        value_head = self._find_value_head(target) if self._value_head else None
+        masters, loaded = Masters(lambda: self._model.chunks), []
+        for weight in weights:
+            for name, local in weight.views.items():
+                if self._value_head and name.startswith("lm_head."):
+                    if value_head is None:
+                        continue
+                    name = value_head + name.removeprefix("lm_head")
+                target.want(local, self._prefix + (self._head if name == HEAD and not self._value_head else name))
+                loaded.append(weight.parameter)
+            masters.check(weight.name, weight.parameter)
+            target.tensors.zeroed += [] if weight.padding is None else [weight.padding]
+        if (dtypes := {weight.parameter.dtype for weight in weights}) and self._dtype not in dtypes:
+            built = " and ".join(sorted(map(str, dtypes)))
+            target.warnings.append(f"params_dtype is {self._dtype}, but the model is in {built}, and stays so.")
+        return lambda: [masters.follow(parameter) for parameter in dict.fromkeys(loaded)]
+
+    def _find_value_head(self, target: Target) -> str | None:
+        for name in _VALUE_HEADS:
+            entry = target.saved.manifest.tensors.get(f"{self._prefix}{name}.weight")
+            if entry is not None and entry.shape == (1, self._hidden):
+                target.claimed.discard(f"{self._prefix}{name}.bias")  # The model must have a place for it.
+                return name
+        target.warnings.append(
+            f"Neither 'lm_head.weight' nor 'reward_head.weight' has the shape {(1, self._hidden)} in the source, "
+            "so the value head stays as it is."
+        )
+        return None

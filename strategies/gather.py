@@ -1,0 +1,170 @@
+"""Gives every rank all of a set of sharded tensors, one bucket at a time, while the caller uses the one before."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Generator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import NamedTuple
+
+import torch
+
+from ckpt.core import torch_private
+from ckpt.core.box import Box, Shape, tiling_fault
+from ckpt.core.context import Call
+from ckpt.core.errors import CheckpointError, MissingRankError, TransferError, name_ranks
+from ckpt.core.memory import TORCH_DTYPE, aligned, carve
+from ckpt.core.shard import ShardedTensor
+from ckpt.strategies.exchange import Exchange, Parcel
+from ckpt.strategies.inventory import Inventory, Report, survey, unpack
+
+BUCKET_BYTES = 64 << 20
+_STACK_BYTES = 256 << 10  # Smaller tensors that are laid out alike travel as one, since each costs more than its bytes.
+
+Pieces = Mapping[str, Sequence[tuple[Box, torch.Tensor]]]
+Cast = Callable[[str, torch.dtype], torch.dtype]
+
+
+class Layout(NamedTuple):
+    dtype: str
+    shape: Shape
+    holders: tuple[tuple[Box, tuple[int, ...]], ...]
+
+
+class _Stack(NamedTuple):
+    """Tensors of one layout, side by side on a new first axis."""
+
+    keys: list[str]
+    layout: Layout
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return aligned(len(self.keys) * math.prod(self.layout.shape) * self.dtype.itemsize)
+
+
+def plan_gather(reports: Sequence[Report]) -> tuple[dict[str, int], list[Layout]]:
+    """All keys in the order of the first ranks that hold them, each with the position of its layout."""
+    schemas = dict.fromkeys(report.schema for report in reports)
+    layout_of = dict.fromkeys((key for schema in schemas for key in unpack(schema)[0]), 0)
+    layouts = []
+    for family in survey(reports):
+        (dtype, shape), replicas = family.layout(), family.replicas()
+        if fault := tiling_fault(list(replicas), shape):
+            raise CheckpointError(f"Cannot gather {family.keys[0]!r}: {fault}. Every rank that has a part must call.")
+        layout_of |= dict.fromkeys(family.keys, len(layouts))
+        layouts.append(Layout(dtype, shape, tuple((box, tuple(ranks)) for box, (ranks, _) in replicas.items())))
+    return layout_of, layouts
+
+
+class Gather:
+    """Building one plans it, on all ranks. Then `shapes` is known, and `run` moves the data."""
+
+    def __init__(self, inventory: Inventory, pieces: Pieces, ranks: Call) -> None:
+        self._pieces, self._ranks = pieces, ranks
+        (self._layout_of, self._layouts), _ = ranks.context.plans["gather"].get(
+            ranks, "planning", inventory, inventory.report, lambda reports: (plan_gather(reports), [None] * ranks.size)
+        )
+        self.shapes = {key: self._layouts[number].shape for key, number in self._layout_of.items()}
+        devices = (data.device for held in pieces.values() for _, data in held)
+        self._device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+    def run(self, cast: Cast, bucket_bytes: int) -> Generator[tuple[str, torch.Tensor], None, None]:
+        """Each tensor has memory that is never used again, so the caller may keep it.
+
+        Three loads can be alive: one arriving, one being handed out, and the one of the caller's last tensor. With
+        each at half a bucket, and a quarter each way for the exchange, that makes two buckets.
+        """
+        ranks, loads = self._ranks, self._loads(cast, bucket_bytes // 2)
+        sizes = [sum(stack.nbytes for stack in stacks) for stacks, _ in loads]
+        limit = bucket_bytes * 3 // 2 + max(sizes, default=0)
+        ranks.barrier("connecting")
+        group = ranks.context.side_group(ranks.timeout)
+        exchange = group and Exchange(group, ranks.timeout, self._device, bucket_bytes // 4)
+        if self._device.type != "cpu":
+            torch.accelerator.synchronize(self._device)  # The thread does not share the caller's stream.
+        arriving: Future[dict[str, torch.Tensor]] | None = None
+
+        def start(number: int) -> Future[dict[str, torch.Tensor]]:
+            self._vote(stopping=False)  # No rank waits for data from one that has failed.
+            return thread.submit(self._fetch, loads[number][0], exchange)
+
+        with ThreadPoolExecutor(1, "ckpt-gather") as thread:
+            try:
+                for number, (_, keys) in enumerate(loads):
+                    tensors, arriving = (arriving or start(number)).result(), None
+                    if number + 1 < len(loads) and sum(sizes[max(number - 1, 0) : number + 2]) <= limit:
+                        arriving = start(number + 1)
+                    for key in keys:
+                        yield key, tensors.pop(key)
+                self._vote(stopping=False)
+            except (TransferError, MissingRankError):
+                ranks.context.drop_side_group()
+                raise
+            finally:
+                wait([arriving] if arriving else [])
+
+    def stop(self) -> None:
+        """The caller has left early. That is an error for the ranks that go on."""
+        self._vote(stopping=True)
+
+    def _vote(self, stopping: bool) -> None:
+        def count(votes: list[bool]) -> None:
+            if any(votes) and not all(votes):
+                gone = name_ranks(rank for rank, vote in enumerate(votes) if vote)
+                raise CheckpointError(f"The weights were not taken to the end on {gone}. See the error there.")
+
+        self._ranks.decide("gathering", stopping, count)
+
+    def _loads(self, cast: Cast, limit: int) -> list[tuple[list[_Stack], list[str]]]:
+        loads: list[tuple[dict[object, _Stack], list[str]]] = []
+        stored = [(TORCH_DTYPE[layout.dtype], math.prod(layout.shape)) for layout in self._layouts]
+        size = 0
+        for key, number in self._layout_of.items():
+            dtype = cast(key, stored[number][0])
+            nbytes = stored[number][1] * dtype.itemsize
+            if not loads or size + nbytes > limit:
+                loads.append(({}, []))
+                size = 0
+            size += nbytes
+            stacks, keys = loads[-1]
+            if (name := (number, dtype) if nbytes < _STACK_BYTES else key) not in stacks:
+                stacks[name] = _Stack([], self._layouts[number], dtype)
+            stacks[name].keys.append(key)
+            keys.append(key)
+        return [(list(stacks.values()), keys) for stacks, keys in loads]
+
+    @torch.inference_mode(False)
+    def _fetch(self, stacks: Sequence[_Stack], exchange: Exchange | None) -> dict[str, torch.Tensor]:
+        rank, size = self._ranks.rank, self._ranks.size
+        if self._device.type != "cpu":
+            torch.accelerator.set_device_index(self._device)
+        bucket = torch.empty(sum(stack.nbytes for stack in stacks), dtype=torch.uint8, device=self._device)
+        outgoing: dict[int, list[Parcel]] = {}
+        incoming: dict[int, list[Parcel]] = {}
+        tensors: dict[str, torch.Tensor] = {}
+        start = 0
+        for stack in stacks:
+            shape = (len(stack.keys), *stack.layout.shape)
+            whole = ShardedTensor("", carve(bucket, start, stack.dtype, shape), stack.dtype, shape, Box.whole(shape))
+            start += stack.nbytes
+            # The tensors of a family list their boxes in one order.
+            for position, (box, _) in enumerate(self._pieces.get(stack.keys[0], ())):
+                own = [self._pieces[key][position][1] for key in stack.keys]
+                torch_private.copy_each(whole.view(_stacked(box, shape[0])).unbind(), own)
+            for box, holders in stack.layout.holders:
+                parcel = Parcel(_stacked(box, shape[0]), stack.dtype, [whole])
+                if rank not in holders:
+                    incoming.setdefault(holders[rank * len(holders) // size], []).append(parcel)
+                    continue
+                for taker in range(size):
+                    if holders[taker * len(holders) // size] == rank and taker not in holders:
+                        outgoing.setdefault(taker, []).append(parcel)
+            tensors |= zip(stack.keys, whole.view().unbind(), strict=True)
+        if exchange is not None:
+            exchange.swap(outgoing, incoming)
+        return tensors
+
+
+def _stacked(box: Box, count: int) -> Box:
+    return Box((0, *box.offset), (count, *box.shape))
