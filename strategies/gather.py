@@ -47,7 +47,7 @@ def plan_gather(reports: Sequence[Report]) -> tuple[dict[str, int], list[Layout]
     """All keys in the order of the first ranks that hold them, each with the position of its layout."""
     schemas = dict.fromkeys(report.schema for report in reports)
     layout_of = dict.fromkeys((key for schema in schemas for key in unpack(schema)[0]), 0)
-    layouts = []
+    layouts: list[Layout] = []
     for family in survey(reports):
         (dtype, shape), replicas = family.layout(), family.replicas()
         if fault := tiling_fault(list(replicas), shape):
@@ -78,16 +78,17 @@ class Gather:
         ranks, loads = self._ranks, self._loads(cast, bucket_bytes // 2)
         sizes = [sum(stack.nbytes for stack in stacks) for stacks, _ in loads]
         limit = bucket_bytes * 3 // 2 + max(sizes, default=0)
-        ranks.barrier("connecting")
-        group = ranks.context.side_group(ranks.timeout)
-        exchange = group and Exchange(group, ranks.timeout, self._device, bucket_bytes // 4)
+        group = ranks.context.side_group(ranks)
+        exchange = None if group is None else Exchange(group, ranks.timeout, self._device, bucket_bytes // 4)
         if self._device.type != "cpu":
             torch.accelerator.synchronize(self._device)  # The thread does not share the caller's stream.
         arriving: Future[dict[str, torch.Tensor]] | None = None
 
         def start(number: int) -> Future[dict[str, torch.Tensor]]:
+            with torch.inference_mode(False):
+                bucket = torch.empty(sizes[number], dtype=torch.uint8, device=self._device)
             self._vote(stopping=False)  # No rank waits for data from one that has failed.
-            return thread.submit(self._fetch, loads[number][0], exchange)
+            return thread.submit(self._fetch, loads[number][0], bucket, exchange)
 
         with ThreadPoolExecutor(1, "ckpt-gather") as thread:
             try:
@@ -134,12 +135,12 @@ class Gather:
             keys.append(key)
         return [(list(stacks.values()), keys) for stacks, keys in loads]
 
-    @torch.inference_mode(False)
-    def _fetch(self, stacks: Sequence[_Stack], exchange: Exchange | None) -> dict[str, torch.Tensor]:
+    def _fetch(
+        self, stacks: Sequence[_Stack], bucket: torch.Tensor, exchange: Exchange | None
+    ) -> dict[str, torch.Tensor]:
         rank, size = self._ranks.rank, self._ranks.size
         if self._device.type != "cpu":
             torch.accelerator.set_device_index(self._device)
-        bucket = torch.empty(sum(stack.nbytes for stack in stacks), dtype=torch.uint8, device=self._device)
         outgoing: dict[int, list[Parcel]] = {}
         incoming: dict[int, list[Parcel]] = {}
         tensors: dict[str, torch.Tensor] = {}

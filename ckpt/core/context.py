@@ -146,13 +146,14 @@ class Context:
     def rank(self) -> int:
         return 0 if self.mailbox is None else self.mailbox.rank
 
-    def side_group(self, timeout: float) -> dist.ProcessGroup | None:
-        """The same ranks, for transfers beside the caller's collectives. All of them make it together."""
+    def side_group(self, ranks: Ranks) -> dist.ProcessGroup | None:
+        """The same ranks, for transfers beside the caller's collectives. All of them ask for it together."""
         group = self.group
-        if self._side_group is None and group is not None and group.size() > 1:
+        if group is not None and group.size() > 1 and ranks.decide("connecting", self._side_group is None, any):
+            self.drop_side_group()
             self._side_group = dist.new_group(
                 dist.get_process_group_ranks(group),
-                timedelta(seconds=timeout),
+                timedelta(seconds=ranks.timeout),
                 dist.get_backend(group) if group is not dist.group.WORLD else None,
                 use_local_synchronization=group is not dist.group.WORLD,
                 sort_ranks=False,

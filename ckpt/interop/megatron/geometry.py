@@ -23,7 +23,7 @@ class Share(NamedTuple):
     """One tensor-parallel rank's. In a checkpoint, the weights lie as they do on a single rank."""
 
     rank: int = 0
-    count: int = 1
+    ranks: int = 1
     interleaved: bool = True
     """Whether each group's queries, key and value lie together, as in GPTModel, or the rank's queries come first."""
 
@@ -53,7 +53,7 @@ class Geometry:
         hidden, heads = size("hidden_size"), size("num_attention_heads")
         if (family := setting("model_type") or "qwen2") not in list(FAMILIES):
             raise CheckpointError(
-                f"The config's model_type is {family!r}, and ckpt knows Megatron's names for {enumerate_some(FAMILIES)}."
+                f"The config's model_type is {family!r}, and the known ones are {enumerate_some(FAMILIES)}."
             )
         groups, head = size("num_key_value_heads", heads), size("head_dim", hidden // heads)
         if heads % groups:
@@ -75,9 +75,9 @@ class Geometry:
             length += size
         first = next(iter(rule.parts))
         if rule.split == "vocabulary":
-            length = max(shape[0] if shape else 0, -(-self.sizes["vocabulary"] // share.count))
+            length = max(shape[0] if shape else 0, -(-self.sizes["vocabulary"] // share.ranks))
         if shape != (expected := _slab(Box.whole(self.shape_of(rule, first)), axis, 0, length).shape):
-            ranks = f" on each of {share.count} tensor-parallel ranks" if share.count > 1 else ""
+            ranks = f" on each of {share.ranks} tensor-parallel ranks" if share.ranks > 1 else ""
             raise CheckpointError(
                 f"{name!r} has the shape {shape}, but by the config {enumerate_some(rule.parts)} take {expected}"
                 f"{ranks}. Check that the config is this model's."
@@ -86,12 +86,12 @@ class Geometry:
 
     def _ranges(self, rule: Rule, share: Share, name: str, rows: int) -> Iterator[tuple[str, int, int]]:
         def even(total: int, what: str) -> int:
-            if total % share.count:
+            if total % share.ranks:
                 raise CheckpointError(
-                    f"{name!r} ({enumerate_some(rule.parts)}) cannot be split over {share.count} tensor-parallel "
+                    f"{name!r} ({enumerate_some(rule.parts)}) cannot be split over {share.ranks} tensor-parallel "
                     f"ranks, since it has {total} {what}. Choose a size that divides them."
                 )
-            return total // share.count
+            return total // share.ranks
 
         head, first = self.sizes["head"], next(iter(rule.parts))
         if rule.split == "not":
@@ -115,10 +115,10 @@ class Geometry:
                     position += size
         else:
             queries = even(self.heads, "heads") * head
-            keys = head if share.count % self.groups == 0 else even(self.groups, "KV heads") * head
+            keys = head if share.ranks % self.groups == 0 else even(self.groups, "KV heads") * head
             yield first, share.rank * queries, queries
             for part in list(rule.parts)[1:]:
-                yield part, share.rank * self.groups // share.count * head, keys
+                yield part, share.rank * self.groups // share.ranks * head, keys
 
 
 def _slab(whole: Box, axis: int, start: int, size: int) -> Box:

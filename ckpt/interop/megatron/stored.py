@@ -50,7 +50,7 @@ class RenamedCheckpoint(Checkpoint):
         used = {source.key for source in self._sources.values()}
         if left := [key for key in self._saved if key.startswith(self._prefix or _PARTS) and key not in used]:
             raise CheckpointError(
-                f"{stored.storage.url} has {enumerate_some(left, 4)}, for which the config's architecture has no place. "
+                f"{stored.storage.url} has {enumerate_some(left, 4)}, for which the config has no place. "
                 "Check that the config is this model's."
             )
         super().__init__(stored.storage, stored.manifest.model_copy(update={"tensors": self._entries, "values": {}}))

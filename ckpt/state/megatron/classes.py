@@ -14,7 +14,8 @@ def _names(cls: type) -> frozenset[str]:
 
 
 def is_a(value: object, *names: str) -> bool:
-    return not _names(value.__class__).isdisjoint(names)
+    cls: type = type(value)
+    return not _names(cls).isdisjoint(names)
 
 
 def is_leaf(value: object) -> bool:

@@ -40,7 +40,12 @@ class LeafAdapter(Adapter):
             return lambda: None
         data = getattr(self._leaf, "data", None)
         self._masters.loaded.add(id(data))
-        return lambda: (restore(), self._masters.follow_or_warn(data, target))
+
+        def complete() -> None:
+            restore()
+            self._masters.follow_or_warn(data, target)
+
+        return complete
 
 
 def plain_state_dict(sharded_state_dict: Any) -> Any:

@@ -31,7 +31,7 @@ class ModelAdapter(Adapter):
     def states(self, target: Target | None = None) -> list[dict[str, Any]]:
         """Each chunk's sharded state dict, with the keys that the checkpoint being loaded has."""
         if self._states is None:
-            saved = {}
+            saved: dict[str, Any] = {}
             if target is not None and "content_metadata" in target.saved.manifest.values:
                 saved = target.checkpoint.value("content_metadata") or {}
             settings = {name: saved[name] for name in _KEY_SETTINGS if name in saved}

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ckpt.core.manifest import Path
 from ckpt.core.values import MAX_DEPTH
 from ckpt.state.adapters import Adapter
 from ckpt.state.megatron.classes import is_a, is_leaf, is_model
@@ -41,14 +42,18 @@ class MegatronObjects:
             return model
         optimizers = _listed(value)
         if optimizers and all(is_a(item, "MegatronOptimizer") or self._steps_a_model(item) for item in optimizers):
-            return OptimizerAdapter(optimizers, lambda: self.models, self._masters)
+            return OptimizerAdapter(optimizers, lambda: self._models_at, self._masters)
         return None
 
-    @cached_property
+    @property
     def models(self) -> list[ModelAdapter]:
+        return list(self._models_at.values())
+
+    @cached_property
+    def _models_at(self) -> dict[Path, ModelAdapter]:
         if "megatron.core" not in sys.modules:
-            return []
-        return [model for value in self._walk(self._state, 0) if (model := self._model(value))]
+            return {}
+        return {path: model for path, value in self._walk(self._state, ()) if (model := self._model(value))}
 
     def _model(self, value: Any) -> ModelAdapter | None:
         chunks = _listed(value)
@@ -64,14 +69,14 @@ class MegatronObjects:
 
     def _wrapped_chunks(self) -> Iterator[nn.Module]:
         yield from (chunk for model in self.models for chunk in model.chunks)
-        for value in self._walk(self._state, 0):
+        for _, value in self._walk(self._state, ()):
             yield from getattr(value, "model_chunks", ()) if is_a(value, "MegatronOptimizer") else ()
 
-    def _walk(self, value: Any, depth: int) -> Iterator[Any]:
-        yield value
-        if is_container(value) and depth < MAX_DEPTH and not self._model(value):
-            for _, item in items_of(value):
-                yield from self._walk(item, depth + 1)
+    def _walk(self, value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+        yield path, value
+        if is_container(value) and len(path) < MAX_DEPTH and not self._model(value):
+            for name, item in items_of(value):
+                yield from self._walk(item, (*path, name))
 
 
 def _listed(value: Any) -> list[Any]:

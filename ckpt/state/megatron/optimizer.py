@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from ckpt.core.manifest import Path
 from ckpt.core.memory import TORCH_DTYPE
 from ckpt.state.adapters import Adapter, Restore
 from ckpt.state.megatron.classes import is_a
+from ckpt.state.megatron.leaves import saved_key
 from ckpt.state.megatron.masters import Masters
 from ckpt.state.megatron.model import ModelAdapter
 from ckpt.state.megatron.pieces import Piece, pieces_like
@@ -45,7 +46,7 @@ class OptimizerAdapter(Adapter):
     """Stored as Megatron names it, `state.<field>.<key>`, with the masters as the field "param"."""
 
     def __init__(
-        self, optimizers: Sequence[Any], models: Callable[[], Sequence[ModelAdapter]], masters: Masters
+        self, optimizers: Sequence[Any], models: Callable[[], Mapping[Path, ModelAdapter]], masters: Masters
     ) -> None:
         self.parts = [part for optimizer in optimizers for part in _unchained(optimizer)]
         self._models, self._masters = models, masters
@@ -53,7 +54,7 @@ class OptimizerAdapter(Adapter):
     def export(self, path: Path) -> Placed:
         items: list[tuple[Path, object]] = []
         steps = set()
-        for stepped, leaf in self._with_leaves(None):
+        for stepped, leaf, _ in self._with_leaves(None):
             fields = dict(stepped.optimizer.state.get(stepped.tensor, {}))
             if (step := fields.pop("step", stepped.group.get("step") if fields else None)) is not None:
                 steps.add(int(step))
@@ -84,7 +85,7 @@ class OptimizerAdapter(Adapter):
             return lambda: None
         groups = saved.match(self._groups()) if target.child(place, "param_groups").chosen else []
         scalers = self._scalers() if target.child(place, "grad_scaler").chosen else []
-        if scalers and saved.grad_scaler is None:
+        if not saved.grad_scaler and any(scaler.state_dict() for scaler in scalers):
             target.warnings.append("The checkpoint holds no loss scale, so the grad scaler was left as it is.")
         states = list(self._allocate(target, place)) if target.child(place, "state").chosen else []
         step = saved.step()
@@ -92,8 +93,8 @@ class OptimizerAdapter(Adapter):
         def restore() -> None:
             for group, settings in groups:
                 group.update(settings)
-            for scaler in scalers if saved.grad_scaler is not None else ():
-                scaler.load_state_dict(saved.grad_scaler)
+            for scaler in scalers if saved.grad_scaler else ():
+                _set_scale(scaler, saved.grad_scaler)
             for stepped, fields in states:
                 _set_state(stepped, fields, step)
 
@@ -101,7 +102,7 @@ class OptimizerAdapter(Adapter):
 
     def _allocate(self, target: Target, place: Place) -> Iterator[tuple[_Stepped, dict[str, torch.Tensor]]]:
         tensors, saved, untrained = target.saved.manifest.tensors, _saved_fields(target, place), []
-        for stepped, leaf in self._with_leaves(target):
+        for stepped, leaf, model_path in self._with_leaves(target):
             first = next(pieces_like(leaf, leaf.data)).key
             old, fields = stepped.optimizer.state.get(stepped.tensor, {}), {}
             for field, key in saved.get(first, {}).items():
@@ -120,6 +121,8 @@ class OptimizerAdapter(Adapter):
                     continue
                 for piece in pieces_like(leaf, tensor, stepped.held):
                     piece.want(target, _key_like(key, first, piece))
+            if stepped.is_master and id(stepped.tensor) not in self._masters.loaded:
+                self._take_weight_as_master(target, stepped, leaf, model_path)
             if not fields and any(name not in _MASTER_FIELDS for name in next(iter(saved.values()), ())):
                 untrained.append(first)
             _check_kind(stepped, fields, place.key)
@@ -128,9 +131,19 @@ class OptimizerAdapter(Adapter):
             listed = enumerate_some(dict.fromkeys(untrained))
             target.warnings.append(f"The saved optimizer did not train {listed}, so no state was loaded for them.")
 
-    def _with_leaves(self, target: Target | None) -> Iterator[tuple[_Stepped, Any]]:
-        states = [state for model in self._models() for state in model.states(target)]
-        leaves = {id(getattr(leaf, "data", None)): leaf for state in states for leaf in state.values()}
+    def _take_weight_as_master(self, target: Target, stepped: _Stepped, leaf: Any, model_path: Path) -> None:
+        """An fp32 run saves no masters. Its weights serve as such, and the loaded ones would be rounded."""
+        pieces = list(pieces_like(leaf, stepped.tensor, stepped.held))
+        keys = [saved_key(target, model_path, piece.key) for piece in pieces]
+        if all(key in target.saved.manifest.tensors for key in keys):
+            self._masters.loaded.add(id(stepped.tensor))
+            for piece, key in zip(pieces, keys, strict=True):
+                piece.want(target, key)
+
+    def _with_leaves(self, target: Target | None) -> Iterator[tuple[_Stepped, Any, Path]]:
+        """Each stepped tensor with its parameter's leaf, and the path of the model that has it."""
+        states = [(state, path) for path, model in self._models().items() for state in model.states(target)]
+        leaves = {id(getattr(leaf, "data", None)): (leaf, path) for state, path in states for leaf in state.values()}
         for part in self.parts:
             for stepped in _stepped_by(part):
                 if id(stepped.parameter) not in leaves:
@@ -138,7 +151,7 @@ class OptimizerAdapter(Adapter):
                         f"The optimizer has a parameter of shape {tuple(stepped.parameter.shape)} that no Megatron "
                         "model in the state holds, so it has no name. Put the model's chunks in the same state."
                     )
-                yield stepped, leaves[id(stepped.parameter)]
+                yield stepped, *leaves[id(stepped.parameter)]
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for part in self.parts for group in part.param_groups]
@@ -207,6 +220,15 @@ def _check_kind(stepped: _Stepped, fields: dict[str, torch.Tensor], key: str) ->
             f"{key!r} was saved by another kind of optimizer than {type(stepped.optimizer).__name__}: its state is "
             f"{enumerate_some(fields)}. Use the same kind, or leave it out with select=."
         )
+
+
+def _set_scale(scaler: Any, saved: dict[str, Any]) -> None:
+    if not is_a(scaler, "DynamicGradScaler"):
+        scaler.load_state_dict(saved)
+        return
+    # Its own `load_state_dict` moves the scale to a GPU, wherever the scaler is.
+    scaler._scale = saved["scale"].to(scaler.scale.device, copy=True)
+    scaler._growth_tracker, scaler._hysteresis_tracker = saved["growth_tracker"], saved["hysteresis_tracker"]
 
 
 def _set_state(stepped: _Stepped, fields: dict[str, torch.Tensor], step: int | None) -> None:
