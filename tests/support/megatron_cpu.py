@@ -41,6 +41,7 @@ def _stand_ins():
     yield torch.cuda, "stream", contextlib.nullcontext
     # The router asks whether this is None, but without Transformer Engine 0.16 never defines it.
     yield moe_utils, "te_general_gemm", None
+    yield torch.distributed, "all_to_all_single", _with_listed_splits(torch.distributed.all_to_all_single)
 
     # Dropout on a CPU draws from the CPU's generator, so that is the one which the RNG tracker has to swap.
     generator = torch.default_generator
@@ -75,6 +76,18 @@ def _placing_on_cpu(function):
     @functools.wraps(function)
     def call(*args, **kwargs):
         return function(*map(moved, args), **{name: moved(value) for name, value in kwargs.items()})
+
+    return call
+
+
+def _with_listed_splits(all_to_all):
+    """The token dispatcher turns its split sizes into numbers only on their way from a GPU."""
+
+    def call(output, input, output_split_sizes=None, input_split_sizes=None, **kwargs):
+        splits = (
+            sizes if sizes is None else list(map(int, sizes)) for sizes in (output_split_sizes, input_split_sizes)
+        )
+        return all_to_all(output, input, *splits, **kwargs)
 
     return call
 

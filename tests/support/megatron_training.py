@@ -29,11 +29,19 @@ class Layout:
     pp: int = 1
     vpp: int | None = None
     ep: int = 1
+    instances: int = 1
+    """How many copies of the DistributedOptimizer's state there are among the data-parallel ranks."""
 
     def enter(self):
         parallel_state.destroy_model_parallel()
         with cuda_stand_ins():
-            parallel_state.initialize_model_parallel(self.tp, self.pp, self.vpp, expert_model_parallel_size=self.ep)
+            parallel_state.initialize_model_parallel(
+                self.tp,
+                self.pp,
+                self.vpp,
+                expert_model_parallel_size=self.ep,
+                num_distributed_optimizer_instances=self.instances,
+            )
         return self
 
 
@@ -42,24 +50,36 @@ class Job:
 
     @cuda_stand_ins()
     def __init__(
-        self, layout, seed, *, dtype=torch.bfloat16, distributed=True, overlap=False, algorithm="adam", **model
+        self,
+        layout,
+        seed,
+        *,
+        dtype=torch.bfloat16,
+        distributed=True,
+        overlap=False,
+        algorithm="adam",
+        frozen=(),
+        **model,
     ):
         precision = {"bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16, "params_dtype": dtype}
-        self.layout = layout
         self.bare = build_chunks(layout, seed, **precision, **model)
-        self.config = config = self.bare[0].config
+        for parameter, (name, _, _) in _places(self.bare).items():
+            parameter.requires_grad_(not name.startswith(frozen))
+        config = self.bare[0].config
         wrapping = DistributedDataParallelConfig(
             use_distributed_optimizer=distributed,
             grad_reduce_in_fp32=dtype != torch.float16,
             overlap_grad_reduce=overlap,
             overlap_param_gather=overlap,
             bucket_size=2000,
+            num_distributed_optimizer_instances=layout.instances,
         )
         halves = self.bare if dtype == torch.float32 else [Float16Module(config, chunk) for chunk in self.bare]
         self.model = [DistributedDataParallel(config, wrapping, chunk) for chunk in halves]
         settings = OptimizerConfig(
             optimizer=algorithm,
             lr=1e-2,
+            min_lr=1e-4,
             use_distributed_optimizer=distributed,
             overlap_param_gather=overlap,
             initial_loss_scale=64,
@@ -118,7 +138,7 @@ class Job:
         """This rank's part of the weights and of all that the optimizer keeps for them: see `assemble`."""
         places = _places(self.bare)
         found = weight_pieces(self.bare)
-        for optimizer in self.optimizer.chained_optimizers:
+        for optimizer in self._optimizers():
             for parameter, master, span in _masters(optimizer):
                 name, shape, positions = places[parameter]
                 for field, values in {"master": master, **optimizer.optimizer.state.get(master, {})}.items():
@@ -128,8 +148,11 @@ class Job:
 
     def steps_taken(self):
         """The counts that Adam corrects its bias by."""
-        states = [state for part in self.optimizer.chained_optimizers for state in part.optimizer.state.values()]
+        states = [state for part in self._optimizers() for state in part.optimizer.state.values()]
         return {int(state["step"]) for state in states}
+
+    def _optimizers(self):
+        return [part for part in self.optimizer.chained_optimizers if not part.is_stub_optimizer]
 
 
 @cuda_stand_ins()
@@ -165,7 +188,7 @@ def build_chunks(layout, seed, *, vocabulary=64, tied=True, experts=None, dropou
     for stage in range(layout.vpp) if layout.vpp else [None]:
         chunk = GPTModel(
             config,
-            get_gpt_layer_local_spec(num_experts=experts, normalization="RMSNorm"),
+            get_gpt_layer_local_spec(num_experts=experts, qk_layernorm=config.qk_layernorm, normalization="RMSNorm"),
             vocab_size=vocabulary,
             max_sequence_length=SEQUENCE,
             pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
