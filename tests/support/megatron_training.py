@@ -29,19 +29,11 @@ class Layout:
     pp: int = 1
     vpp: int | None = None
     ep: int = 1
-    instances: int = 1
-    """How many copies of the DistributedOptimizer's state there are among the data-parallel ranks."""
 
     def enter(self):
         parallel_state.destroy_model_parallel()
         with cuda_stand_ins():
-            parallel_state.initialize_model_parallel(
-                self.tp,
-                self.pp,
-                self.vpp,
-                expert_model_parallel_size=self.ep,
-                num_distributed_optimizer_instances=self.instances,
-            )
+            parallel_state.initialize_model_parallel(self.tp, self.pp, self.vpp, expert_model_parallel_size=self.ep)
         return self
 
 
@@ -72,7 +64,6 @@ class Job:
             overlap_grad_reduce=overlap,
             overlap_param_gather=overlap,
             bucket_size=2000,
-            num_distributed_optimizer_instances=layout.instances,
         )
         halves = self.bare if dtype == torch.float32 else [Float16Module(config, chunk) for chunk in self.bare]
         self.model = [DistributedDataParallel(config, wrapping, chunk) for chunk in halves]

@@ -53,8 +53,14 @@ class OptimizerAdapter(Adapter):
 
     def export(self, path: Path) -> Placed:
         items: list[tuple[Path, object]] = []
-        steps = set()
-        for stepped, leaf, _ in self._with_leaves(None):
+        steps, held = set(), list(self._with_leaves(None))
+        frozen = self._frozen_keys({id(stepped.parameter) for stepped, _, _ in held})
+        for stepped, leaf, model_path in held:
+            if (model_path, leaf.key) in frozen:
+                raise CheckpointError(
+                    f"{leaf.key!r} is frozen in some layers only, and Megatron stacks all layers under that key. Give "
+                    "each layer keys of its own with hetereogenous_dist_checkpoint=True in the TransformerConfig."
+                )
             fields = dict(stepped.optimizer.state.get(stepped.tensor, {}))
             if (step := fields.pop("step", stepped.group.get("step") if fields else None)) is not None:
                 steps.add(int(step))
@@ -152,6 +158,17 @@ class OptimizerAdapter(Adapter):
                         "model in the state holds, so it has no name. Put the model's chunks in the same state."
                     )
                 yield stepped, *leaves[id(stepped.parameter)]
+
+    def _frozen_keys(self, stepped: set[int]) -> set[tuple[Path, str]]:
+        """The keys, each with its model's path, of which this rank holds a part that no optimizer keeps state for."""
+        return {
+            (path, leaf.key)
+            for path, model in self._models().items()
+            for state in model.states()
+            for leaf in state.values()
+            if isinstance(getattr(leaf, "data", None), torch.nn.Parameter)
+            and not (leaf.data.requires_grad or id(leaf.data) in stepped)
+        }
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for part in self.parts for group in part.param_groups]

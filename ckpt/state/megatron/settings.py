@@ -5,7 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from ckpt.core.errors import CheckpointError
+from ckpt.core.manifest import Path, TensorEntry
+from ckpt.core.memory import TORCH_DTYPE
 from ckpt.state.tree import items_of
 
 if TYPE_CHECKING:
@@ -32,7 +36,11 @@ class SavedSettings:
                 f"{place.key!r} was saved in one of Megatron's formats that depend on the layout. Load it into "
                 "optimizer.sharded_state_dict(..., is_loading=True) with that format, or leave it out with select=."
             )
-        self._keys = [key for key in target.saved.keys_under(place.path) if key in manifest.values]
+        self._keys = [
+            key
+            for key in target.saved.keys_under(place.path)
+            if key in manifest.values or _is_setting(manifest.tensors[key].path[len(place.path) :])
+        ]
         target.claimed.update(self._keys)
         groups_at = target.child(place, "param_groups")
         self._savers = target.savers_of(groups_at) if target.has_value(groups_at) else [0]
@@ -75,8 +83,16 @@ class SavedSettings:
     def _tree_of(self, rank: int) -> Any:
         checkpoint, keys = self._target.checkpoint, set(self._keys)
         return self._target.saved.build(
-            self._place.path, lambda key, entry: None, lambda key: checkpoint.value(key, rank), keys.__contains__
+            self._place.path, self._scalar, lambda key: checkpoint.value(key, rank), keys.__contains__
         )
+
+    def _scalar(self, key: str, entry: TensorEntry) -> torch.Tensor:
+        return self._target.read_scalar(key, torch.empty(entry.shape, dtype=TORCH_DTYPE[entry.dtype]))
+
+
+def _is_setting(path: Path) -> bool:
+    """Whether a tensor of an optimizer's own sharded state dict is a number, rather than state for a weight."""
+    return "common_step" in path or "grad_scaler" in path or "param_groups" in path
 
 
 def _source(group: Group, groups: Sequence[Group], saved: Sequence[Group]) -> Group | None:
