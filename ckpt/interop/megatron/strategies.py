@@ -1,0 +1,347 @@
+"""ckpt's save and load as the `sharded_strategy=` of `megatron.core.dist_checkpointing.save` and `load`.
+
+Megatron keeps two files for itself, and reads them before it calls a strategy: common.pt, with all that is not sharded,
+and metadata.json. Both are attachments here, so the commit holds them, and what Megatron reads is a copy.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import importlib.util
+import io
+import json
+import os
+import re
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any, NamedTuple, Self
+
+import torch
+import torch.distributed as dist
+
+from ckpt.core.context import DEFAULT_TIMEOUT, Timeout, context_for, seconds
+from ckpt.core.errors import CheckpointError, CorruptCheckpointError, enumerate_some
+from ckpt.core.extras import import_extra
+from ckpt.core.manifest import MANIFEST, Manifest, TensorEntry, checksum
+from ckpt.core.memory import TORCH_DTYPE
+from ckpt.core.values import encode_value
+from ckpt.pipeline.load import LoadOptions, load_state
+from ckpt.pipeline.save import Annotations, Save, SaveOptions
+from ckpt.state.tree import Whole
+from ckpt.storage import Location, Storage, open_storage
+from ckpt.storage.folder import fixed_names
+from ckpt.storage.whole_files import committed
+from ckpt.strategies.backends import open_checkpoint
+from ckpt.strategies.checkpoint import Checkpoint
+from ckpt.strategies.foreign import PlainFile
+from ckpt.strategies.formats import MEGATRON_COMMON, MEGATRON_CONFIG
+from ckpt.strategies.torch_dist.file import METADATA
+from ckpt.strategies.torch_dist.megatron import COMMON_OBJECT, OBJECT_KEY, CommonState
+
+_MODEL = re.compile(r"model\d*")
+_OTHER_LEAVES = "sharded leaves"
+
+_unfinalized: set[str] = set()
+"""The folders of async saves that Megatron has not finalized. Its loops make a new strategy for each call."""
+
+
+class SaveStrategy:
+    """Makes Megatron's `save` write and commit a checkpoint in ckpt's default format."""
+
+    # For metadata.json. Under any other name 0.16 refuses `load_common_state_dict`, which takes no strategy.
+    backend, version = "torch_dist", 1
+    can_handle_sharded_objects = True
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        strategy: Self = object.__new__(_accepted(cls, "AsyncSaveShardedStrategy", "TorchDistSaveShardedStrategy"))
+        return strategy
+
+    def __init__(self, *, timeout: Timeout = DEFAULT_TIMEOUT, check_replicas: bool = False) -> None:
+        self._options = SaveOptions(timeout=seconds(timeout), check_replicas=check_replicas)
+
+    def save(self, sharded_state_dict: dict[Any, Any], checkpoint_dir: Location) -> None:
+        self._begin(sharded_state_dict, checkpoint_dir).now()
+        with context_for().ranks("save", self._options.timeout) as ranks:
+            ranks.broadcast("tidying", lambda: _drop_replaced_dcp(open_storage(checkpoint_dir)))
+
+    def async_save(self, sharded_state_dict: dict[Any, Any], checkpoint_dir: Location) -> Any:
+        """Takes a snapshot and starts writing. Megatron's request only waits for the commit, or raises its failure."""
+        save, storage = self._begin(sharded_state_dict, checkpoint_dir), open_storage(checkpoint_dir)
+        pending = save.in_background(lambda ranks: ranks.broadcast("tidying", lambda: _drop_replaced_dcp(storage)))
+        _unfinalized.add(storage.url)
+        # Megatron takes a save as done when a function returns in another process, which can only see files.
+        descriptor, flag = tempfile.mkstemp(prefix="ckpt-saving-")
+        os.close(descriptor)
+        pending.add_done_callback(lambda _: os.unlink(flag))
+
+        def finalize() -> None:
+            try:
+                if (error := pending.outcome()) is not None and not pending.done():
+                    raise error
+                pending.result()
+            finally:
+                _unfinalized.discard(storage.url)
+
+        return _request_class()(_wait_until_gone, (flag,), [finalize])
+
+    def _begin(self, sharded_state_dict: dict[Any, Any], checkpoint_dir: Location) -> Save:
+        state: dict[str, Any] = {}
+        common = None
+        for name, branch in sharded_state_dict.items():
+            for leaf in _megatron("dict_utils").nested_values([branch]):
+                if _key(leaf) == COMMON_OBJECT:
+                    common = leaf.data
+                else:
+                    place = "model" if _MODEL.fullmatch(str(name)) else _OTHER_LEAVES
+                    state.setdefault(place, []).append(_detached(leaf))
+
+        def annotate() -> Annotations:
+            """`Save` calls this before it looks at the state, and shares a failure with all ranks."""
+            if context_for().rank != 0:
+                return Annotations()
+            data, entries = _take_common_file(open_storage(checkpoint_dir)) if common is None else _pickled(common)
+            taken = {_OTHER_LEAVES, *(_key(leaf) for leaves in state.values() for leaf in leaves)}
+            for name, value in entries.items():
+                if type(name) is str and name not in taken and not _MODEL.fullmatch(name) and _is_encodable(value):
+                    state[name] = Whole(value)
+            config = json.dumps(asdict(_megatron("core").CheckpointingConfig(self.backend, self.version)))
+            step = entries.get("iteration")
+            attachments = {MEGATRON_COMMON: data, MEGATRON_CONFIG: config.encode()}
+            return Annotations(step if type(step) is int else None, attachments=attachments)
+
+        return Save(state, checkpoint_dir, self._options, annotate)
+
+
+class LoadStrategy:
+    """Makes Megatron's `load` read what `SaveStrategy` wrote, or Megatron's own torch_dist save.
+
+    Args:
+        group: The `process_group` that is given to Megatron's `load`, if any.
+        allow_pickle: Let the ShardedObjects of Megatron's own format name classes outside the allow-list.
+    """
+
+    can_handle_sharded_objects = True
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        strategy: Self = object.__new__(_accepted(cls, "LoadShardedStrategy", "TorchDistLoadShardedStrategy"))
+        return strategy
+
+    def __init__(
+        self, *, group: dist.ProcessGroup | None = None, timeout: Timeout = DEFAULT_TIMEOUT, allow_pickle: bool = False
+    ) -> None:
+        # Not strict, since it is for Megatron's `strict=` to judge the keys that nobody asks for.
+        self._options = LoadOptions(strict=False, group=group, timeout=seconds(timeout), allow_pickle=allow_pickle)
+
+    def load(self, sharded_state_dict: dict[Any, Any], checkpoint_dir: Location) -> Any:
+        trees = _megatron("dict_utils")
+        wanted = trees.dict_list_map_outplace(_detached, sharded_state_dict)
+        # A tuple, to which a load cannot add the saved values that it lacks.
+        leaves = tuple(trees.nested_values(wanted))
+        checked = self._check(leaves, checkpoint_dir)
+        report, manifest, _ = load_state(leaves, checkpoint_dir, self._options)
+        if report.missing:
+            raise _lacks(str(checkpoint_dir), list(report.missing))
+        if manifest.attempt != checked.attempt:
+            raise CheckpointError(f"{checkpoint_dir} was replaced while it was being loaded. Load it again.")
+        return trees.dict_list_map_outplace(lambda leaf: leaf.data, wanted)
+
+    def load_tensors_metadata(self, checkpoint_dir: Location) -> dict[str, Any]:
+        return _tensors_in(self._open(checkpoint_dir).manifest)
+
+    def load_sharded_metadata(self, checkpoint_dir: Location) -> dict[str, Any]:
+        manifest = self._open(checkpoint_dir).manifest
+        empty = _megatron("mapping").ShardedObject
+        objects = {}
+        for entry in manifest.values.values():
+            if match := OBJECT_KEY.fullmatch(str(entry.path[-1])):
+                offset, shape = (tuple(int(n) for n in numbers.split(".") if n) for numbers in match.group(2, 3))
+                objects[match[0]] = empty(match[1], None, shape, offset)
+        return objects | _tensors_in(manifest)
+
+    @staticmethod
+    def repair(checkpoint_dir: Location) -> None:
+        """Write common.pt and metadata.json again from the commit. Call it in one process, while nothing saves."""
+        checkpoint = open_checkpoint(open_storage(checkpoint_dir))
+        if not checkpoint.has_checksums or MEGATRON_COMMON not in checkpoint.manifest.attachments:
+            raise CheckpointError(
+                f"{checkpoint_dir} was not saved by SaveStrategy, so there is nothing to repair from."
+            )
+        for name in checkpoint.manifest.attachments:
+            checkpoint.storage.put(name, checkpoint.attachment(name))
+
+    def check_backend_compatibility(self, loaded_backend: str) -> None:
+        if loaded_backend != SaveStrategy.backend:
+            raise CheckpointError(f"ckpt does not read Megatron's {loaded_backend!r} format. Convert it to torch_dist.")
+
+    def check_version_compatibility(self, loaded_version: int) -> None:
+        if loaded_version != SaveStrategy.version:
+            raise CheckpointError(
+                f"The checkpoint has version {loaded_version} of torch_dist: upgrade ckpt to read it."
+            )
+
+    def remove_sharded_tensors(self, checkpoint_dir: Location, key_prefix: str) -> None:
+        raise CheckpointError("ckpt never changes a committed checkpoint. Save a new one without those tensors.")
+
+    def _open(self, checkpoint_dir: Location) -> Checkpoint:
+        return open_checkpoint(open_storage(checkpoint_dir), allow_pickle=self._options.allow_pickle)
+
+    def _check(self, leaves: tuple[Any, ...], checkpoint_dir: Location) -> Manifest:
+        """Raises on all ranks, before any tensor has changed."""
+        with context_for(self._options.group).ranks("load", self._options.timeout) as ranks:
+            storage = open_storage(checkpoint_dir)
+            ranks.call = f"load from {storage.url}"
+            _check_finalized(storage)
+            checkpoint = open_checkpoint(storage, ranks, self._options.allow_pickle)
+            manifest = checkpoint.manifest
+            if checkpoint.has_checksums:
+                expected = ranks.broadcast("checking the common state", lambda: _common_checksum(checkpoint))
+                with committed(storage, MEGATRON_COMMON):
+                    intact = checksum(storage.get(MEGATRON_COMMON)) == expected
+                if not intact:
+                    raise CorruptCheckpointError(
+                        f"{storage.describe(MEGATRON_COMMON)} is not the one that was committed with the tensors: it "
+                        f"is damaged, or a later save was cut short. LoadStrategy.repair({storage.url!r}) puts it back."
+                    )
+            saved = {entry.path[-1] for entry in manifest.tensors.values()}
+            saved |= {entry.path[-1] for entry in manifest.values.values()}
+            if missing := [key for key in dict.fromkeys(map(_key, leaves)) if key not in saved]:
+                raise _lacks(storage.url, missing)
+        return manifest
+
+
+def _megatron(module: str) -> Any:
+    return import_extra(f"megatron.core.dist_checkpointing.{module}", "megatron", "A strategy for Megatron")
+
+
+def _has(module: str) -> bool:
+    return importlib.util.find_spec(f"{_megatron('strategies').__name__}.{module}") is not None
+
+
+@functools.cache
+def _accepted(cls: type, interface: str, default: str) -> Any:
+    """`cls` with the base class that this release asks for. Newer ones drop any other strategy without a word.
+
+    It is added only now, so that importing this module does not take megatron-core.
+    """
+    base = (
+        getattr(_megatron("strategies.base"), interface)
+        if _has("base")
+        else getattr(_megatron("strategies.torch"), default)
+    )
+    return cls if issubclass(cls, base) else type(base)(cls.__name__, (cls, base), {"__module__": cls.__module__})
+
+
+class _Request(NamedTuple):
+    """For newer releases without nvidia-resiliency-ext, which has the request and the queue that takes it."""
+
+    async_fn: Callable[..., None]
+    async_fn_args: tuple[Any, ...]
+    finalize_fns: list[Callable[[], None]]
+
+    def add_finalize_fn(self, function: Callable[[], None]) -> None:
+        self.finalize_fns.append(function)
+
+    def execute_sync(self) -> None:
+        for function in self.finalize_fns:
+            function()
+
+
+def _request_class() -> Any:
+    if _has("async_utils"):
+        return _megatron("strategies.async_utils").AsyncRequest
+    try:
+        return importlib.import_module("nvidia_resiliency_ext.checkpointing.async_ckpt.core").AsyncRequest
+    except ImportError:
+        return _Request
+
+
+def _wait_until_gone(flag: str) -> None:
+    parent = os.getppid()
+    while os.path.exists(flag) and os.getppid() == parent:  # A killed trainer leaves the flag behind.
+        time.sleep(0.02)
+
+
+def _key(leaf: Any) -> str:
+    return str(getattr(leaf, "unique_key", leaf.key))
+
+
+def _detached(leaf: Any) -> Any:
+    """A leaf on the same memory but not on the parameter, whose fp32 master is for Megatron's loop to see to."""
+    leaf = copy.copy(leaf)
+    if hasattr(leaf, "init_data"):
+        leaf.data = None if leaf.data is None else leaf.data.detach()
+    return leaf
+
+
+def _tensors_in(manifest: Manifest) -> dict[str, Any]:
+    sharded = _megatron("mapping").ShardedTensor
+
+    def whole(entry: TensorEntry) -> Any:
+        shape, axes = entry.shape, len(entry.shape)
+        return sharded(entry.path[-1], None, TORCH_DTYPE[entry.dtype], shape, shape, (0,) * axes, (1,) * axes)
+
+    return {tensor.key: tensor for tensor in map(whole, manifest.tensors.values())}
+
+
+def _lacks(url: str, keys: list[str]) -> CheckpointError:
+    return CheckpointError(
+        f"{url} lacks {enumerate_some(keys)}. Check the model's configuration, or pass strict='log_unexpected' to "
+        "Megatron's load to go without."
+    )
+
+
+def _is_encodable(value: object) -> bool:
+    try:
+        encode_value(value, "")
+    except CheckpointError:
+        return False
+    return True
+
+
+def _pickled(common: dict[Any, Any]) -> tuple[bytes, dict[Any, Any]]:
+    """Newer releases hand the common state over, and read it back only from DCP's files or from common.pt."""
+    torch.save(common, data := io.BytesIO())
+    return data.getvalue(), common
+
+
+def _take_common_file(storage: Storage) -> tuple[bytes, dict[Any, Any]]:
+    """0.16 has just written common.pt. If that was over a checkpoint, its own goes back until ours is committed."""
+    try:
+        with committed(storage, MEGATRON_COMMON):
+            data = storage.get(MEGATRON_COMMON)
+        _check_finalized(storage)
+        common = CommonState(PlainFile(storage, MEGATRON_COMMON), 0, len(data))
+        return data, {name: common.read(name) for name in common.names() if common.is_plain(name)}
+    finally:
+        # There may be no checkpoint here, or one that is too damaged to keep.
+        with contextlib.suppress(CheckpointError):
+            LoadStrategy.repair(storage.url)
+
+
+def _check_finalized(storage: Storage) -> None:
+    """That save replaces common.pt at a moment of its own, so Megatron may have seen either step's."""
+    if storage.url in _unfinalized:
+        raise CheckpointError(f"An async save to {storage.url} has not been finalized. Finalize its request first.")
+
+
+def _common_checksum(checkpoint: Checkpoint) -> str:
+    storage, manifest = checkpoint.storage, checkpoint.manifest
+    if METADATA in storage.files() and METADATA not in fixed_names(manifest):
+        raise CheckpointError(
+            f"{storage.url} holds two checkpoints, ckpt's and Megatron's own, and either may be the newer. "
+            f"Delete {MANIFEST} to keep Megatron's, or {METADATA} to keep ckpt's."
+        )
+    if MEGATRON_COMMON not in manifest.attachments:
+        raise CheckpointError(f"{storage.url} was not saved by SaveStrategy. Load it with ckpt.load.")
+    return checksum(checkpoint.attachment(MEGATRON_COMMON))
+
+
+def _drop_replaced_dcp(storage: Storage) -> None:
+    """After a save over Megatron's own format, whose loader would join the old tensors to the new common.pt."""
+    if METADATA in (files := storage.files()):
+        storage.delete([METADATA])
+        storage.delete(name for name in files if name.endswith(".distcp"))
