@@ -117,7 +117,7 @@ class _Weights(Adapter):
                     name = value_head + name.removeprefix("lm_head")
                 target.want(local, self._prefix + (self._head if name == HEAD and not self._value_head else name))
                 loaded.append(weight.parameter)
-            masters.check(weight.name, weight.parameter)
+            masters.check(weight.name, weight.parameter, target)
             target.tensors.zeroed += [] if weight.padding is None else [weight.padding]
         if (dtypes := {weight.parameter.dtype for weight in weights}) and self._dtype not in dtypes:
             built = " and ".join(sorted(map(str, dtypes)))

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+PARALLEL_LAYERS = ("ColumnParallelLinear", "RowParallelLinear", "VocabParallelEmbedding")
+
 
 @lru_cache(maxsize=1024)
 def _names(cls: type) -> frozenset[str]:
@@ -35,6 +37,5 @@ def wrappers_of(chunk: nn.Module) -> list[Any]:
 
 def is_model(value: object) -> bool:
     return isinstance(value, nn.Module) and any(
-        is_a(module, "MegatronModule", "ColumnParallelLinear", "RowParallelLinear", "VocabParallelEmbedding")
-        for module in wrappers_of(value)
+        is_a(module, "MegatronModule", *PARALLEL_LAYERS) for module in wrappers_of(value)
     )

@@ -19,6 +19,10 @@ _RELOAD = (
     "The weights have fp32 masters in a DistributedOptimizer, which a sharded state dict does not lead to. "
     "Call optimizer.reload_model_params() now, or its next step undoes the load."
 )
+_HIDDEN = (
+    "The optimizer keeps its master weights to itself, as a precision-aware or offloading one does. Unless you load "
+    "its state too, call optimizer.reload_model_params() or build it anew, or its next step undoes the load."
+)
 
 
 class Masters:
@@ -29,7 +33,9 @@ class Masters:
         self.loaded: set[int] = set()
         """The ids of tensors that come from the checkpoint themselves."""
 
-    def check(self, name: str, parameter: object) -> None:
+    def check(self, name: str, parameter: object, target: Target) -> None:
+        if self._is_hidden(parameter) and _HIDDEN not in target.warnings:
+            target.warnings.append(_HIDDEN)
         if self._start(parameter) is None:
             raise CheckpointError(
                 f"{name!r} has an fp32 master in a DistributedOptimizer, and only Megatron's DDP wrapper knows which "
@@ -48,6 +54,12 @@ class Masters:
         elif _RELOAD not in target.warnings and not any("optimizer." in key for key in target.claimed):
             target.warnings.append(_RELOAD)
 
+    def _is_hidden(self, parameter: Any) -> bool:
+        """A precision-aware optimizer leaves `main_param` empty, also on the ranks whose range the parameter is in."""
+        buffer = self._buffers.get(parameter)
+        is_empty = getattr(parameter, "main_param_sharded", False) and parameter.main_param is None
+        return bool(is_empty) and buffer is not None and len(_own_range(buffer, parameter)) > 0
+
     def _start(self, parameter: Any) -> int | None:
         """Where the master begins in the flattened parameter, or None if that cannot be told."""
         master = getattr(parameter, "main_param", None)
@@ -55,15 +67,19 @@ class Masters:
             return 0
         if (buffer := self._buffers.get(parameter)) is None:
             return None
-        # Each rank of the group has an equal share of the bucket in which the parameter lies.
-        bucket, group = buffer.param_to_bucket[parameter].param_data, buffer.data_parallel_group
-        share = bucket.numel() // group.size()
-        first = share * group.rank() - (parameter.storage_offset() - bucket.storage_offset())
-        start, stop = max(first, 0), min(first + share, parameter.numel())
-        return int(start) if stop - start == master.numel() else None
+        own = _own_range(buffer, parameter)
+        return own.start if len(own) == master.numel() else None
 
     @cached_property
     def _buffers(self) -> dict[torch.Tensor, Any]:
         wrappers = [w for chunk in self._chunks() for w in wrappers_of(chunk) if is_a(w, "DistributedDataParallel")]
         buffers = [buffer for ddp in wrappers for buffer in (*ddp.buffers, *ddp.expert_parallel_buffers)]
         return {parameter: buffer for buffer in buffers for parameter in buffer.param_to_bucket}
+
+
+def _own_range(buffer: Any, parameter: Any) -> range:
+    """Each rank of the group has an equal share of the bucket in which the parameter lies."""
+    bucket, group = buffer.param_to_bucket[parameter].param_data, buffer.data_parallel_group
+    share = bucket.numel() // group.size()
+    first = share * group.rank() - (parameter.storage_offset() - bucket.storage_offset())
+    return range(max(first, 0), min(first + share, parameter.numel()))

@@ -12,7 +12,7 @@ from ckpt.core.agreement import Ranks
 from ckpt.core.errors import CheckpointError
 from ckpt.core.manifest import Path
 from ckpt.state.adapters import Adapter, Restore
-from ckpt.state.megatron.classes import is_a, is_leaf, wrappers_of
+from ckpt.state.megatron.classes import PARALLEL_LAYERS, is_a, is_leaf, wrappers_of
 from ckpt.state.megatron.leaves import export_leaf, is_blank_extra_state, plain_state_dict, prepare_leaf
 from ckpt.state.megatron.masters import Masters
 from ckpt.state.tree import Placed
@@ -47,8 +47,12 @@ class ModelAdapter(Adapter):
         for state in self.states(target):
             restorers = {name: prepare_leaf(leaf, target, place.path, place.chosen) for name, leaf in state.items()}
             loads.append({name: (state[name], restore) for name, restore in restorers.items() if restore})
-            for name, (leaf, _) in loads[-1].items():
-                self._masters.check(name, leaf.data)
+        # A leaf may be a view or a copy of its parameter, so if all are loaded, every parameter counts.
+        leaves = {id(leaf.data) for load in loads for leaf, _ in load.values()}
+        named = (item for chunk in self.chunks for item in chunk.named_parameters())
+        parameters = [(name, parameter) for name, parameter in named if place.chosen or id(parameter) in leaves]
+        for name, parameter in parameters:
+            self._masters.check(name, parameter, target)
 
         def restore() -> None:
             for chunk, load in zip(self.chunks, loads, strict=True):
@@ -57,8 +61,8 @@ class ModelAdapter(Adapter):
                 # The tensors are already filled. This is for hooks, extra state, and entries that are computed copies.
                 loaded = {name: plain_state_dict(leaf) for name, (leaf, _) in load.items()}
                 wrappers_of(chunk)[-1].load_state_dict(loaded, strict=False)
-                for data in loaded.values():
-                    self._masters.follow(data)
+            for _, parameter in parameters:
+                self._masters.follow(parameter)
 
         return restore
 
@@ -71,10 +75,20 @@ def finish_gathering(chunks: Sequence[nn.Module], ranks: Ranks) -> None:
     if lagging := [ddp for ddp in wrappers if getattr(getattr(ddp, "ddp_config", None), "overlap_param_gather", False)]:
         ranks.barrier("gathering parameters")  # A collective cannot say which rank is missing.
         for ddp in lagging:
+            # Between a backward pass and its step, a gather on record would pass for that of the step's result.
+            groups = (*ddp.bucket_groups, *ddp.expert_parallel_bucket_groups)
+            dispatched = [group.param_gather_dispatched for group in groups]
             ddp.start_param_sync(force_sync=True)
+            for group, before in zip(groups, dispatched, strict=True):
+                group.param_gather_dispatched = before
 
 
 def _sharded_state(module: nn.Module, metadata: dict[str, Any]) -> dict[str, Any]:
+    if not hasattr(module, "sharded_state_dict") and any(is_a(child, *PARALLEL_LAYERS) for child in module.modules()):
+        raise CheckpointError(
+            f"{type(module).__name__} has Megatron's parallel layers but no sharded_state_dict() to say how they are "
+            "split. Give it one, or save the weights that ckpt.interop.megatron.stream_weights yields."
+        )
     transformer = importlib.import_module("megatron.core.transformer.utils")
     metadata = transformer.ensure_metadata_has_dp_cp_group(metadata)
     state: dict[str, Any] = transformer.sharded_state_dict_default(module, metadata=metadata)

@@ -98,7 +98,11 @@ class OptimizerAdapter(Adapter):
 
         def restore() -> None:
             for group, settings in groups:
-                group.update(settings)
+                for name, item in settings.items():
+                    if isinstance(group.get(name), torch.Tensor):  # A captured graph holds on to it.
+                        group[name].copy_(torch.as_tensor(item))
+                    else:
+                        group[name] = item
             for scaler in scalers if saved.grad_scaler else ():
                 _set_scale(scaler, saved.grad_scaler)
             for stepped, fields in states:

@@ -109,7 +109,11 @@ def _source(group: Group, groups: Sequence[Group], saved: Sequence[Group]) -> Gr
 
 
 def _transferable(group: Group) -> Group:
-    return {name: item for name, item in settings_of(group).items() if name != _EXPERTS}
+    return {
+        name: item
+        for name, item in settings_of(group).items()
+        if name not in (_EXPERTS, "capturable", "fused", "foreach")
+    }
 
 
 def _named(tree: Any, *names: str) -> Iterator[Any]:
