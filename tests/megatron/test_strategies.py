@@ -21,6 +21,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing as mcore
 from megatron.core.dist_checkpointing.core import CheckpointingException
+from megatron.core.dist_checkpointing.dict_utils import diff
 from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedObject, ShardedTensor
 from megatron.core.dist_checkpointing.strategies import fully_parallel
 
@@ -361,13 +362,15 @@ def training_state_survives(root, distributed):
         assert_identical(assemble(gather(job.pieces())), expected)
         assert job.steps_taken() == {2}
 
+    def loaded_by_megatron(name, strategy):
         job = job_in(layout, seed=2)
         take_steps(job, 1)  # With torch's Adam, Megatron cannot describe a DistributedOptimizer that never stepped.
-        loaded = load(root / name, as_megatrons_loop_has_it(job, is_loading=True))
         with cuda_stand_ins():
-            job.bare[0].load_state_dict(loaded["model"])
-            job.optimizer.load_state_dict(loaded["optimizer"])
-        assert_identical(assemble(gather(job.pieces())), expected)
+            return mcore.load(as_megatrons_loop_has_it(job, is_loading=True), str(root / name), strategy)
+
+    without_ckpt = loaded_by_megatron("native", None)
+    for name in ("ours", "native"):
+        assert diff(loaded_by_megatron(name, LoadStrategy()), without_ckpt) == ([], [], [])
 
 
 @on_both_ranks

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import functools
 import importlib.util
 import io
 import json
@@ -18,7 +17,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -42,6 +41,8 @@ from ckpt.strategies.formats import MEGATRON_COMMON, MEGATRON_CONFIG
 from ckpt.strategies.torch_dist.file import METADATA
 from ckpt.strategies.torch_dist.megatron import COMMON_OBJECT, OBJECT_KEY, CommonState
 
+T = TypeVar("T")
+
 _MODEL = re.compile(r"model\d*")
 _OTHER_LEAVES = "sharded leaves"
 
@@ -57,8 +58,7 @@ class SaveStrategy:
     can_handle_sharded_objects = True
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        strategy: Self = object.__new__(_accepted(cls, "AsyncSaveShardedStrategy", "TorchDistSaveShardedStrategy"))
-        return strategy
+        return _new(cls, "AsyncSaveShardedStrategy", "TorchDistSaveShardedStrategy")
 
     def __init__(self, *, timeout: Timeout = DEFAULT_TIMEOUT, check_replicas: bool = False) -> None:
         self._options = SaveOptions(timeout=seconds(timeout), check_replicas=check_replicas)
@@ -127,8 +127,7 @@ class LoadStrategy:
     can_handle_sharded_objects = True
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        strategy: Self = object.__new__(_accepted(cls, "LoadShardedStrategy", "TorchDistLoadShardedStrategy"))
-        return strategy
+        return _new(cls, "LoadShardedStrategy", "TorchDistLoadShardedStrategy")
 
     def __init__(
         self, *, group: dist.ProcessGroup | None = None, timeout: Timeout = DEFAULT_TIMEOUT, allow_pickle: bool = False
@@ -221,18 +220,16 @@ def _has(module: str) -> bool:
     return importlib.util.find_spec(f"{_megatron('strategies').__name__}.{module}") is not None
 
 
-@functools.cache
-def _accepted(cls: type, interface: str, default: str) -> Any:
-    """`cls` with the base class that this release asks for. Newer ones drop any other strategy without a word.
+def _new(cls: type[T], interface: str, default: str) -> T:
+    """An instance that has the base class which this release asks for. Newer ones drop any other without a word.
 
-    It is added only now, so that importing this module does not take megatron-core.
+    The base is added only now, so that a missing megatron-core is an error of the call and not of an import.
     """
-    base = (
-        getattr(_megatron("strategies.base"), interface)
-        if _has("base")
-        else getattr(_megatron("strategies.torch"), default)
-    )
-    return cls if issubclass(cls, base) else type(base)(cls.__name__, (cls, base), {"__module__": cls.__module__})
+    module, name = ("strategies.base", interface) if _has("base") else ("strategies.torch", default)
+    base = getattr(_megatron(module), name)
+    joined = cls if issubclass(cls, base) else type(base)(cls.__name__, (cls, base), {"__module__": cls.__module__})
+    instance: T = object.__new__(joined)
+    return instance
 
 
 class _Request(NamedTuple):
