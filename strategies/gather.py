@@ -43,26 +43,41 @@ class _Stack(NamedTuple):
         return aligned(len(self.keys) * math.prod(self.layout.shape) * self.dtype.itemsize)
 
 
-def plan_gather(reports: Sequence[Report]) -> tuple[dict[str, int], list[Layout]]:
-    """All keys in the order of the first ranks that hold them, each with the position of its layout."""
+def plan_gather(reports: Sequence[Report]) -> tuple[dict[str, int], list[Layout], dict[str, str]]:
+    """The keys in the order of the first ranks that hold them, each with the position of its layout, and the ties."""
     schemas = dict.fromkeys(report.schema for report in reports)
     layout_of = dict.fromkeys((key for schema in schemas for key in unpack(schema)[0]), 0)
     layouts: list[Layout] = []
+    ties: dict[str, str] = {}
     for family in survey(reports):
+        if (first := family.tied_to()) is not None:
+            ties |= dict.fromkeys(family.keys, first)
+            continue
         (dtype, shape), replicas = family.layout(), family.replicas()
         if fault := tiling_fault(list(replicas), shape):
             raise CheckpointError(f"Cannot gather {family.keys[0]!r}: {fault}. Every rank that has a part must call.")
         layout_of |= dict.fromkeys(family.keys, len(layouts))
         layouts.append(Layout(dtype, shape, tuple((box, tuple(ranks)) for box, (ranks, _) in replicas.items())))
-    return layout_of, layouts
+    return {key: number for key, number in layout_of.items() if key not in ties}, layouts, ties
+
+
+def vote(ranks: Call, stopping: bool) -> None:
+    """Between two steps of a stream. Leaving it early is an error unless all ranks do."""
+
+    def count(votes: list[bool]) -> None:
+        if any(votes) and not all(votes):
+            gone = name_ranks(rank for rank, vote in enumerate(votes) if vote)
+            raise CheckpointError(f"The weights were not taken to the end on {gone}. See the error there.")
+
+    ranks.decide("streaming", stopping, count)
 
 
 class Gather:
-    """Building one plans it, on all ranks. Then `shapes` is known, and `run` moves the data."""
+    """Building one plans it, on all ranks. Then `shapes` and `ties` are known, and `run` moves the data."""
 
     def __init__(self, inventory: Inventory, pieces: Pieces, ranks: Call) -> None:
         self._pieces, self._ranks = pieces, ranks
-        (self._layout_of, self._layouts), _ = ranks.context.plans["gather"].get(
+        (self._layout_of, self._layouts, self.ties), _ = ranks.context.plans["gather"].get(
             ranks, "planning", inventory, inventory.report, lambda reports: (plan_gather(reports), [None] * ranks.size)
         )
         self.shapes = {key: self._layouts[number].shape for key, number in self._layout_of.items()}
@@ -87,7 +102,7 @@ class Gather:
         def start(number: int) -> Future[dict[str, torch.Tensor]]:
             with torch.inference_mode(False):
                 bucket = torch.empty(sizes[number], dtype=torch.uint8, device=self._device)
-            self._vote(stopping=False)  # No rank waits for data from one that has failed.
+            vote(ranks, stopping=False)  # No rank waits for data from one that has failed.
             return thread.submit(self._fetch, loads[number][0], bucket, exchange)
 
         with ThreadPoolExecutor(1, "ckpt-gather") as thread:
@@ -98,24 +113,12 @@ class Gather:
                         arriving = start(number + 1)
                     for key in keys:
                         yield key, tensors.pop(key)
-                self._vote(stopping=False)
+                vote(ranks, stopping=False)
             except (TransferError, MissingRankError):
                 ranks.context.drop_side_group()
                 raise
             finally:
                 wait([arriving] if arriving else [])
-
-    def stop(self) -> None:
-        """The caller has left early. That is an error for the ranks that go on."""
-        self._vote(stopping=True)
-
-    def _vote(self, stopping: bool) -> None:
-        def count(votes: list[bool]) -> None:
-            if any(votes) and not all(votes):
-                gone = name_ranks(rank for rank, vote in enumerate(votes) if vote)
-                raise CheckpointError(f"The weights were not taken to the end on {gone}. See the error there.")
-
-        self._ranks.decide("gathering", stopping, count)
 
     def _loads(self, cast: Cast, limit: int) -> list[tuple[list[_Stack], list[str]]]:
         loads: list[tuple[dict[object, _Stack], list[str]]] = []

@@ -101,6 +101,11 @@ class Family:
             )
         return next(iter(seen))
 
+    def tied_to(self) -> str | None:
+        """The key whose memory these tensors are, on every rank that holds a part of them."""
+        claims = {holding.tied_to for _, holding in self.holders if holding.pieces}
+        return claims.pop() if len(claims) == 1 else None
+
     def replicas(self) -> dict[Box, tuple[list[int], list[int]]]:
         """For each box, the ranks that hold it, and the rank of each of its main replicas."""
         found: dict[Box, tuple[list[int], list[int]]] = {}

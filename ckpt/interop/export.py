@@ -64,8 +64,7 @@ def export(
     files = {**base, **files}
     if holds_megatron_model(source.manifest):
         source = RenamedCheckpoint(source, _config(base.get(_CONFIG, files.get(_CONFIG)), source))
-        if source.padding:
-            result.notes.append(f"{source.padding} rows beyond the config's vocabulary were dropped as padding.")
+        result.notes += source.notes()
     weights = _weights(source, TORCH_DTYPE[dtype] if dtype else None, result.notes)
     refuse_adapters({name: weight.shape for name, weight in weights.items()})
     config = _config(base.get(_CONFIG, files.get(_CONFIG)), source)

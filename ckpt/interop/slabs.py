@@ -10,11 +10,17 @@ import torch
 
 from ckpt.core.box import Box
 from ckpt.core.buffers import page_buffer
+from ckpt.core.manifest import Manifest
 from ckpt.core.memory import TORCH_DTYPE, as_integers, carve, copy
 from ckpt.core.shard import ShardedTensor
 from ckpt.strategies.checkpoint import Checkpoint
 
 SLAB_BYTES = 32 << 20
+
+
+def model_prefix(manifest: Manifest) -> str:
+    """How the keys of the model begin. Its state dict may also have been the whole state."""
+    return "model." if any(entry.path[0] == "model" and entry.path[1:] for entry in manifest.tensors.values()) else ""
 
 
 def unread(checkpoint: Checkpoint, key: str, box: Box | None = None) -> ShardedTensor:

@@ -13,6 +13,7 @@ from ckpt.core.errors import CheckpointError, name_ranks
 from ckpt.core.manifest import Path
 from ckpt.core.memory import DTYPE_NAME
 from ckpt.state.flatten import FlatState
+from ckpt.state.tensors import find_ties
 from ckpt.strategies.commit import Outline
 from ckpt.strategies.inventory import Family, Holding, Inventory, Report, pack, survey, unpack
 
@@ -60,17 +61,11 @@ class Census(NamedTuple):
 def describe(flat: FlatState) -> Description:
     holdings = dict.fromkeys(flat.paths, Holding("", (), _SCALAR, VALUE))
     holdings |= dict.fromkeys(flat.own_values, Holding("", (), _SCALAR, OWN))
-    by_address: dict[int, list[str]] = {}
+    ties = find_ties(flat.tensors)
     for key, local in flat.tensors.items():
-        tied_to = None
-        if local.pieces:
-            same_start = by_address.setdefault(local.pieces[0][1].data_ptr(), [])
-            if same_start:
-                tied_to = next((k for k in same_start if flat.tensors[k].identity() == local.identity()), None)
-            same_start.append(key)
         kind = SHARDED if local.sharded else SMALL if local.is_small else PLAIN
         pieces = tuple([(box, True) for box, _ in local.pieces])
-        holdings[key] = Holding(DTYPE_NAME[local.dtype], local.shape, pieces, kind, tied_to)
+        holdings[key] = Holding(DTYPE_NAME[local.dtype], local.shape, pieces, kind, ties.get(key))
     explicit = Inventory.of_shards(shard for shards in flat.shards.values() for shard in shards)
     for key, number in zip(explicit.keys, explicit.holding_of, strict=True):
         holdings[key] = explicit.holdings[number]._replace(kind=EXPLICIT)
@@ -96,8 +91,7 @@ def take_census(reports: Sequence[tuple[Report, bytes]]) -> tuple[Census, list[t
     for number, family in enumerate(families):
         if verdicts[number].stored_as == "tensor":
             dtype, shape = family.layout()
-            claims = {holding.tied_to for _, holding in family.holders if holding.pieces}
-            if len(claims) == 1 and (tied_to := claims.pop()) in tensors:
+            if (tied_to := family.tied_to()) in tensors:
                 verdicts[number] = Verdict(family.keys, "tie", tied_to)
             else:
                 total += len(family.keys) * math.prod(shape) * ITEMSIZE[dtype]

@@ -64,7 +64,7 @@ def load_state(state: object, path: Location | Opener, options: LoadOptions) -> 
         selection = Selection(options.select)
         checkpoint = path.open(ranks) if isinstance(path, Opener) else open_for_load(path, options, ranks)
         storage, manifest, checkpoint.local_to = checkpoint.storage, checkpoint.manifest, options.local_to or {}
-        strategy = options.strategy or _default_strategy(checkpoint, ranks)
+        strategy = options.strategy or default_strategy(checkpoint, ranks)
         if not isinstance(strategy, LoadShardedStrategy):
             raise CheckpointError(f"strategy must be a ckpt.strategies.LoadShardedStrategy, not {strategy!r}.")
         strategy.check_backend_compatibility(manifest.backend)
@@ -108,7 +108,7 @@ def open_for_load(path: Location, options: LoadOptions, ranks: Call) -> Checkpoi
     return open_checkpoint(source, ranks, options.allow_pickle)
 
 
-def _default_strategy(checkpoint: Checkpoint, ranks: Call) -> LoadShardedStrategy:
+def default_strategy(checkpoint: Checkpoint, ranks: Call) -> LoadShardedStrategy:
     """Skip the exchange only where the data is in the page cache of the one host: copying from there is faster."""
 
     def cached(hosts: list[str]) -> bool:

@@ -68,24 +68,25 @@ class ModuleAdapter(Adapter):
         return restore
 
 
+def without_wrappers(name: str) -> str:
+    """The name without the attributes in which torch's wrappers, but for the data-parallel ones, keep a module."""
+    if "_mod" not in name:
+        return name
+    return ".".join(part for part in name.split(".") if part not in WRAPPER_ATTRIBUTES)
+
+
 def bare_namer(module: nn.Module) -> Callable[[str], str]:
     """A function that drops the wrappers' attributes from a dotted name."""
-
-    def strip(name: str) -> str:
-        if "_mod" not in name:
-            return name
-        return ".".join(part for part in name.split(".") if part not in WRAPPER_ATTRIBUTES)
-
     # "module" is a name that models use too, so it is dropped only below a real data-parallel wrapper.
     parents = {
-        strip(f"{name}." if name else "")
+        without_wrappers(f"{name}." if name else "")
         for name, child in module.named_modules(remove_duplicate=False)
         if isinstance(child, nn.parallel.DistributedDataParallel | nn.DataParallel)
     }
     innermost_first = sorted(parents, key=len, reverse=True)
 
     def bare(name: str) -> str:
-        name = strip(name)
+        name = without_wrappers(name)
         for parent in innermost_first:
             if name.startswith(f"{parent}module."):
                 name = parent + name[len(parent) + len("module.") :]

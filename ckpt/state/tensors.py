@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -89,6 +90,21 @@ class TensorDescriber:
                 f"and shape {shape} imply {local_shape}. For uneven shards, give from_local a shape and stride."
             )
         return LocalTensor(local.dtype, shape, [(box, local if at is None else local[at]) for box, at in pieces])
+
+
+def find_ties(tensors: Mapping[str, LocalTensor]) -> dict[str, str]:
+    """For each tensor that is the same view of the same memory as an earlier one, that one's key."""
+    by_address: dict[int, list[str]] = {}
+    ties = {}
+    for key, local in tensors.items():
+        if local.pieces:
+            same_start = by_address.setdefault(local.pieces[0][1].data_ptr(), [])
+            for other in same_start:
+                if tensors[other].identity() == local.identity():
+                    ties[key] = other
+                    break
+            same_start.append(key)
+    return ties
 
 
 def is_tensor(value: object) -> bool:

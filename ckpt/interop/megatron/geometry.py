@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from ckpt.core.box import Box, Shape
 from ckpt.core.errors import CheckpointError, enumerate_some
-from ckpt.interop.megatron.families import FAMILIES, Rule
+from ckpt.interop.megatron.families import FAMILIES, OUTSIDE_LAYERS, Rule
+from ckpt.state.megatron.meaning import SWITCHES
 
 
 class Run(NamedTuple):
@@ -36,6 +37,7 @@ class Geometry:
     groups: int
     sizes: Mapping[str, int]
     tied: bool
+    constants: Mapping[str, float | None]
 
     @classmethod
     def of(cls, config: Any) -> Geometry:
@@ -47,7 +49,9 @@ class Geometry:
         def size(name: str, default: int | None = None) -> int:
             value = setting(name) or default
             if type(value) is not int or value < 1:
-                raise CheckpointError(f"The config's {name} is {value!r}. Pass the model's Hugging Face config.")
+                raise CheckpointError(
+                    f"The config's {name} is {value!r}. Pass the model's Hugging Face config as `config`."
+                )
             return value
 
         hidden, heads = size("hidden_size"), size("num_attention_heads")
@@ -61,7 +65,21 @@ class Geometry:
         sizes = {"hidden": hidden, "head": head, "queries": heads * head, "keys": groups * head}
         sizes |= {"intermediate": size("intermediate_size"), "vocabulary": size("vocab_size")}
         rules = tuple(rule for rule in FAMILIES[family] if rule.only_if is None or setting(rule.only_if))
-        return cls(rules, size("num_hidden_layers"), heads, groups, sizes, bool(setting("tie_word_embeddings")))
+        theta = (setting("rope_parameters") or {}).get("rope_theta") or setting("rope_theta")
+        constants = {"rope_theta": theta, "rms_norm_eps": setting("rms_norm_eps")}
+        tied = bool(setting("tie_word_embeddings"))
+        return cls(rules, size("num_hidden_layers"), heads, groups, sizes, tied, constants)
+
+    @property
+    def meaning(self) -> dict[str, int]:
+        """As the settings of a Megatron model."""
+        sizes = {"num_attention_heads": self.heads, "num_query_groups": self.groups, "kv_channels": self.sizes["head"]}
+        return sizes | dict.fromkeys(SWITCHES, False)
+
+    def names(self) -> set[str]:
+        layer = [part for rule in self.layer_rules for part in rule.parts]
+        inside = {f"model.layers.{number}.{part}" for number in range(self.layers) for part in layer}
+        return inside.union(*(rule.parts for rule in OUTSIDE_LAYERS))
 
     def shape_of(self, rule: Rule, part: str) -> Shape:
         return tuple(self.sizes[dimension] for dimension in rule.parts[part])

@@ -15,11 +15,11 @@ from ckpt.core.extras import import_extra
 from ckpt.interop.megatron.families import HEAD, OUTSIDE_LAYERS, Rule
 from ckpt.interop.megatron.geometry import Geometry, Share
 from ckpt.state.megatron.classes import wrappers_of
+from ckpt.state.megatron.meaning import check_meaning, meaning_of
 from ckpt.state.tensors import LocalTensor, memory
 
 _LAYER = re.compile(r"(?:decoder|model)\.layers\.(\d+)\.(.+)")
 _VALUE_HEAD = re.compile(r"(?:output_layer|lm_head)\.(weight|bias)")
-_CHANGES_MEANING = ("layernorm_zero_centered_gamma", "rotary_interleaved", "attention_output_gate")
 
 
 class Weight(NamedTuple):
@@ -64,6 +64,15 @@ class LiveModel:
                 prefix = f"model.layers.{numbers[int(layer[1])]}." if layer else ""
                 yield self._weight(name, parameter, rule, prefix, Share(rank, count, interleaved=is_core))
 
+    def other_constants(self) -> Iterator[str]:
+        """Where the model computes otherwise than the config says. The weights fit all the same."""
+        bare = self._bare[0]
+        own = {"rope_theta": getattr(bare, "rotary_base", None)}
+        own["rms_norm_eps"] = getattr(getattr(bare, "config", None), "layernorm_epsilon", None)
+        for name, value in self._geometry.constants.items():
+            if None not in (value, own[name]) and value != own[name]:
+                yield f"The config has {name}={value}, but the model was built with {own[name]}, so its outputs differ."
+
     def _weight(self, name: str, parameter: torch.Tensor, rule: Rule, prefix: str, share: Share) -> Weight:
         data = parameter.detach()
         runs = self._geometry.runs(rule, share, name, tuple(data.shape))
@@ -74,16 +83,10 @@ class LiveModel:
         return Weight(name, parameter, views, padding)
 
     def _core_layers(self, bare: Any) -> list[int]:
-        """Heads of other sizes can give tensors of the same shapes, so the two configs are compared."""
-        own, geometry = bare.config, self._geometry
-        expected = {"num_layers": geometry.layers, "num_attention_heads": geometry.heads}
-        expected |= {"num_query_groups": geometry.groups, "kv_channels": geometry.sizes["head"]}
-        for name, value in (expected | dict.fromkeys(_CHANGES_MEANING, False)).items():
-            if getattr(own, name, value) != value:
-                raise CheckpointError(
-                    f"The Megatron model has {name}={getattr(own, name)}, but the weights of this Hugging Face config "
-                    f"need {name}={value}. Build the model to match."
-                )
+        own = {"num_layers": bare.config.num_layers, **meaning_of(bare)}
+        check_meaning(
+            own, {"num_layers": self._geometry.layers, **self._geometry.meaning}, "model", "Hugging Face config"
+        )
         return [layer.layer_number - 1 for layer in bare.decoder.layers]
 
     def _verl_layers(self, bare: nn.Module, position: int) -> range:
@@ -102,21 +105,25 @@ class LiveModel:
 def chunks_of(models: Any) -> list[nn.Module]:
     chunks = list(models) if isinstance(models, list | tuple | nn.ModuleList) else [models]
     if not chunks or not all(isinstance(chunk, nn.Module) for chunk in chunks):
-        raise CheckpointError(f"Pass a Megatron model or the list of this rank's chunks, not {models!r:.80}.")
+        raise CheckpointError(f"Pass a model or the list of this rank's chunks, not {models!r:.80}.")
     return chunks
 
 
-def huggingface_views(models: Any, config: Any) -> dict[str, LocalTensor]:
-    """What this rank holds of each weight. A head that is the embedding is left out, as it is from a file."""
-    heads = (p for chunk in chunks_of(models) for n, p in chunk.named_parameters() if _VALUE_HEAD.search(n))
-    model = LiveModel(models, Geometry.of(config), value_head=any(len(head) == 1 for head in heads))
+def huggingface_views(chunks: list[nn.Module], config: Any) -> tuple[dict[str, LocalTensor], set[str], bool]:
+    """What this rank holds of each weight, the names that must be on some rank, and whether the head is tied."""
+    geometry = Geometry.of(getattr(wrappers_of(chunks[0])[-1], "config", None) if config is None else config)
+    heads = (p for chunk in chunks for name, p in chunk.named_parameters() if _VALUE_HEAD.search(name))
+    model = LiveModel(chunks, geometry, value_head=any(len(head) == 1 for head in heads))
     views: dict[str, LocalTensor] = {}
-    seen = set()
+    seen, tied = set(), False
     for weight in model.weights():
-        if HEAD not in weight.views or not (id(weight.parameter) in seen or model.shares_embedding):
+        if HEAD in weight.views and (id(weight.parameter) in seen or model.shares_embedding):
+            tied = True
+        else:
             views |= weight.views
         seen.add(id(weight.parameter))
-    return views
+    tied |= model.shares_embedding and HEAD not in views
+    return views, geometry.names() - ({HEAD} if tied or geometry.tied else set()), tied
 
 
 def _by_name(rules: tuple[Rule, ...], is_core: bool) -> dict[str, Rule]:

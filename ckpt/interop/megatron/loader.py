@@ -10,12 +10,13 @@ import torch
 from ckpt.core.context import DEFAULT_TIMEOUT, Call, Timeout
 from ckpt.core.errors import CheckpointError
 from ckpt.core.manifest import Path
+from ckpt.core.memory import TORCH_DTYPE
 from ckpt.interop.megatron.families import EMBEDDING, HEAD
 from ckpt.interop.megatron.geometry import Geometry
 from ckpt.interop.megatron.live import LiveModel
 from ckpt.interop.megatron.merged import MergedStateDict
 from ckpt.interop.megatron.stored import RenamedCheckpoint, holds_megatron_model
-from ckpt.interop.slabs import same_tensor
+from ckpt.interop.slabs import model_prefix, same_tensor
 from ckpt.pipeline.load import LoadOptions, Opener, load_state, open_for_load
 from ckpt.state.adapters import Adapter, Restore
 from ckpt.state.megatron.masters import Masters
@@ -80,8 +81,7 @@ class _Weights(Adapter):
         self._model = LiveModel(self._chunks, geometry, self._value_head)
         self._hidden = geometry.sizes["hidden"]
         finish_gathering(self._model.chunks, ranks)
-        # A model's state dict may also have been the whole state of a checkpoint.
-        self._prefix = "model." if any(key.startswith("model.model.") for key in saved) else ""
+        self._prefix = model_prefix(checkpoint.manifest)
         head, embedding = self._prefix + HEAD, self._prefix + EMBEDDING
         shared = (self._tied or self._model.shares_embedding) and not self._value_head
         self._head = EMBEDDING if shared or (geometry.tied and head not in saved) else HEAD
@@ -107,6 +107,11 @@ class _Weights(Adapter):
             is_accounted_for = key.startswith(heads) or (key == self._prefix + HEAD and self._head == EMBEDDING)
             if not key.startswith(self._prefix) or key.endswith("rotary_emb.inv_freq") or is_accounted_for:
                 target.claimed.add(key)
+        wanted = {self._prefix + name for weight in weights for name in weight.views} & manifest.tensors.keys()
+        if coded := sorted(key for key in wanted if not TORCH_DTYPE[manifest.tensors[key].dtype].is_floating_point):
+            raise CheckpointError(f"{coded[0]!r} is not in floating point. Dequantize the weights first.")
+        target.warnings += self._model.other_constants()
+        target.warnings += target.checkpoint.notes() if isinstance(target.checkpoint, RenamedCheckpoint) else []
         value_head = self._find_value_head(target) if self._value_head else None
         masters, loaded = Masters(lambda: self._model.chunks), []
         for weight in weights:

@@ -11,6 +11,7 @@ from ckpt.core.manifest import Manifest, TensorEntry
 from ckpt.core.shard import ShardedTensor
 from ckpt.interop.megatron.families import HEAD, OUTSIDE_LAYERS, Rule
 from ckpt.interop.megatron.geometry import Geometry, Run, Share
+from ckpt.state.megatron.meaning import MEANING, check_meaning
 from ckpt.strategies.checkpoint import Checkpoint
 
 _EMBEDDING = OUTSIDE_LAYERS[0].core[0]
@@ -39,6 +40,8 @@ class RenamedCheckpoint(Checkpoint):
         self._entries: dict[str, TensorEntry] = {}
         self.padding = 0
         """The rows of the embedding beyond the config's vocabulary."""
+        if (key := self._prefix + MEANING) in stored.manifest.values:
+            check_meaning(stored.value(key), self._geometry.meaning, "checkpoint", "Hugging Face config")
         for rule in OUTSIDE_LAYERS:
             if HEAD not in rule.parts or self._prefix + rule.core[0] in self._saved or not self._geometry.tied:
                 self._add(rule, "", [(name, ()) for name in rule.core])
@@ -54,6 +57,9 @@ class RenamedCheckpoint(Checkpoint):
                 "Check that the config is this model's."
             )
         super().__init__(stored.storage, stored.manifest.model_copy(update={"tensors": self._entries, "values": {}}))
+
+    def notes(self) -> list[str]:
+        return [f"{self.padding} rows beyond the config's vocabulary were dropped as padding."] * bool(self.padding)
 
     def read(self, shards: Sequence[ShardedTensor]) -> None:
         wanted = []

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from ckpt.core.torch_private import WRAPPER_ATTRIBUTES
+
 PARALLEL_LAYERS = ("ColumnParallelLinear", "RowParallelLinear", "VocabParallelEmbedding")
 
 
@@ -27,15 +29,14 @@ def is_leaf(value: object) -> bool:
 
 def wrappers_of(chunk: nn.Module) -> list[Any]:
     """From the outermost wrapper down to the bare model."""
-    nested: list[Any] = [chunk]
-    while is_a(nested[-1], "_BaseDataParallel", "Float16Module") or isinstance(
-        nested[-1], nn.parallel.DistributedDataParallel
-    ):
-        nested.append(nested[-1].module)
-    return nested
+    children = dict(chunk.named_children())
+    if is_a(chunk, "_BaseDataParallel", "Float16Module") or isinstance(chunk, nn.parallel.DistributedDataParallel):
+        return [chunk, *wrappers_of(children["module"])]
+    return [chunk, *next((wrappers_of(children[name]) for name in WRAPPER_ATTRIBUTES & children.keys()), ())]
 
 
 def is_model(value: object) -> bool:
+    """Whether it has parts that are split over ranks although they look like plain tensors."""
     return isinstance(value, nn.Module) and any(
-        is_a(module, "MegatronModule", *PARALLEL_LAYERS) for module in wrappers_of(value)
+        is_a(module, "MegatronModule", *PARALLEL_LAYERS) for module in value.modules()
     )

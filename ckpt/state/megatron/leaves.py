@@ -15,6 +15,7 @@ from ckpt.core.shard import is_main_replica
 from ckpt.state.adapters import Adapter, Restore
 from ckpt.state.megatron.classes import is_a, is_leaf
 from ckpt.state.megatron.masters import Masters
+from ckpt.state.megatron.meaning import MEANING
 from ckpt.state.megatron.pieces import Piece, is_view_of, leaves_in
 from ckpt.state.tree import Placed, Whole
 
@@ -38,6 +39,7 @@ class LeafAdapter(Adapter):
         restore = prepare_leaf(self._leaf, target, _parent(place.path), place.chosen)
         if restore is None:
             return lambda: None
+        target.claimed.add(f"model.{MEANING}")  # A sharded state dict has nothing to compare it with.
         data = getattr(self._leaf, "data", None)
         self._masters.loaded.add(id(data))
 

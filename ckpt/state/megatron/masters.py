@@ -39,7 +39,7 @@ class Masters:
         if self._start(parameter) is None:
             raise CheckpointError(
                 f"{name!r} has an fp32 master in a DistributedOptimizer, and only Megatron's DDP wrapper knows which "
-                "part. Pass the wrapped model, or the optimizer too, so that the master can follow the loaded weight."
+                "part. Pass the wrapped chunks, so that the master can follow the loaded weight."
             )
 
     @torch.no_grad()

@@ -15,6 +15,7 @@ from ckpt.state.adapters import Adapter, Restore
 from ckpt.state.megatron.classes import PARALLEL_LAYERS, is_a, is_leaf, wrappers_of
 from ckpt.state.megatron.leaves import export_leaf, is_blank_extra_state, plain_state_dict, prepare_leaf
 from ckpt.state.megatron.masters import Masters
+from ckpt.state.megatron.meaning import MEANING, check_meaning, meaning_of
 from ckpt.state.tree import Placed
 
 if TYPE_CHECKING:
@@ -40,10 +41,15 @@ class ModelAdapter(Adapter):
 
     def export(self, path: Path) -> Placed:
         leaves = (leaf for state in self.states() for leaf in state.values() if not is_blank_extra_state(leaf))
-        return Placed([item for leaf in leaves for item in export_leaf(leaf, path)])
+        items = [item for leaf in leaves for item in export_leaf(leaf, path)]
+        if meaning := meaning_of(wrappers_of(self.chunks[0])[-1]):
+            items.append(((*path, MEANING), meaning))
+        return Placed(items)
 
     def prepare(self, target: Target, place: Place) -> Restore:
         loads = []
+        if target.has_value(at := target.child(place, MEANING)):
+            check_meaning(target.value_of(at), meaning_of(wrappers_of(self.chunks[0])[-1]), "checkpoint", "model")
         for state in self.states(target):
             restorers = {name: prepare_leaf(leaf, target, place.path, place.chosen) for name, leaf in state.items()}
             loads.append({name: (state[name], restore) for name, restore in restorers.items() if restore})

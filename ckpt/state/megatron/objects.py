@@ -80,4 +80,4 @@ class MegatronObjects:
 
 
 def _listed(value: Any) -> list[Any]:
-    return list(value) if type(value) in (list, tuple) else [value]
+    return list(value) if type(value) in (list, tuple, nn.ModuleList) else [value]

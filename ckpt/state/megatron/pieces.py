@@ -50,6 +50,7 @@ class Piece(NamedTuple):
             or saved.shape == self.shape
             or _without(saved.shape, axis) != _without(self.shape, axis)
             or len(saved.shape) != len(self.shape)
+            or 1 in (saved.shape[axis], self.shape[axis])  # A value head is not a vocabulary with less padding.
         ):
             target.want(self.local(), key)
             return
