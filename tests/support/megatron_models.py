@@ -6,7 +6,7 @@ import math
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from megatron.core import parallel_state
+from megatron.core import ModelParallelConfig, parallel_state
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
@@ -48,8 +48,14 @@ def use_layout(tp=1, pp=1, vpp=None):
     layout = (tp, pp, vpp)
     if parallel_state.model_parallel_is_initialized() and layout == _layout():
         return
+    # Megatron only forgets its groups, and the threads of each would go on polling.
+    groups = {id(group): group for group in vars(parallel_state).values() if isinstance(group, dist.ProcessGroup)}
+    dist.barrier()
     with cuda_stand_ins():
         parallel_state.destroy_model_parallel()
+        for group in groups.values():
+            with contextlib.suppress(ValueError):  # It has destroyed this one itself.
+                dist.destroy_process_group(group)
         parallel_state.initialize_model_parallel(*layout, create_gloo_process_groups=False)
 
 
@@ -85,27 +91,26 @@ def gpt_chunks(config, *, dtype=torch.float32, transformer_engine_names=False, v
 
 def verl_chunks(config, *, dtype=torch.float32, value_head=False, vocab_multiple=8):
     """This rank's modules with the names and shapes of verl's models. They hold weights, and cannot be run."""
-    settings, (tp, pp, vpp) = _settings(config, dtype), _layout()
-    hidden, head_dim, vocabulary = config.hidden_size, settings.kv_channels, _padded_vocabulary(config, vocab_multiple)
-    shared = {"config": settings, "init_method": settings.init_method}
+    (tp, pp, vpp), hidden, head_dim = _layout(), config.hidden_size, _head_dim(config)
+    vocabulary, biased = _padded_vocabulary(config, vocab_multiple), getattr(config, "mlp_bias", False)
+    shared = {"config": ModelParallelConfig(**_parallel_settings(dtype)), "init_method": nn.init.normal_}
 
     def column(rows, bias, **options):
         return ColumnParallelLinear(hidden, rows, bias=bias, **shared, **options)
 
     def row(columns):
-        bias = settings.add_bias_linear
-        return RowParallelLinear(columns, hidden, bias=bias, input_is_parallel=True, skip_bias_add=False, **shared)
+        return RowParallelLinear(columns, hidden, bias=biased, input_is_parallel=True, skip_bias_add=False, **shared)
 
     def layer():
         heads, kv_heads = config.num_attention_heads, max(config.num_key_value_heads, tp)
         attention = _module(
-            qkv_proj=column((heads + 2 * kv_heads) * head_dim, settings.add_qkv_bias or settings.add_bias_linear),
+            qkv_proj=column((heads + 2 * kv_heads) * head_dim, biased or config.model_type == "qwen2"),
             o_proj=row(heads * head_dim),
         )
-        if settings.qk_layernorm:
+        if config.model_type == "qwen3":
             attention.q_norm, attention.k_norm = nn.RMSNorm(head_dim), nn.RMSNorm(head_dim)
         mlp = _module(
-            gate_up_proj=column(2 * config.intermediate_size, settings.add_bias_linear),
+            gate_up_proj=column(2 * config.intermediate_size, biased),
             down_proj=row(config.intermediate_size),
         )
         return _module(
@@ -194,15 +199,32 @@ def _padded_vocabulary(config, multiple):
     return math.ceil(config.vocab_size / step) * step
 
 
-def _settings(config, dtype):
+def _head_dim(config):
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def _parallel_settings(dtype):
     tp, pp, vpp = _layout()
+    return {
+        "tensor_model_parallel_size": tp,
+        "pipeline_model_parallel_size": pp,
+        "virtual_pipeline_model_parallel_size": vpp,
+        "params_dtype": dtype,
+        "pipeline_dtype": dtype,
+        "bf16": dtype == torch.bfloat16,
+        "use_cpu_initialization": True,
+        "perform_initialization": False,
+    }
+
+
+def _settings(config, dtype):
     return TransformerConfig(
         num_layers=config.num_hidden_layers,
         hidden_size=config.hidden_size,
         ffn_hidden_size=config.intermediate_size,
         num_attention_heads=config.num_attention_heads,
         num_query_groups=config.num_key_value_heads,
-        kv_channels=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
+        kv_channels=_head_dim(config),
         normalization="RMSNorm",
         layernorm_epsilon=config.rms_norm_eps,
         qk_layernorm=config.model_type == "qwen3",
@@ -212,14 +234,7 @@ def _settings(config, dtype):
         add_bias_linear=getattr(config, "mlp_bias", False),
         hidden_dropout=0.0,
         attention_dropout=0.0,
-        tensor_model_parallel_size=tp,
-        pipeline_model_parallel_size=pp,
-        virtual_pipeline_model_parallel_size=vpp,
-        params_dtype=dtype,
-        pipeline_dtype=dtype,
-        bf16=dtype == torch.bfloat16,
-        use_cpu_initialization=True,
-        perform_initialization=False,
+        **_parallel_settings(dtype),
     )
 
 
