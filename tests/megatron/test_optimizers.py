@@ -177,7 +177,7 @@ def test_masters_follow_a_weights_only_load_and_moments_stay(path, distributed):
 def test_distributed_masters_that_cannot_be_reached_are_never_left_behind_silently(path):
     job = small_job(Layout().enter(), seed=1)
     ckpt.save({"model": job.model}, path)
-    with pytest.raises(ckpt.CheckpointError, match="Pass the wrapped model"):
+    with pytest.raises(ckpt.CheckpointError, match="Pass the wrapped chunks"):
         ckpt.load({"model": job.bare}, path)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

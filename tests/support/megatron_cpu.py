@@ -10,6 +10,8 @@ import logging
 from unittest import mock
 
 import torch
+from megatron.core.models.common.embeddings import rotary_pos_embedding
+from megatron.core.pipeline_parallel import schedules
 from megatron.core.tensor_parallel import random as tracker_module
 from megatron.core.transformer.moe import moe_utils
 
@@ -39,6 +41,9 @@ def _stand_ins():
     yield torch.cuda, "current_stream", _Stream
     yield torch.cuda, "default_stream", _Stream
     yield torch.cuda, "stream", contextlib.nullcontext
+    yield torch.cuda, "is_current_stream_capturing", lambda: False
+    for module in (rotary_pos_embedding, schedules):
+        yield module, "torch", _TorchWithOneDevice()
     # The router asks whether this is None, but without Transformer Engine 0.16 never defines it.
     yield moe_utils, "te_general_gemm", None
     yield torch.distributed, "all_to_all_single", _with_listed_splits(torch.distributed.all_to_all_single)
@@ -67,6 +72,13 @@ class _Stream:
 
     def record_event(self):
         return self
+
+
+class _TorchWithOneDevice:
+    """For a module that builds `torch.device("cuda", index)`. Others test against that class, so it has to stay."""
+
+    def __getattr__(self, name):
+        return (lambda *args: torch.device("cpu")) if name == "device" else getattr(torch, name)
 
 
 def _placing_on_cpu(function):

@@ -103,8 +103,9 @@ def prepare_leaf(leaf: Any, target: Target, parent: Path, chosen: bool) -> Calla
 def saved_key(target: Target, parent: Path, name: str) -> str:
     """Megatron's own checkpoints have no prefix, and neither has a sharded state dict that was the whole state."""
     manifest, own = target.saved.manifest, _key(parent, name)
-    others = {(): [f"model.{name}"], ("model",): [name]}.get(parent, [])  # A critic is not the model.
-    key = next((k for k in (own, *others) if k in manifest.tensors or k in manifest.values), own)
+    others: dict[Path, list[str]] = {(): [f"model.{name}"], ("model",): [name]}  # A critic is not the model.
+    keys = (own, *others.get(parent, ()))
+    key = next((k for k in keys if k in manifest.tensors or k in manifest.values), own)
     if key == name and parent and target.selection.covers(".".join(map(str, parent))):
         target.selection.widen(_MODEL_PARTS)  # So that the weights which this model lacks are still unexpected.
     return key

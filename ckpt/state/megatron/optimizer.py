@@ -103,8 +103,9 @@ class OptimizerAdapter(Adapter):
                         group[name].copy_(torch.as_tensor(item))
                     else:
                         group[name] = item
-            for scaler in scalers if saved.grad_scaler else ():
-                _set_scale(scaler, saved.grad_scaler)
+            if saved.grad_scaler:
+                for scaler in scalers:
+                    _set_scale(scaler, saved.grad_scaler)
             for stepped, fields in states:
                 _set_state(stepped, fields, step)
 
