@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 MEGATRON_NEWEST := 0.21.0
 NEWEST := .megatron/$(MEGATRON_NEWEST)
-NEWEST_TESTS := $(addprefix tests/megatron/test_,strategies.py sharded_state_dicts.py huggingface_misfits.py)
+NEWEST_TESTS := $(addprefix tests/megatron/test_,strategies.py sharded_state_dicts.py optimizers.py)
 
 .PHONY: demo test test-megatron-newest lint bench
 
