@@ -4,12 +4,18 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import disk, s3, step, tree_view
+from benchmarks import disk, megatron, s3, step, tree_view
 from benchmarks.report import print_results, write_json
 from benchmarks.suite import Options, Suite
 from benchmarks.workloads import WORKLOADS
 
-SUITES: dict[str, Suite] = {"disk": disk.SUITE, "s3": s3.SUITE, "step": step.SUITE, "inspect": tree_view.SUITE}
+SUITES: dict[str, Suite] = {
+    "disk": disk.SUITE,
+    "s3": s3.SUITE,
+    "step": step.SUITE,
+    "inspect": tree_view.SUITE,
+    "megatron": megatron.SUITE,
+}
 
 
 def parse_arguments() -> argparse.Namespace:

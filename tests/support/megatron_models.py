@@ -125,6 +125,7 @@ def verl_chunks(config, *, dtype=torch.float32, value_head=False, vocab_multiple
         with cuda_stand_ins():
             layers = nn.ModuleList(layer() for _ in range(config.num_hidden_layers // (pp * (vpp or 1))))
             chunk = _module(model=_module(layers=layers))
+            chunk.share_embeddings_and_output_weights = config.tie_word_embeddings and not value_head
             if first:
                 chunk.model.embed_tokens = VocabParallelEmbedding(vocabulary, hidden, **shared)
             if last:
