@@ -124,7 +124,9 @@ def outcomes(model, tmp_path_factory):
                 chunks[1].register_parameter("stray", torch.nn.Parameter(torch.ones(3)))
             results["stray parameter", target] = attempt(whole, chunks, config)
         use_layout(4)
-        results["six KV heads on four ranks"] = attempt(six_groups_weights, verl_chunks(six_groups_config), six_groups_config)
+        results["six KV heads on four ranks"] = attempt(
+            six_groups_weights, verl_chunks(six_groups_config), six_groups_config
+        )
         return results
 
     ranks = run_ranks(4, job)
