@@ -1,10 +1,13 @@
-"""Checks a model's weights against its config, since `from_pretrained` only warns of what it drops or makes up."""
+"""Checks a model's weights against its config, since transformers and vLLM only warn of what they drop or make up."""
 
 from __future__ import annotations
 
 import importlib.util
+import json
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -15,42 +18,60 @@ from ckpt.core.errors import CheckpointError, enumerate_some
 _ADAPTER = re.compile(r"(^|\.)(lora_\w+|base_layer|modules_to_save|ia3_l|prompt_encoder|parametrizations)(\.|$)")
 
 
+class UnknownArchitectureError(CheckpointError):
+    """There is no telling which weights a config calls for."""
+
+
 def refuse_adapters(names: Mapping[str, Shape]) -> None:
-    if adapters := [name for name in names if _ADAPTER.search(name)]:
+    if _ADAPTER.search(".".join(names)):
+        adapter = [name for name in names if _ADAPTER.search(name)][-1]
         raise CheckpointError(
-            f"The model has LoRA or other adapters that are not merged, such as {adapters[-1]!r}, and from_pretrained "
-            "would drop them. Load the checkpoint, call merge_and_unload() on the model, save, and export that."
+            f"The model has LoRA or other adapters that are not merged, such as {adapter!r}, and they would be "
+            "dropped. Call merge_and_unload() on the model, and save or pass that."
         )
 
 
-def check_architecture(config: Mapping[str, Any], shapes: Mapping[str, Shape]) -> str | None:
-    """Raises if the architecture's weights are not these. Returns why that could not be checked, if so."""
+@dataclass(frozen=True, slots=True)
+class Architecture:
+    name: str
+    shapes: dict[str, Shape]
+    first_names: dict[str, str]
+    """For each weight, the first of the names that are tied to it."""
+
+    @staticmethod
+    def of(config: Mapping[str, Any]) -> Architecture:
+        return _build(json.dumps(config, default=str))
+
+    def mismatch(self, shapes: Mapping[str, Shape], source: str) -> str | None:
+        """How these weights differ from the architecture's, if they do."""
+        present = {self.first_names.get(key) for key in shapes}
+        problems = {
+            f"{source} lacks": [key for key, first in self.first_names.items() if first not in present],
+            f"{self.name} has no place for": [key for key in shapes if key not in self.shapes],
+            f"{self.name} has another shape for": [
+                k for k, shape in shapes.items() if self.shapes.get(k, shape) != shape
+            ],
+        }
+        return "; ".join(f"{what} {enumerate_some(keys, 4)}" for what, keys in problems.items() if keys) or None
+
+
+@lru_cache(maxsize=4)  # A sync asks in every step, and building a large model takes seconds even without memory.
+def _build(text: str) -> Architecture:
     if importlib.util.find_spec("transformers") is None:
-        return "transformers is not installed"
+        raise UnknownArchitectureError("transformers is not installed")
     import transformers
 
+    config = json.loads(text)
     name = next(iter(config.get("architectures") or ()), None)
     architecture = getattr(transformers, name, None) if isinstance(name, str) else None
     if not (isinstance(architecture, type) and issubclass(architecture, transformers.PreTrainedModel)):
-        return f"transformers has no architecture {name!r}"
+        raise UnknownArchitectureError(f"transformers has no architecture {name!r}")
     try:
         settings: Any = architecture.config_class
         with torch.device("meta"):
-            expected = architecture(settings.from_dict(dict(config))).state_dict(keep_vars=True)
+            weights = architecture(settings.from_dict(config)).state_dict(keep_vars=True)
     except Exception as error:
         raise CheckpointError(f"transformers cannot build a {name} from the config: {error}") from error
-    present = {id(tensor) for key, tensor in expected.items() if key in shapes}
-    problems = {
-        "lacks": [key for key, tensor in expected.items() if id(tensor) not in present],
-        "has no place for": [key for key in shapes if key not in expected],
-        "has another shape for": [key for key in shapes if key in expected and expected[key].shape != shapes[key]],
-    }
-    subjects = {"lacks": "the checkpoint"}
-    if listed := [
-        f"{subjects.get(what, name)} {what} {enumerate_some(keys, 4)}" for what, keys in problems.items() if keys
-    ]:
-        raise CheckpointError(
-            f"The weights do not fit the config: {'; '.join(listed)}. The export would differ from what was trained. "
-            "Pass the right config with --hf-config, or save the transformers model itself under 'model'."
-        )
-    return None
+    firsts: dict[int, str] = {}
+    first_names = {key: firsts.setdefault(id(tensor), key) for key, tensor in weights.items()}
+    return Architecture(str(name), {key: tuple(tensor.shape) for key, tensor in weights.items()}, first_names)

@@ -13,7 +13,7 @@ import torch
 from ckpt.core.box import Shape
 from ckpt.core.errors import CheckpointError
 from ckpt.core.memory import DTYPE_NAME, TORCH_DTYPE, bytes_of
-from ckpt.interop.architecture import check_architecture, refuse_adapters
+from ckpt.interop.architecture import Architecture, UnknownArchitectureError, refuse_adapters
 from ckpt.interop.megatron.stored import RenamedCheckpoint, holds_megatron_model
 from ckpt.interop.output import check_vacant, staged
 from ckpt.interop.slabs import same_tensor, slabs, unread
@@ -72,8 +72,8 @@ def export(
     # A Hugging Face folder under its own config keeps its names, which from_pretrained may translate.
     if source.manifest.backend == "huggingface" and not base:
         result.notes.append("The weights keep the names that they had, and were not checked against the config.")
-    elif reason := check_architecture(config, {name: weight.shape for name, weight in weights.items()}):
-        result.notes.append(f"The weights were not checked against the config, since {reason}.")
+    else:
+        _check_architecture(config, {name: weight.shape for name, weight in weights.items()}, result.notes)
     if not any("token" in name or "vocab" in name or "processor" in name for name in files):
         result.notes.append("There is no tokenizer to export. --hf-config takes one from the folder that it names.")
     if floats := {weight.dtype for weight in weights.values() if weight.dtype in _CASTABLE}:
@@ -141,6 +141,19 @@ def _config(text: bytes | None, source: Checkpoint) -> dict[str, Any]:
     if not isinstance(config.get("architectures"), list | None):
         raise CheckpointError("The config's architectures are not a list. Pass a good one with --hf-config.")
     return config
+
+
+def _check_architecture(config: Mapping[str, Any], shapes: Mapping[str, Shape], notes: list[str]) -> None:
+    try:
+        mismatch = Architecture.of(config).mismatch(shapes, "the checkpoint")
+    except UnknownArchitectureError as reason:
+        notes.append(f"The weights were not checked against the config, since {reason}.")
+        return
+    if mismatch:
+        raise CheckpointError(
+            f"The weights do not fit the config: {mismatch}. The export would differ from what was trained. "
+            "Pass the right config with --hf-config, or save the transformers model itself under 'model'."
+        )
 
 
 def _settle_tie(source: Checkpoint, weights: dict[str, _Weight], config: dict[str, Any], notes: list[str]) -> None:

@@ -29,7 +29,7 @@ def get_rng_state() -> dict[str, Any]:
     A Megatron job also has its tracker's streams under "megatron", and the rank's place under "layout".
     """
     state = {"cpu": torch.get_rng_state(), "numpy": np.random.get_state(), "random": random.getstate()}
-    if device := _accelerator():
+    if device := accelerator():
         state[device] = torch.get_device_module(device).get_rng_state()
     if (tracker := streams.global_tracker()) is not None:
         state["megatron"] = streams.get_streams(tracker)
@@ -42,7 +42,7 @@ def set_rng_state(state: dict[str, Any]) -> None:
     torch.set_rng_state(state["cpu"])
     np.random.set_state(state["numpy"])
     random.setstate(state["random"])
-    if (device := _accelerator()) and device in state:
+    if (device := accelerator()) and device in state:
         torch.get_device_module(device).set_rng_state(state[device])
     if "megatron" in state and "megatron.core" in sys.modules:
         tracker = sys.modules["megatron.core.tensor_parallel.random"].get_cuda_rng_tracker()
@@ -109,6 +109,6 @@ def _same_layout(state: dict[str, Any], target: Target) -> bool:
     return same
 
 
-def _accelerator() -> str | None:
+def accelerator() -> str | None:
     device = torch.accelerator.current_accelerator(check_available=True)
     return None if device is None else device.type

@@ -1,0 +1,126 @@
+"""All that ckpt asks of a `vllm.LLM`, so that an upgrade of vLLM is checked in one place."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from ckpt.core.errors import CheckpointError
+from ckpt.interop.architecture import Architecture, UnknownArchitectureError
+
+Named = Iterable[tuple[str, torch.Tensor]]
+
+
+class Engine:
+    def __init__(self, llm: Any) -> None:
+        try:
+            self._model_config = llm.llm_engine.model_config
+            self.config, self.dtype = self._model_config.hf_config, self._model_config.dtype
+        except AttributeError:
+            raise CheckpointError(f"The engine must be a vllm.LLM, not a {type(llm).__name__}.") from None
+        self._llm = llm
+
+    @property
+    def can_sleep(self) -> bool:
+        return bool(getattr(self._model_config, "enable_sleep_mode", False))
+
+    def architecture(self) -> Architecture:
+        config = self.config.to_dict()
+        if config.get("quantization_config"):
+            raise CheckpointError("The engine expects quantized weights. Start it from the model that is trained.")
+        try:
+            return Architecture.of(config)
+        except UnknownArchitectureError as reason:
+            raise CheckpointError(
+                f"Cannot tell which weights the engine needs, since {reason}. Feed it from stream_weights yourself."
+            ) from None
+
+    def wake_weights(self) -> None:
+        self._llm.wake_up(**({"tags": ["weights"]} if self._has_tags() else {}))
+
+    def wake_cache(self) -> None:
+        if self._has_tags():
+            self._llm.wake_up(tags=["kv_cache"])
+
+    def sleep(self, level: int) -> None:
+        self._llm.sleep(level=level)
+
+    def check_awake(self) -> None:
+        """The memory of sleeping weights is not mapped, and writing to it would kill the engine."""
+        if getattr(self._llm.llm_engine, "is_sleeping", bool)():
+            raise CheckpointError("The engine is asleep. Call wake_up() first, or use FSDPVLLMShardingManager.")
+
+    def check_idle(self) -> None:
+        if getattr(self._llm.llm_engine, "has_unfinished_requests", bool)():
+            raise CheckpointError("The engine has unfinished requests, which would mix two models. Finish them first.")
+
+    def forget_prefixes(self) -> None:
+        if self._llm.reset_prefix_cache() is False:
+            raise CheckpointError(
+                "vLLM kept its prefix cache, which the old weights computed. Finish its requests, and sync again."
+            )
+
+    def load(self, weights: Named, scratch_dir: str | os.PathLike[str] | None, file_bytes: int) -> None:
+        if self._is_in_process():
+            self._reload(weights_iterator=weights)
+            return
+        # Only plain data reaches other processes without pickle, so they are given a folder.
+        with tempfile.TemporaryDirectory(prefix="ckpt-weights-", dir=scratch_dir) as folder:
+            for number, group in enumerate(_grouped(weights, file_bytes)):
+                save_file(group, os.path.join(folder, f"model-{number:06d}.safetensors"))
+            with self._reading_safetensors():
+                self._reload(weights_path=os.path.abspath(folder))
+
+    def _reload(self, **source: object) -> None:
+        try:
+            self._llm.collective_rpc("reload_weights", kwargs=source)
+        except Exception:
+            # A reload that is cut short leaves layers half counted, and the next would skip the rest of them.
+            with contextlib.suppress(Exception):
+                self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": []})
+            raise
+
+    @contextlib.contextmanager
+    def _reading_safetensors(self) -> Iterator[None]:
+        """An engine that started with dummy weights has no loader for files."""
+        own = self._llm.llm_engine.vllm_config.load_config.load_format
+
+        def use(load_format: str) -> None:
+            self._llm.collective_rpc("update_config", args=({"load_config": {"load_format": load_format}},))
+
+        use("safetensors")
+        try:
+            yield
+        finally:
+            use(own)
+
+    def _is_in_process(self) -> bool:
+        engine = self._llm.llm_engine
+        executor = engine.vllm_config.parallel_config.distributed_executor_backend
+        return type(engine.engine_core).__name__ == "InprocClient" and executor in ("uni", "external_launcher")
+
+    def _has_tags(self) -> bool:
+        return "tags" in inspect.signature(self._llm.wake_up).parameters
+
+
+def _grouped(weights: Named, limit: int) -> Iterator[dict[str, torch.Tensor]]:
+    group: dict[str, torch.Tensor] = {}
+    size = 0
+    for name, tensor in weights:
+        size += tensor.nbytes
+        if tensor.nbytes >= limit:
+            yield {name: tensor.cpu()}
+        else:
+            group[name] = tensor.to("cpu", copy=True)  # Safetensors refuses tensors that share a bucket.
+        if group and size >= limit:
+            yield group
+            group, size = {}, 0
+    if group:
+        yield group

@@ -1,0 +1,133 @@
+"""`FSDPVLLMShardingManager`: switches a rank between training and generating."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Self
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from ckpt.core.context import DEFAULT_TIMEOUT, Timeout, context_for, seconds
+from ckpt.core.errors import CheckpointError
+from ckpt.interop.vllm.batches import Batches
+from ckpt.interop.vllm.engine import Engine
+from ckpt.interop.vllm.sync import SyncOptions, sync
+from ckpt.state.rng import accelerator, get_rng_state, set_rng_state
+from ckpt.strategies.gather import BUCKET_BYTES
+
+_FIRST_SEED = 1000
+
+
+class FSDPVLLMShardingManager:
+    """Inside `with manager:`, the engine is awake and has the module's current weights. All ranks enter together.
+
+    Args:
+        module: The model that is trained: FSDP1, FSDP2, or a Megatron model's chunks.
+        inference_engine: This rank's `vllm.LLM`.
+        device_mesh: The engines' layout, with the dimensions "dp" and "tp".
+        sleep_level: 1 moves the engine's weights to the host while it sleeps, and 2 discards them.
+
+    The other arguments are those of `sync_model_weights`.
+    """
+
+    def __init__(
+        self,
+        module: Any,
+        inference_engine: Any,
+        device_mesh: DeviceMesh,
+        *,
+        sleep_level: int = 1,
+        bucket_bytes: int = BUCKET_BYTES,
+        scratch_dir: str | os.PathLike[str] | None = None,
+        timeout: Timeout = DEFAULT_TIMEOUT,
+    ) -> None:
+        if not {"dp", "tp"} <= set(getattr(device_mesh, "mesh_dim_names", None) or ()):
+            raise CheckpointError(f'device_mesh must have dimensions named "dp" and "tp", unlike {device_mesh!r}.')
+        if sleep_level not in (1, 2):
+            raise CheckpointError(f"sleep_level must be 1 or 2, not {sleep_level!r}.")
+        self.module, self.inference_engine, self.device_mesh = module, inference_engine, device_mesh
+        self.freed_bytes = 0
+        """The device memory that the engine's last sleep gave back."""
+        self._engine, self._sleep_level = Engine(inference_engine), sleep_level
+        self._options, self._timeout = SyncOptions(bucket_bytes, scratch_dir), seconds(timeout)
+        self._batches = Batches(device_mesh.get_group("tp"), self._timeout)
+        self._place = [device_mesh.get_local_rank("dp"), device_mesh["dp"].size(), device_mesh["tp"].size()]
+        self._entries = 0
+        self._generation = self._seeded()
+        self._training: dict[str, Any] | None = None
+
+    def __enter__(self) -> Self:
+        if self._training is not None:
+            raise CheckpointError("This manager has already been entered. Leave it before entering it again.")
+        training = get_rng_state()
+        try:
+            with context_for().ranks("sync of weights", self._timeout) as ranks:
+                if accelerator():
+                    torch.accelerator.empty_cache()  # The engine's allocator cannot use what torch's has cached.
+                self._engine.wake_weights()
+                sync(self._engine, self.module, ranks, self._options)
+                if accelerator():
+                    torch.accelerator.empty_cache()
+                self._engine.wake_cache()
+                self._engine.forget_prefixes()
+        except BaseException:
+            self._back_to_training(training)
+            raise
+        self._training = training
+        self._entries += 1
+        set_rng_state(training | self._generation)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if (training := self._training) is not None:
+            self._generation, self._training = self._streams(), None
+            self._back_to_training(training)
+
+    def preprocess_data(self, batch: Any) -> Any:
+        """The batches of this rank's tensor-parallel group, joined in rank order. A DataProto is updated in place."""
+        return self._batches.join(batch)
+
+    def postprocess_data(self, batch: Any) -> Any:
+        """This rank's part of a batch that `preprocess_data` has joined, or of what was generated from it."""
+        return self._batches.part(batch)
+
+    def state_dict(self) -> dict[str, Any]:
+        streams = {device: state.numpy().tobytes() for device, state in self._streams().items()}
+        return {"streams": streams, "entries": self._entries, "place": list(self._place)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """In another layout each data-parallel rank gets a new stream, which is again equal across its group."""
+        self._entries = state["entries"]
+        self._generation = self._seeded()
+        for device, saved in state["streams"].items() if state["place"] == self._place else ():
+            if device in self._generation:
+                self._generation[device] = torch.frombuffer(bytearray(saved), dtype=torch.uint8)
+        if self._training is not None:
+            set_rng_state(get_rng_state() | self._generation)
+
+    def _seeded(self) -> dict[str, torch.Tensor]:
+        dp_rank, dp_size, _ = self._place
+        seed = _FIRST_SEED + dp_rank + self._entries * max(dp_size, 1 << 16)
+        devices = filter(None, ("cpu", accelerator()))
+        return {device: torch.Generator(device).manual_seed(seed).get_state() for device in devices}
+
+    def _streams(self) -> dict[str, torch.Tensor]:
+        current = self._generation if self._training is None else get_rng_state()
+        return {device: current[device] for device in self._generation}
+
+    def _back_to_training(self, training: dict[str, Any]) -> None:
+        try:
+            if self._engine.can_sleep:
+                before = _free_bytes()
+                self._engine.sleep(self._sleep_level)
+                self.freed_bytes = _free_bytes() - before
+        finally:
+            for chunk in self.module if isinstance(self.module, list | tuple) else [self.module]:
+                if isinstance(chunk, torch.nn.Module):
+                    chunk.train()
+            set_rng_state(training)
+
+
+def _free_bytes() -> int:
+    return int(torch.accelerator.get_memory_info()[0]) if accelerator() else 0

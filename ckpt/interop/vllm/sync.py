@@ -1,0 +1,134 @@
+"""One sync: check that the source is the engine's model, and stream it in."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import xxhash
+
+from ckpt.core.context import DEFAULT_TIMEOUT, Call, Timeout, context_for
+from ckpt.core.errors import CheckpointError
+from ckpt.core.memory import bytes_of
+from ckpt.interop.architecture import Architecture
+from ckpt.interop.vllm.engine import Engine
+from ckpt.interop.weights.sources import Stream, Weights, open_weights
+from ckpt.storage import StorageOptions
+from ckpt.strategies.gather import BUCKET_BYTES
+
+
+@dataclass(frozen=True, slots=True)
+class SyncOptions:
+    bucket_bytes: int = BUCKET_BYTES
+    scratch_dir: str | os.PathLike[str] | None = None
+    storage_options: StorageOptions = field(default=None, repr=False)
+
+
+def sync_model_weights(
+    llm: Any,
+    source: Any,
+    *,
+    bucket_bytes: int = BUCKET_BYTES,
+    scratch_dir: str | os.PathLike[str] | None = None,
+    group: dist.ProcessGroup | None = None,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    storage_options: StorageOptions = None,
+) -> None:
+    """Replace all weights of an awake `vllm.LLM`, and reset its prefix cache. Every rank of `group` calls it.
+
+    Args:
+        llm: This rank's engine, or None on a rank that holds a part of the source but has no engine.
+        source: As for `stream_weights`.
+        scratch_dir: For an engine in other processes, a folder that they can read. The weights pass through it.
+
+    Raises:
+        CheckpointError: On every rank. If the source does not fit the engine, that is before any weight has changed.
+    """
+    with context_for(group).ranks("sync of weights", timeout) as ranks:
+        engine = None if llm is None else Engine(llm)
+        if engine is not None:
+            engine.check_awake()
+        sync(engine, source, ranks, SyncOptions(bucket_bytes, scratch_dir, storage_options))
+        if engine is not None:
+            engine.forget_prefixes()
+
+
+def sync(engine: Engine | None, source: Any, ranks: Call, options: SyncOptions) -> None:
+    own = None if engine is None else (engine.dtype, _settings(engine))
+    dtype, config = ranks.decide("comparing engines", own, _common)
+    weights = open_weights(source, config, ranks, options.storage_options)
+    with contextlib.closing(weights.stream(dtype, options.bucket_bytes)) as stream:
+        if engine is None:
+            ranks.barrier("checking the weights")
+            for _ in stream:
+                pass
+            return
+        engine.check_idle()
+        feed = _Feed(weights, engine.architecture())
+        ranks.barrier("checking the weights")
+        try:
+            engine.load(feed.tensors(stream), options.scratch_dir, options.bucket_bytes // 4)
+        except CheckpointError as error:
+            error.args = (f"{error} {_MIXED}",)
+            raise
+        except Exception as error:
+            raise CheckpointError(f"Loading into vLLM failed: {type(error).__name__}: {error}. {_MIXED}") from error
+        if not feed.is_drained:
+            raise CheckpointError(f"vLLM did not take all the weights. {_MIXED}")
+
+
+_MIXED = "The engine may now hold a mix of weights: do not generate until a sync has succeeded."
+
+
+class _Feed:
+    """Gives the engine each of its weights once, whichever of them are tied in the source and in the engine."""
+
+    def __init__(self, weights: Weights, architecture: Architecture) -> None:
+        shapes = weights.shapes | {alias: weights.shapes[name] for alias, name in weights.aliases.items()}
+        if mismatch := architecture.mismatch(shapes, "the source"):
+            raise CheckpointError(
+                f"The weights do not fit the engine's model: {mismatch}. Nothing was changed. Start the engine from "
+                "the config of the model that is trained."
+            )
+        self.is_drained = False
+        self._feeds: dict[str, dict[str, None]] = {}
+        for name in shapes:
+            self._feeds.setdefault(weights.aliases.get(name, name), {})[architecture.first_names[name]] = None
+        fed = [name for names in self._feeds.values() for name in names]
+        self._fed_twice = {name for name in fed if fed.count(name) > 1} if len(set(fed)) < len(fed) else set()
+
+    def tensors(self, stream: Stream) -> Iterator[tuple[str, torch.Tensor]]:
+        digests: dict[str, tuple[str, bytes]] = {}
+        for streamed, tensor in stream:
+            for name in self._feeds[streamed]:
+                if name in self._fed_twice:
+                    digest = xxhash.xxh3_128_digest(bytes_of(tensor))
+                    first, known = digests.setdefault(name, (streamed, digest))
+                    if digest != known:
+                        raise CheckpointError(
+                            f"The engine ties {streamed!r} to {first!r}, but they differ in the source. Start it with "
+                            "tie_word_embeddings=False."
+                        )
+                    if first != streamed:
+                        continue
+                yield name, tensor
+            del tensor  # Or it would stay while the next bucket arrives.
+        self.is_drained = True
+
+
+def _settings(engine: Engine) -> dict[str, Any]:
+    return {name: item for name, item in engine.config.to_dict().items() if isinstance(item, str | int)}
+
+
+def _common(engines: list[tuple[torch.dtype, dict[str, Any]] | None]) -> tuple[torch.dtype, dict[str, Any]]:
+    present = [engine for engine in engines if engine is not None]
+    if not present:
+        raise CheckpointError("No rank has an engine to sync. Pass the vllm.LLM on at least one.")
+    if len(dtypes := {str(dtype) for dtype, _ in present}) > 1:
+        raise CheckpointError(f"The engines have the dtypes {sorted(dtypes)}. Start them all with the same one.")
+    return present[0]
