@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextlib
 import math
+import mmap
+import weakref
+from collections import deque
 from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import NamedTuple
@@ -19,6 +24,7 @@ from ckpt.strategies.exchange import Exchange, Parcel
 from ckpt.strategies.inventory import Inventory, Report, survey, unpack
 
 BUCKET_BYTES = 64 << 20
+_HUGE_PAGE_BYTES = 2 << 20
 _STACK_BYTES = 256 << 10  # Smaller tensors that are laid out alike travel as one, since each costs more than its bytes.
 
 Pieces = Mapping[str, Sequence[tuple[Box, torch.Tensor]]]
@@ -41,6 +47,39 @@ class _Stack(NamedTuple):
     @property
     def nbytes(self) -> int:
         return aligned(len(self.keys) * math.prod(self.layout.shape) * self.dtype.itemsize)
+
+
+class _Whole(ShardedTensor):
+    def view(self, box: Box | None = None) -> torch.Tensor:
+        """With the usual strides on axes of length 1, or torch refuses the exchange's copy of a box onto itself."""
+        data = super().view(box)
+        return data.view(-1).view(data.shape) if data.is_contiguous() else data
+
+
+class _Buckets:
+    """Clearing fresh host memory takes about as long as filling it, so a bucket that no tensor views is used again."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._spare: deque[mmap.mmap] = deque(maxlen=1)
+
+    def take(self, size: int) -> torch.Tensor:
+        if self._device.type != "cpu" or size < _HUGE_PAGE_BYTES:
+            return torch.empty(size, dtype=torch.uint8, device=self._device)
+        memory = self._spare.pop() if self._spare else None
+        if memory is None or len(memory) != size:
+            # Not a page_buffer, which would read as zeros in an engine that is forked later.
+            memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+            with contextlib.suppress(AttributeError, OSError):
+                memory.madvise(mmap.MADV_HUGEPAGE)
+        lease = memoryview(memory)  # The tensor's storage holds the only reference to it.
+        weakref.finalize(lease, self._give_back, weakref.ref(self), memory).atexit = False
+        return torch.frombuffer(lease, dtype=torch.uint8)
+
+    @staticmethod
+    def _give_back(owner: weakref.ref[_Buckets], memory: mmap.mmap) -> None:
+        if (buckets := owner()) is not None:
+            buckets._spare.append(memory)
 
 
 def plan_gather(reports: Sequence[Report]) -> tuple[dict[str, int], list[Layout], dict[str, str]]:
@@ -85,31 +124,42 @@ class Gather:
         self._device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
     def run(self, cast: Cast, bucket_bytes: int) -> Generator[tuple[str, torch.Tensor], None, None]:
-        """Each tensor has memory that is never used again, so the caller may keep it.
+        """A tensor's memory is not used again while the tensor lives, so the caller may keep it.
 
         Three loads can be alive: one arriving, one being handed out, and the one of the caller's last tensor. With
         each at half a bucket, and a quarter each way for the exchange, that makes two buckets.
         """
         ranks, loads = self._ranks, self._loads(cast, bucket_bytes // 2)
         sizes = [sum(stack.nbytes for stack in stacks) for stacks, _ in loads]
+        usual = max((size for size in sizes if size <= bucket_bytes // 2), default=0)
+        sizes, buckets = [max(size, usual) for size in sizes], _Buckets(self._device)
         limit = bucket_bytes * 3 // 2 + max(sizes, default=0)
-        group = ranks.context.side_group(ranks)
-        exchange = None if group is None else Exchange(group, ranks.timeout, self._device, bucket_bytes // 4)
-        if self._device.type != "cpu":
-            torch.accelerator.synchronize(self._device)  # The thread does not share the caller's stream.
+        side_group = ranks.context.side_group(ranks)
+        group, is_ahead = side_group or ranks.context.group, side_group is not None or ranks.size == 1
+        exchange = Exchange(group, ranks.timeout, self._device, bucket_bytes // 4) if group and ranks.size > 1 else None
+        stream = None if self._device.type == "cpu" else torch.Stream(self._device)
         arriving: Future[dict[str, torch.Tensor]] | None = None
 
         def start(number: int) -> Future[dict[str, torch.Tensor]]:
             with torch.inference_mode(False):
-                bucket = torch.empty(sizes[number], dtype=torch.uint8, device=self._device)
+                bucket = buckets.take(sizes[number])
             vote(ranks, stopping=False)  # No rank waits for data from one that has failed.
-            return thread.submit(self._fetch, loads[number][0], bucket, exchange)
+            if stream is not None:  # The caller may still be writing the weights, or reading this bucket's last load.
+                stream.wait_stream(torch.accelerator.current_stream(self._device))
+            return thread.submit(fetch, loads[number][0], bucket)
+
+        def fetch(stacks: Sequence[_Stack], bucket: torch.Tensor) -> dict[str, torch.Tensor]:
+            with stream or contextlib.nullcontext():
+                tensors = self._fetch(stacks, bucket, exchange)
+            if stream is not None:
+                stream.synchronize()
+            return tensors
 
         with ThreadPoolExecutor(1, "ckpt-gather") as thread:
             try:
                 for number, (_, keys) in enumerate(loads):
                     tensors, arriving = (arriving or start(number)).result(), None
-                    if number + 1 < len(loads) and sum(sizes[max(number - 1, 0) : number + 2]) <= limit:
+                    if is_ahead and number + 1 < len(loads) and sum(sizes[max(number - 1, 0) : number + 2]) <= limit:
                         arriving = start(number + 1)
                     for key in keys:
                         yield key, tensors.pop(key)
@@ -142,15 +192,13 @@ class Gather:
         self, stacks: Sequence[_Stack], bucket: torch.Tensor, exchange: Exchange | None
     ) -> dict[str, torch.Tensor]:
         rank, size = self._ranks.rank, self._ranks.size
-        if self._device.type != "cpu":
-            torch.accelerator.set_device_index(self._device)
         outgoing: dict[int, list[Parcel]] = {}
         incoming: dict[int, list[Parcel]] = {}
         tensors: dict[str, torch.Tensor] = {}
         start = 0
         for stack in stacks:
             shape = (len(stack.keys), *stack.layout.shape)
-            whole = ShardedTensor("", carve(bucket, start, stack.dtype, shape), stack.dtype, shape, Box.whole(shape))
+            whole = _Whole("", carve(bucket, start, stack.dtype, shape), stack.dtype, shape, Box.whole(shape))
             start += stack.nbytes
             # The tensors of a family list their boxes in one order.
             for position, (box, _) in enumerate(self._pieces.get(stack.keys[0], ())):

@@ -147,17 +147,17 @@ class Context:
         return 0 if self.mailbox is None else self.mailbox.rank
 
     def side_group(self, ranks: Ranks) -> dist.ProcessGroup | None:
-        """The same ranks, for transfers beside the caller's collectives. All of them ask for it together."""
-        group = self.group
-        if group is not None and group.size() > 1 and ranks.decide("connecting", self._side_group is None, any):
+        """The same ranks, for transfers beside the caller's collectives. All of them ask for it together.
+
+        None for a part of the job's ranks, which cannot reliably make a group without the others.
+        """
+        if (
+            ranks.size > 1
+            and self.group is dist.group.WORLD
+            and ranks.decide("connecting", self._side_group is None, any)
+        ):
             self.drop_side_group()
-            self._side_group = dist.new_group(
-                dist.get_process_group_ranks(group),
-                timedelta(seconds=ranks.timeout),
-                dist.get_backend(group) if group is not dist.group.WORLD else None,
-                use_local_synchronization=group is not dist.group.WORLD,
-                sort_ranks=False,
-            )
+            self._side_group = dist.new_group(timeout=timedelta(seconds=ranks.timeout))
         return self._side_group
 
     def drop_side_group(self) -> None:

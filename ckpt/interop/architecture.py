@@ -6,8 +6,8 @@ import importlib.util
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -31,16 +31,32 @@ def refuse_adapters(names: Mapping[str, Shape]) -> None:
         )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Architecture:
     name: str
     shapes: dict[str, Shape]
     first_names: dict[str, str]
     """For each weight, the first of the names that are tied to it."""
+    model: Any = field(repr=False)
+    """On the meta device."""
 
     @staticmethod
     def of(config: Mapping[str, Any]) -> Architecture:
         return _build(json.dumps(config, default=str))
+
+    @cached_property
+    def stored(self) -> Architecture:
+        """As it is in a file. For some models, such as those with experts, transformers has another layout there."""
+        weights = self.model.state_dict(keep_vars=True)
+        stored = self.as_stored(weights)
+        is_same = all(tensor is weights.get(name) for name, tensor in stored.items())
+        return self if is_same else _architecture(self.name, self.model, stored)
+
+    def as_stored(self, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        from transformers.core_model_loading import revert_weight_conversion
+
+        stored: dict[str, torch.Tensor] = revert_weight_conversion(self.model, dict(weights))
+        return stored
 
     def mismatch(self, shapes: Mapping[str, Shape], source: str) -> str | None:
         """How these weights differ from the architecture's, if they do."""
@@ -69,9 +85,13 @@ def _build(text: str) -> Architecture:
     try:
         settings: Any = architecture.config_class
         with torch.device("meta"):
-            weights = architecture(settings.from_dict(config)).state_dict(keep_vars=True)
+            model = architecture(settings.from_dict(config))
     except Exception as error:
         raise CheckpointError(f"transformers cannot build a {name} from the config: {error}") from error
+    return _architecture(str(name), model, model.state_dict(keep_vars=True))
+
+
+def _architecture(name: str, model: Any, weights: Mapping[str, torch.Tensor]) -> Architecture:
     firsts: dict[int, str] = {}
     first_names = {key: firsts.setdefault(id(tensor), key) for key, tensor in weights.items()}
-    return Architecture(str(name), {key: tuple(tensor.shape) for key, tensor in weights.items()}, first_names)
+    return Architecture(name, {key: tuple(tensor.shape) for key, tensor in weights.items()}, first_names, model)

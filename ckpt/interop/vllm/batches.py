@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
+import pickle
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -24,21 +26,24 @@ class Batches:
         if self._group.size() == 1:
             return batch
         with context_for(self._group).ranks("gathering of a batch", self._timeout) as ranks:
-            device = getattr(getattr(batch, "batch", None), "device", None) if _is_proto(batch) else None
-            on_device = device is not None and device.type != "cpu"
-            own = (
-                batch.to("cpu")
-                if on_device
-                else _map(batch, lambda rows: rows.cpu() if torch.is_tensor(rows) else rows)
-            )
+            packed = pickle.dumps(own)  # Before the ranks agree, so that none waits for a batch that cannot be sent.
             self._lengths = ranks.decide("comparing batches", (_length(batch), _outline(batch)), _lengths)
-            parts: list[Any] = [None] * ranks.size
-            dist.all_gather_object(parts, own, self._group)
             if not _is_proto(batch):
-                return _joined(batch, parts)
-            whole = type(batch).concat(parts)
-            vars(batch).update(vars(whole.to(device) if on_device else whole))
+                return _joined(batch, self._gathered(_map(batch, lambda rows: rows.cpu() if torch.is_tensor(rows) else rows)))
+            # A pickled tensor would arrive on its sender's device. DataProto's `to` works in place.
+            tensors = getattr(batch, "batch", None)
+            devices = [item.device for item in tensors.values()] if hasattr(tensors, "values") else []  # type: ignore[union-attr]
+            device = next((device for device in devices if device.type != "cpu"), None)
+            whole = type(batch).concat(self._gathered(batch if device is None else copy.copy(batch).to("cpu")))
+            joined = vars(whole if device is None else whole.to(device))
+            vars(batch).update({name: item for name, item in joined.items() if name != "meta_info"})
             return batch
+
+    def _gathered(self, own: Any) -> list[Any]:
+        parts: list[Any] = [None] * self._group.size()
+        dist.all_gather_object(parts, packed, self._group)
+            parts = [pickle.loads(part) for part in parts]
+        return parts
 
     def part(self, batch: Any) -> Any:
         """Several samples for each prompt may have been generated, if they follow each other."""
@@ -92,7 +97,9 @@ def _length(batch: Any) -> int:
 def _outline(batch: Any) -> object:
     if _is_proto(batch):
         return type(batch).__name__
-    return _map(batch, lambda rows: (str(rows.dtype), tuple(rows.shape[1:])) if torch.is_tensor(rows) else "rows")
+    if isinstance(batch, Mapping):
+        return {name: _outline(item) for name, item in batch.items()}
+    return (str(batch.dtype), tuple(batch.shape[1:])) if torch.is_tensor(batch) else _has_rows(batch)
 
 
 def _lengths(reports: list[tuple[int, object]]) -> list[int]:

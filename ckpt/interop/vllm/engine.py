@@ -31,8 +31,11 @@ class Engine:
     def can_sleep(self) -> bool:
         return bool(getattr(self._model_config, "enable_sleep_mode", False))
 
-    def architecture(self) -> Architecture:
+    def architecture(self, at_most_tied: bool = False) -> Architecture:
+        """vLLM may tie a head that its config calls untied: when the file that it started from has it twice."""
         config = self.config.to_dict()
+        if at_most_tied and getattr(self._model_config, "word_embeddings_untied_by_checkpoint", False):
+            config["tie_word_embeddings"] = True
         if config.get("quantization_config"):
             raise CheckpointError("The engine expects quantized weights. Start it from the model that is trained.")
         try:
@@ -54,7 +57,9 @@ class Engine:
 
     def check_awake(self) -> None:
         """The memory of sleeping weights is not mapped, and writing to it would kill the engine."""
-        if getattr(self._llm.llm_engine, "is_sleeping", bool)():
+        engine = self._llm.llm_engine
+        asleep = getattr(getattr(engine, "model_executor", None), "sleeping_tags", ["weights"])
+        if getattr(engine, "is_sleeping", bool)() and "weights" in asleep:
             raise CheckpointError("The engine is asleep. Call wake_up() first, or use FSDPVLLMShardingManager.")
 
     def check_idle(self) -> None:
@@ -62,6 +67,8 @@ class Engine:
             raise CheckpointError("The engine has unfinished requests, which would mix two models. Finish them first.")
 
     def forget_prefixes(self) -> None:
+        if getattr(self._model_config, "is_multimodal_model", False):
+            self._llm.llm_engine.reset_encoder_cache()  # A reload empties the workers' side of it alone.
         if self._llm.reset_prefix_cache() is False:
             raise CheckpointError(
                 "vLLM kept its prefix cache, which the old weights computed. Finish its requests, and sync again."

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
+from random import Random
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from ckpt.core.context import DEFAULT_TIMEOUT, Timeout, context_for, seconds
 from ckpt.core.errors import CheckpointError
+from ckpt.core.values import Encoded, decode_value, encode_value
 from ckpt.interop.vllm.batches import Batches
 from ckpt.interop.vllm.engine import Engine
 from ckpt.interop.vllm.sync import SyncOptions, sync
@@ -76,7 +79,7 @@ class FSDPVLLMShardingManager:
             raise
         self._training = training
         self._entries += 1
-        set_rng_state(training | self._generation)
+        set_rng_state(self._generation)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -93,28 +96,29 @@ class FSDPVLLMShardingManager:
         return self._batches.part(batch)
 
     def state_dict(self) -> dict[str, Any]:
-        streams = {device: state.numpy().tobytes() for device, state in self._streams().items()}
+        streams = encode_value(self._streams(), "streams").to_bytes()
         return {"streams": streams, "entries": self._entries, "place": list(self._place)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """In another layout each data-parallel rank gets a new stream, which is again equal across its group."""
         self._entries = state["entries"]
         self._generation = self._seeded()
-        for device, saved in state["streams"].items() if state["place"] == self._place else ():
-            if device in self._generation:
-                self._generation[device] = torch.frombuffer(bytearray(saved), dtype=torch.uint8)
+        if state["place"] == self._place:
+            saved = decode_value(Encoded.from_bytes(state["streams"]), "streams")
+            self._generation = {name: saved.get(name, seeded) for name, seeded in self._generation.items()}
         if self._training is not None:
-            set_rng_state(get_rng_state() | self._generation)
+            set_rng_state(self._generation)
 
-    def _seeded(self) -> dict[str, torch.Tensor]:
-        dp_rank, dp_size, _ = self._place
-        seed = _FIRST_SEED + dp_rank + self._entries * max(dp_size, 1 << 16)
+    def _seeded(self) -> dict[str, Any]:
+        """Depending on its model runner, vLLM samples from torch's generator or takes seeds from NumPy's."""
+        seed = _FIRST_SEED + self._place[0] + (self._entries << 16)
         devices = filter(None, ("cpu", accelerator()))
-        return {device: torch.Generator(device).manual_seed(seed).get_state() for device in devices}
+        streams: dict[str, Any] = {name: torch.Generator(name).manual_seed(seed).get_state() for name in devices}
+        return streams | {"numpy": np.random.RandomState(seed % 2**32).get_state(), "random": Random(seed).getstate()}
 
-    def _streams(self) -> dict[str, torch.Tensor]:
+    def _streams(self) -> dict[str, Any]:
         current = self._generation if self._training is None else get_rng_state()
-        return {device: current[device] for device in self._generation}
+        return {name: current[name] for name in self._generation}
 
     def _back_to_training(self, training: dict[str, Any]) -> None:
         try:

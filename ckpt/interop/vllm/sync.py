@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import xxhash
 
 from ckpt.core.context import DEFAULT_TIMEOUT, Call, Timeout, context_for
 from ckpt.core.errors import CheckpointError
-from ckpt.core.memory import bytes_of
-from ckpt.interop.architecture import Architecture
 from ckpt.interop.vllm.engine import Engine
-from ckpt.interop.weights.sources import Stream, Weights, open_weights
+from ckpt.interop.vllm.feed import Feed
+from ckpt.interop.weights.sources import open_weights
 from ckpt.storage import StorageOptions
 from ckpt.strategies.gather import BUCKET_BYTES
 
@@ -69,7 +66,7 @@ def sync(engine: Engine | None, source: Any, ranks: Call, options: SyncOptions) 
                 pass
             return
         engine.check_idle()
-        feed = _Feed(weights, engine.architecture())
+        feed = Feed(weights, engine)
         ranks.barrier("checking the weights")
         try:
             engine.load(feed.tensors(stream), options.scratch_dir, options.bucket_bytes // 4)
@@ -83,42 +80,6 @@ def sync(engine: Engine | None, source: Any, ranks: Call, options: SyncOptions) 
 
 
 _MIXED = "The engine may now hold a mix of weights: do not generate until a sync has succeeded."
-
-
-class _Feed:
-    """Gives the engine each of its weights once, whichever of them are tied in the source and in the engine."""
-
-    def __init__(self, weights: Weights, architecture: Architecture) -> None:
-        shapes = weights.shapes | {alias: weights.shapes[name] for alias, name in weights.aliases.items()}
-        if mismatch := architecture.mismatch(shapes, "the source"):
-            raise CheckpointError(
-                f"The weights do not fit the engine's model: {mismatch}. Nothing was changed. Start the engine from "
-                "the config of the model that is trained."
-            )
-        self.is_drained = False
-        self._feeds: dict[str, dict[str, None]] = {}
-        for name in shapes:
-            self._feeds.setdefault(weights.aliases.get(name, name), {})[architecture.first_names[name]] = None
-        fed = [name for names in self._feeds.values() for name in names]
-        self._fed_twice = {name for name in fed if fed.count(name) > 1} if len(set(fed)) < len(fed) else set()
-
-    def tensors(self, stream: Stream) -> Iterator[tuple[str, torch.Tensor]]:
-        digests: dict[str, tuple[str, bytes]] = {}
-        for streamed, tensor in stream:
-            for name in self._feeds[streamed]:
-                if name in self._fed_twice:
-                    digest = xxhash.xxh3_128_digest(bytes_of(tensor))
-                    first, known = digests.setdefault(name, (streamed, digest))
-                    if digest != known:
-                        raise CheckpointError(
-                            f"The engine ties {streamed!r} to {first!r}, but they differ in the source. Start it with "
-                            "tie_word_embeddings=False."
-                        )
-                    if first != streamed:
-                        continue
-                yield name, tensor
-            del tensor  # Or it would stay while the next bucket arrives.
-        self.is_drained = True
 
 
 def _settings(engine: Engine) -> dict[str, Any]:
