@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ckpt.core.context import Timeout, context_for
+from ckpt.core.context import Call, Timeout, context_for
 from ckpt.core.errors import CheckpointError
 
 
@@ -26,24 +26,24 @@ class Batches:
         if self._group.size() == 1:
             return batch
         with context_for(self._group).ranks("gathering of a batch", self._timeout) as ranks:
-            packed = pickle.dumps(own)  # Before the ranks agree, so that none waits for a batch that cannot be sent.
             self._lengths = ranks.decide("comparing batches", (_length(batch), _outline(batch)), _lengths)
             if not _is_proto(batch):
-                return _joined(batch, self._gathered(_map(batch, lambda rows: rows.cpu() if torch.is_tensor(rows) else rows)))
+                own = _map(batch, lambda rows: rows.cpu() if torch.is_tensor(rows) else rows)
+                return _joined(batch, self._gathered(own, ranks))
             # A pickled tensor would arrive on its sender's device. DataProto's `to` works in place.
             tensors = getattr(batch, "batch", None)
             devices = [item.device for item in tensors.values()] if hasattr(tensors, "values") else []  # type: ignore[union-attr]
             device = next((device for device in devices if device.type != "cpu"), None)
-            whole = type(batch).concat(self._gathered(batch if device is None else copy.copy(batch).to("cpu")))
+            whole = type(batch).concat(self._gathered(batch if device is None else copy.copy(batch).to("cpu"), ranks))
             joined = vars(whole if device is None else whole.to(device))
             vars(batch).update({name: item for name, item in joined.items() if name != "meta_info"})
             return batch
 
-    def _gathered(self, own: Any) -> list[Any]:
-        parts: list[Any] = [None] * self._group.size()
+    def _gathered(self, own: Any, ranks: Call) -> list[Any]:
+        packed, parts = pickle.dumps(own), [b""] * self._group.size()
+        ranks.barrier("packing")  # No rank waits for a batch that cannot be sent.
         dist.all_gather_object(parts, packed, self._group)
-            parts = [pickle.loads(part) for part in parts]
-        return parts
+        return [pickle.loads(part) for part in parts]
 
     def part(self, batch: Any) -> Any:
         """Several samples for each prompt may have been generated, if they follow each other."""
