@@ -5,8 +5,11 @@ READY := $(VENV)/.ready
 MEGATRON_NEWEST := 0.21.0
 NEWEST := .megatron/$(MEGATRON_NEWEST)
 NEWEST_TESTS := $(addprefix tests/megatron/test_,strategies.py sharded_state_dicts.py optimizers.py)
+VLLM := 0.32.0
+VLLM_VENV := .venv-vllm
+VLLM_INSTALL := $(VLLM_VENV)/bin/uv pip install --quiet --python $(VLLM_VENV)/bin/python
 
-.PHONY: demo test test-megatron-newest lint bench
+.PHONY: demo test test-megatron-newest test-vllm lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py $(if $(MODEL),--model $(MODEL))
@@ -16,6 +19,9 @@ test: $(READY)
 
 test-megatron-newest: $(READY) $(NEWEST)/.ready
 	PYTHONPATH=$(abspath $(NEWEST)) EXPECTED_MEGATRON=$(MEGATRON_NEWEST) $(BIN)/python -m pytest $(NEWEST_TESTS) $(ARGS)
+
+test-vllm: $(VLLM_VENV)/.ready
+	$(VLLM_VENV)/bin/python -m pytest tests/vllm $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -49,4 +55,17 @@ $(NEWEST)/.ready: | $(READY)
 		megatron-core==$(MEGATRON_NEWEST)
 	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $(NEWEST) triton==3.9.0
 	echo "$$AS_PYTHON_312" > $(NEWEST)/sitecustomize.py
+	touch $@
+
+# vLLM pins much, so it gets an environment of its own. What its wheel requires after torch is for CUDA, and left out,
+# as is triton. pip installs torch, so that it is the same build as in the usual environment; uv is faster for the rest.
+$(VLLM_VENV)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(VLLM_VENV)
+	$(VLLM_VENV)/bin/python -m pip install --quiet --no-compile --no-deps torch==2.13.0 uv
+	$(VLLM_INSTALL) --no-deps vllm==$(VLLM)
+	sed -n 's/^Requires-Dist: //p' $(VLLM_VENV)/lib/python*/site-packages/vllm-$(VLLM).dist-info/METADATA \
+		| sed '/^torch==/q' > $(VLLM_VENV)/requirements.txt
+	echo triton > $(VLLM_VENV)/excluded.txt
+	$(VLLM_INSTALL) --requirements $(VLLM_VENV)/requirements.txt --excludes $(VLLM_VENV)/excluded.txt --editable . \
+		megatron-core==0.16.1 peft pytest pytest-timeout hypothesis botocore
 	touch $@
