@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import disk, megatron, s3, step, tree_view
+from benchmarks import disk, megatron, s3, step, sync, tree_view
 from benchmarks.report import print_results, write_json
 from benchmarks.suite import Options, Suite
 from benchmarks.workloads import WORKLOADS
@@ -15,6 +15,7 @@ SUITES: dict[str, Suite] = {
     "step": step.SUITE,
     "inspect": tree_view.SUITE,
     "megatron": megatron.SUITE,
+    "sync": sync.SUITE,
 }
 
 

@@ -45,12 +45,14 @@ class Weights(ABC):
     """Of all that will be streamed, the same on every rank."""
     aliases: dict[str, str]
     """The further names of tied weights, each with the name under which it is streamed."""
+    _ranks: Call
 
     def stream(self, dtype: torch.dtype | None, bucket_bytes: int) -> Stream:
         if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)):
             raise CheckpointError(f"dtype must be a floating-point torch.dtype or None, not {dtype!r}.")
         if not isinstance(bucket_bytes, int) or bucket_bytes < _SMALLEST_BUCKET:
             raise CheckpointError(f"bucket_bytes must be an int of {_SMALLEST_BUCKET} or more, not {bucket_bytes!r}.")
+        self._ranks.decide("comparing settings", (str(dtype), bucket_bytes), _check_alike)
         return self._stream(dtype, bucket_bytes)
 
     @abstractmethod
@@ -85,7 +87,7 @@ def open_weights(source: Any, config: Any, ranks: Call, storage_options: Storage
 
 class _Live(Weights):
     def __init__(self, held: dict[str, LocalTensor], ranks: Call, lora: Lora | None = None) -> None:
-        self._lora = lora or Lora([])
+        self._lora, self._ranks = lora or Lora([]), ranks
         ties = find_ties(held)
         holdings = {
             name: Holding(
@@ -161,6 +163,12 @@ def _described(state: Mapping[str, Any]) -> dict[str, LocalTensor]:
         elif not name.endswith("_extra_state"):
             raise CheckpointError(f"{name!r} is a {type(item).__name__}, not a weight. Pass the model itself.")
     return held
+
+
+def _check_alike(settings: list[tuple[str, int]]) -> None:
+    """Or one rank would take another's bytes for something else."""
+    if len(distinct := sorted(set(settings))) > 1:
+        raise CheckpointError(f"All ranks must pass the same dtype and bucket_bytes, but they pass {distinct}.")
 
 
 def _cast(own: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
