@@ -20,8 +20,9 @@ test: $(READY)
 test-megatron-newest: $(READY) $(NEWEST)/.ready
 	PYTHONPATH=$(abspath $(NEWEST)) EXPECTED_MEGATRON=$(MEGATRON_NEWEST) $(BIN)/python -m pytest $(NEWEST_TESTS) $(ARGS)
 
+# Its packages were installed uncompiled, and each process of an engine imports thousands of their modules.
 test-vllm: $(VLLM_VENV)/.ready
-	$(VLLM_VENV)/bin/python -m pytest tests/vllm $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(VLLM_VENV)/bin/python -m pytest tests/vllm $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -13,8 +13,6 @@ ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_LOGGING_LEVEL": os.environ.get("VLLM_LOGGING_LEVEL", "WARNING"),
-    # Its processes are forked, and so have the stand-ins too. OpenMP's threads would not survive that.
-    "VLLM_WORKER_MULTIPROC_METHOD": "fork",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
 }
@@ -28,6 +26,10 @@ from vllm.v1.worker.block_table import BlockTable  # noqa: E402
 _OPERATORS = torch.library.Library("_C", "FRAGMENT")
 
 
+class StandIns:
+    """Adds nothing to a worker, but makes one in another process import this module."""
+
+
 def engine(model, *, multiprocess=False, **options):
     """A `vllm.LLM` in fp32 that starts from dummy weights. `options` are those of `LLM`, and override these."""
     os.environ.update(ENVIRONMENT, VLLM_ENABLE_V1_MULTIPROCESSING=str(int(multiprocess)))
@@ -37,6 +39,7 @@ def engine(model, *, multiprocess=False, **options):
         "max_model_len": 512,
         "kv_cache_memory_bytes": 1 << 27,
         "enforce_eager": True,
+        "worker_extension_cls": f"{__name__}.StandIns",
         "compilation_config": {"custom_ops": ["none"]},
     }
     return LLM(str(model), **defaults | options)
@@ -49,6 +52,12 @@ def _nothing(*args, **kwargs):
 def _gated_silu(result, gate_and_up):
     width = result.shape[-1]
     torch.mul(torch.nn.functional.silu(gate_and_up[..., :width]), gate_and_up[..., width:], out=result)
+
+
+def _draw(scores, seeds):
+    generators = (torch.Generator().manual_seed(seed) for seed in seeds.tolist())
+    rows = zip(scores.softmax(-1), generators, strict=True)
+    return torch.cat([torch.multinomial(row, 1, generator=generator) for row, generator in rows])
 
 
 def _assign_slots(table, request_count, starts, positions):
@@ -88,6 +97,7 @@ def _install():
     for name, signature, function in (
         ("init_cpu_memory_env", "(int[] numa_nodes) -> ()", _nothing),
         ("greedy_argmax", "(Tensor scores) -> Tensor", lambda scores: torch.argmax(scores, dim=-1)),
+        ("fused_gumbel_argmax", "(Tensor scores, Tensor seeds) -> Tensor", _draw),
         ("silu_and_mul", "(Tensor(r!) result, Tensor gate_and_up) -> ()", _gated_silu),
     ):
         _OPERATORS.define(name + signature)
