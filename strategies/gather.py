@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import contextlib
 import math
 import mmap
 import weakref
@@ -120,6 +119,7 @@ class Gather:
             ranks, "planning", inventory, inventory.report, lambda reports: (plan_gather(reports), [None] * ranks.size)
         )
         self.shapes = {key: self._layouts[number].shape for key, number in self._layout_of.items()}
+        self.dtypes = {key: TORCH_DTYPE[self._layouts[number].dtype] for key, number in self._layout_of.items()}
         devices = (data.device for held in pieces.values() for _, data in held)
         self._device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 

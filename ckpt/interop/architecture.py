@@ -50,7 +50,11 @@ class Architecture:
         weights = self.model.state_dict(keep_vars=True)
         stored = self.as_stored(weights)
         is_same = all(tensor is weights.get(name) for name, tensor in stored.items())
-        return self if is_same else _architecture(self.name, self.model, stored)
+        # A tie keeps its first name, although the conversion sorts the weights.
+        later = {name for name, first in self.first_names.items() if name != first}
+        renamed_later = self.as_stored({name: weights[name] for name in later}).keys()
+        ordered = dict(sorted(stored.items(), key=lambda item: item[0] in renamed_later))
+        return self if is_same else _architecture(self.name, self.model, ordered)
 
     def as_stored(self, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         from transformers.core_model_loading import revert_weight_conversion

@@ -10,6 +10,7 @@ import xxhash
 
 from ckpt.core.errors import CheckpointError
 from ckpt.core.memory import bytes_of
+from ckpt.interop.architecture import Architecture
 from ckpt.interop.vllm.engine import Engine
 from ckpt.interop.weights.sources import Stream, Weights
 
@@ -27,6 +28,7 @@ class Feed:
                 f"The weights do not fit the engine's model: {mismatch}. Nothing was changed. Start the engine from "
                 "the config of the model that is trained."
             )
+        _check_meaning(weights, engine, own)
         if mismatch:
             own, tied = own.stored, tied.stored
         self.is_drained = False
@@ -56,3 +58,18 @@ class Feed:
                 fed.update(parts)
             del tensor, parts  # Or they would stay while the next bucket arrives.
         self.is_drained = self._expected <= fed
+
+
+def _check_meaning(weights: Weights, engine: Engine, architecture: Architecture) -> None:
+    """Weights of the right shapes may still be those of other heads, or the codes of quantized ones."""
+    for name in ("num_attention_heads", "num_key_value_heads"):
+        theirs, ours = getattr(engine.config, name, None), weights.config.get(name)
+        if None not in (theirs, ours) and theirs != ours:
+            raise CheckpointError(
+                f"The source has {name}={ours}, and the engine {theirs}. Nothing was changed. Start the engine from "
+                "the config of the model that is trained."
+            )
+    if weights.integers:
+        buffers = {name for name, _ in architecture.model.named_buffers()}
+        if coded := [name for name in weights.integers if name not in buffers]:
+            raise CheckpointError(f"{coded[0]!r} is not in floating point. Nothing was changed. Dequantize it first.")

@@ -44,7 +44,7 @@ def sync_model_weights(
         scratch_dir: For an engine in other processes, a folder that they can read. The weights pass through it.
 
     Raises:
-        CheckpointError: On every rank. If the source does not fit the engine, that is before any weight has changed.
+        CheckpointError: On every rank. If names or shapes do not fit, that is before any weight has changed.
     """
     with context_for(group).ranks("sync of weights", timeout) as ranks:
         engine = None if llm is None else Engine(llm)

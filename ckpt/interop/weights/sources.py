@@ -7,6 +7,7 @@ import os
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Mapping
+from itertools import islice
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch import nn
 from ckpt.core.box import Shape
 from ckpt.core.context import Call
 from ckpt.core.errors import CheckpointError, CheckpointWarning, enumerate_some
-from ckpt.core.memory import DTYPE_NAME
+from ckpt.core.memory import DTYPE_NAME, TORCH_DTYPE
 from ckpt.interop.architecture import refuse_adapters
 from ckpt.interop.megatron.families import EMBEDDING, HEAD
 from ckpt.interop.megatron.live import chunks_of, huggingface_views
@@ -31,6 +32,7 @@ from ckpt.state.tensors import LocalTensor, TensorDescriber, find_ties, is_tenso
 from ckpt.storage import StorageOptions
 from ckpt.strategies.base import folder_argument
 from ckpt.strategies.checkpoint import Checkpoint
+from ckpt.strategies.foreign import parsing
 from ckpt.strategies.gather import Gather, vote
 from ckpt.strategies.huggingface import FOLDER
 from ckpt.strategies.inventory import Holding, Inventory
@@ -38,6 +40,7 @@ from ckpt.strategies.inventory import Holding, Inventory
 Stream = Generator[tuple[str, torch.Tensor], None, None]
 
 _SMALLEST_BUCKET = 1 << 10
+_WRAPPERS = 8
 
 
 class Weights(ABC):
@@ -45,6 +48,10 @@ class Weights(ABC):
     """Of all that will be streamed, the same on every rank."""
     aliases: dict[str, str]
     """The further names of tied weights, each with the name under which it is streamed."""
+    integers: list[str]
+    """The weights that are not in floating point."""
+    config: Mapping[str, Any] = {}
+    """The source's own Hugging Face config, if it has one."""
     _ranks: Call
 
     def stream(self, dtype: torch.dtype | None, bucket_bytes: int) -> Stream:
@@ -74,7 +81,10 @@ def open_weights(source: Any, config: Any, ranks: Call, storage_options: Storage
             if not stages.names_are_distinct():
                 raise CheckpointError("The modules in the list share names. Pass one model, or the stages of one.")
             lora = Lora(chunks)
-            return _Live(_described(lora.in_order(stages.export(()))), ranks, lora)
+            live = _Live(_described(lora.in_order(stages.export(()))), ranks, lora)
+            configs = (getattr(module, "config", None) for module in islice(chunks[0].modules(), _WRAPPERS))
+            live.config = next((vars(own) for own in configs if hasattr(own, "model_type")), {})
+            return live
         finish_gathering(chunks, ranks)
         views, required, tied = huggingface_views(chunks, config)
         weights = _Live(views, ranks)
@@ -101,6 +111,7 @@ class _Live(Weights):
         }
         self._gather = Gather(Inventory.of(holdings), {name: local.pieces for name, local in held.items()}, ranks)
         self.shapes, self.aliases = self._lora.merged(self._gather.shapes, self._gather.ties)
+        self.integers = [name for name, dtype in self._gather.dtypes.items() if not dtype.is_floating_point]
         refuse_adapters(self.shapes)
         if not self.shapes:
             raise CheckpointError("The source holds no tensors. Pass a model, or its state dict.")
@@ -114,10 +125,11 @@ class _Live(Weights):
 
 class _Stored(Weights):
     def __init__(self, checkpoint: Checkpoint, config: Any, ranks: Call) -> None:
+        if (name := f"{FOLDER}/config.json") in checkpoint.manifest.attachments:
+            with parsing(checkpoint.storage.describe(name)):
+                self.config = dict(json.loads(checkpoint.attachment(name)))
         if holds_megatron_model(checkpoint.manifest):
-            if config is None and (name := f"{FOLDER}/config.json") in checkpoint.manifest.attachments:
-                config = json.loads(checkpoint.attachment(name))
-            checkpoint = RenamedCheckpoint(checkpoint, config)
+            checkpoint = RenamedCheckpoint(checkpoint, self.config if config is None else config)
             for note in checkpoint.notes():
                 warnings.warn(note, CheckpointWarning, stacklevel=4)
         self._checkpoint, self._ranks = checkpoint, ranks
@@ -125,6 +137,8 @@ class _Stored(Weights):
         entries = {key: entry for key, entry in checkpoint.manifest.tensors.items() if key.startswith(prefix)}
         ties = {key: entry.tied_to for key, entry in entries.items() if entry.tied_to in entries}
         self.aliases = {key.removeprefix(prefix): str(first).removeprefix(prefix) for key, first in ties.items()}
+        coded = (key for key, entry in entries.items() if not TORCH_DTYPE[entry.dtype].is_floating_point)
+        self.integers = [key.removeprefix(prefix) for key in coded]
         self.shapes = {key.removeprefix(prefix): entry.shape for key, entry in entries.items() if key not in ties}
         refuse_adapters(self.shapes)
         if odd := [
