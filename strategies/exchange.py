@@ -19,6 +19,7 @@ from ckpt.core.shard import ShardedTensor
 
 BUCKET_BYTES = 16 << 20
 _ALONE_BYTES = 256 << 10  # From this size on, a message of its own costs less than being packed and unpacked.
+_IN_FLIGHT = 32
 _TAG = 0x636B  # Keeps these messages apart from the training's own.
 
 
@@ -74,6 +75,8 @@ class Exchange:
             target, source = (rank + step) % size, (rank - step) % size
             sends = _messages(outgoing.get(target, ()), self._bucket_bytes)
             receives = _messages(incoming.get(source, ()), self._bucket_bytes)
+            peers = f"rank {target}" if target == source else f"rank {target} and rank {source}"
+            works: list[dist.Work] = []
             for send, receive in itertools.zip_longest(sends, receives):
                 operations = []
                 if receive:
@@ -82,14 +85,18 @@ class Exchange:
                 if send:
                     leaving = self._pack(send, self._buffer(send, "out"))
                     operations.append(dist.P2POp(dist.isend, leaving, None, self._group, _TAG, target))
-                peers = " and ".join(f"rank {peer}" for peer in {op.group_peer for op in operations})
                 try:
-                    works = dist.batch_isend_irecv(operations)
+                    works += dist.batch_isend_irecv(operations)
                 except RuntimeError as error:
                     raise _failed(peers, error) from error
-                self._wait(works, peers)
-                if receive:
+                # A message between shards' own memory need not have arrived before the next one leaves.
+                to_unpack = receive and (len(receive[0].shards) > 1 or self._is_bucket(arriving))
+                if to_unpack or (send and self._is_bucket(leaving)) or len(works) >= _IN_FLIGHT:
+                    self._wait(works, peers)
+                    works = []
+                if to_unpack:
                     self._unpack(receive, arriving)
+            self._wait(works, peers)
 
     def broadcast(self, parcels: Iterable[tuple[int, Parcel]]) -> None:
         """One broadcast for each `(source, parcel)`. All ranks list them all, with no shards if they have no use."""
@@ -115,6 +122,9 @@ class Exchange:
             self._buckets.pop(bucket, None)
             self._buckets[bucket] = torch.empty(size, dtype=torch.uint8, device=self._device)
         return self._buckets[bucket][:size]
+
+    def _is_bucket(self, buffer: torch.Tensor) -> bool:
+        return any(buffer.data_ptr() == bucket.data_ptr() for bucket in self._buckets.values())
 
     def _pack(self, message: Sequence[Parcel], buffer: torch.Tensor) -> torch.Tensor:
         for parcel, slot in _slots(message, buffer):

@@ -48,13 +48,6 @@ class _Stack(NamedTuple):
         return aligned(len(self.keys) * math.prod(self.layout.shape) * self.dtype.itemsize)
 
 
-class _Whole(ShardedTensor):
-    def view(self, box: Box | None = None) -> torch.Tensor:
-        """With the usual strides on axes of length 1, or torch refuses the exchange's copy of a box onto itself."""
-        data = super().view(box)
-        return data.view(-1).view(data.shape) if data.is_contiguous() else data
-
-
 class _Buckets:
     """Clearing fresh host memory takes about as long as filling it, so a bucket that no tensor views is used again."""
 
@@ -198,7 +191,7 @@ class Gather:
         start = 0
         for stack in stacks:
             shape = (len(stack.keys), *stack.layout.shape)
-            whole = _Whole("", carve(bucket, start, stack.dtype, shape), stack.dtype, shape, Box.whole(shape))
+            whole = ShardedTensor("", carve(bucket, start, stack.dtype, shape), stack.dtype, shape, Box.whole(shape))
             start += stack.nbytes
             # The tensors of a family list their boxes in one order.
             for position, (box, _) in enumerate(self._pieces.get(stack.keys[0], ())):

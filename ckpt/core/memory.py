@@ -52,6 +52,13 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
 
 
 def copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+    if (
+        target.data_ptr() == source.data_ptr()
+        and target.dtype == source.dtype
+        and is_dense(target)
+        and is_dense(source)
+    ):
+        return target  # Torch would refuse if the two differ in the stride of an axis of length one.
     try:
         target.copy_(source, non_blocking)
     except NotImplementedError:
