@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Protocol
 
 import torch
 
 from ckpt.core.box import Box
-from ckpt.core.buffers import page_buffer
-from ckpt.core.memory import aligned, bytes_of, carve, is_dense
+from ckpt.core.memory import aligned, bytes_of, carve, host_bytes, is_dense
 from ckpt.core.shard import ShardedTensor
 from ckpt.strategies.exchange import deliver
 
@@ -40,46 +40,57 @@ class BlockRead(NamedTuple):
 
 
 def read_blocks(reads: Sequence[BlockRead], threads: int, on_progress: Callable[[int, int], object]) -> None:
+    devices = {target.view().device for read in reads for target in read.targets} - {torch.device("cpu")}
+    # The threads copy on their own streams, which must not overtake work that the caller has queued.
+    for device in devices:
+        torch.accelerator.synchronize(device)
     local = threading.local()
 
-    def scratch(size: int) -> torch.Tensor:
-        if len(getattr(local, "buffer", ())) < size:
-            local.buffer = torch.frombuffer(page_buffer(max(size, _REQUEST_BYTES)), dtype=torch.uint8)
-        buffer: torch.Tensor = local.buffer
-        return buffer
-
-    @torch.inference_mode()  # Lets this thread write to any tensor, however it was made.
     def run(request: list[BlockRead]) -> None:
-        places = [_in_place(read) for read in request]
-        needed = sum(aligned(read.nbytes) for read, place in zip(request, places, strict=True) if place is None)
-        landed, start = [], 0
-        for read, place in zip(request, places, strict=True):
-            if place is None:
-                landed.append(carve(scratch(needed), start, read.dtype, read.box.shape))
-                start += aligned(read.nbytes)
-            else:
-                landed.append(place)
-        buffers = [bytes_of(tensor) for tensor in landed]
-        request[0].file.read_into(request[0].offset, buffers)
-        for read, place, tensor, buffer in zip(request, places, landed, buffers, strict=True):
-            read.file.verify(read.number, read.offset, buffer, read.targets[0].key)
-            deliver(read.box, tensor, read.targets if place is None else read.targets[1:])
-        on_progress(sum(map(len, buffers)), 0)
+        if not hasattr(local, "reader"):
+            local.reader = _Reader(devices)
+        local.reader.run(request)
+        on_progress(request[-1].offset + request[-1].nbytes - request[0].offset, 0)
 
-    # The threads copy on their own streams, which must not overtake work that the caller has queued.
-    for device in {target.view().device for read in reads for target in read.targets}:
-        if device.type != "cpu":
-            torch.accelerator.synchronize(device)
     on_progress(0, sum(read.nbytes for read in reads))
     with ThreadPoolExecutor(threads, thread_name_prefix="ckpt-read") as pool:
         for _ in pool.map(run, _requests(reads)):  # The first failure cancels the requests that have not begun.
             pass
 
 
+class _Reader:
+    """One thread's scratch memory and streams. While it waits for a transfer to a device, the others read."""
+
+    def __init__(self, devices: Collection[torch.device]) -> None:
+        self._streams = [torch.Stream(device) for device in devices]
+        self._scratch = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    @torch.inference_mode()  # Lets this thread write to any tensor, however it was made.
+    def run(self, request: list[BlockRead]) -> None:
+        places = [_in_place(read) for read in request]
+        needed = sum(aligned(read.nbytes) for read, place in zip(request, places, strict=True) if place is None)
+        if len(self._scratch) < needed:
+            self._scratch = host_bytes(max(needed, _REQUEST_BYTES), pinned=bool(self._streams))
+        landed, start = [], 0
+        for read, place in zip(request, places, strict=True):
+            landed.append(carve(self._scratch, start, read.dtype, read.box.shape) if place is None else place)
+            start += aligned(read.nbytes) if place is None else 0
+        buffers = [bytes_of(tensor) for tensor in landed]
+        request[0].file.read_into(request[0].offset, buffers)
+        with contextlib.ExitStack() as streams:
+            for stream in self._streams:
+                streams.callback(stream.synchronize)  # Before the scratch memory is used again.
+                streams.enter_context(stream)
+            for read, place, tensor, buffer in zip(request, places, landed, buffers, strict=True):
+                read.file.verify(read.number, read.offset, buffer, read.targets[0].key)
+                if place is None or len(read.targets) > 1:
+                    deliver(read.box, tensor, read.targets if place is None else read.targets[1:], non_blocking=True)
+
+
 def _in_place(read: BlockRead) -> torch.Tensor | None:
     """The first target's own memory for the block, if the stored bytes can go straight there."""
     target = read.targets[0]
-    if target.box == read.box or target.box.intersect(read.box) == read.box:
+    if target.box is read.box or target.box.intersect(read.box) == read.box:
         view = target.view(read.box)
         if view.dtype == read.dtype and view.is_cpu and is_dense(view):
             return view

@@ -53,6 +53,8 @@ class Contents:
     metrics: Mapping[str, float] = field(default_factory=dict)
     values_of_absent_ranks: Iterable[Mapping[str, Encoded]] = ()
     """When one process rewrites the checkpoint of several ranks: the own values of rank 1, rank 2, and so on."""
+    inventory: Inventory | None = None
+    """That of the shards, if it is at hand."""
 
 
 class Receipt(NamedTuple):
@@ -122,7 +124,7 @@ def commit(
 
     A keeper writes the marker and the manifest. Where each node has its own `storage`, each has its own keeper.
     """
-    inventory = Inventory.of_shards(contents.shards)
+    inventory = contents.inventory or Inventory.of_shards(contents.shards)
 
     def plan(reports: list[Report]) -> tuple[None, list[Layout | None]]:
         return None, [plan_layout(reports), *[None] * (ranks.size - 1)]

@@ -144,13 +144,13 @@ class Exchange:
             raise _failed(peers, error) from error
 
 
-def deliver(box: Box, data: torch.Tensor, shards: Iterable[ShardedTensor]) -> None:
+def deliver(box: Box, data: torch.Tensor, shards: Iterable[ShardedTensor], non_blocking: bool = False) -> None:
     """Copy from `data`, which holds `box`, into whatever part of each shard it covers."""
     for shard in shards:
         if shard.box == box:
-            copy(shard.view(), data)
+            copy(shard.view(), data, non_blocking)
         elif common := shard.box.intersect(box):
-            copy(shard.view(common), data[common.slices(box)])
+            copy(shard.view(common), data[common.slices(box)], non_blocking)
 
 
 def _failed(peers: str, error: Exception) -> TransferError:

@@ -45,17 +45,26 @@ class Inventory:
     @classmethod
     def of(cls, holdings: dict[str, Holding]) -> Inventory:
         distinct: dict[Holding, int] = {}
-        holding_of = tuple([distinct.setdefault(holding, len(distinct)) for holding in holdings.values()])
+        # Like tensors mostly share one object, and hashing a holding is slow.
+        objects = {id(holding): holding for holding in holdings.values()}
+        numbers = {name: distinct.setdefault(holding, len(distinct)) for name, holding in objects.items()}
+        holding_of = tuple([numbers[id(holding)] for holding in holdings.values()])
         return cls(tuple(holdings), holding_of, tuple(distinct))
 
     @classmethod
     def of_shards(cls, shards: Iterable[ShardedTensor]) -> Inventory:
         holdings: dict[str, Holding] = {}
+        alike: dict[object, Holding] = {}
         for shard in shards:
-            pieces = () if 0 in shard.box.shape else ((shard.box, is_main_replica(shard.replica_id)),)
-            if shard.dtype not in DTYPE_NAME:
-                raise CheckpointError(f"{shard.key!r} has the dtype {shard.dtype}, which cannot be sharded. Cast it.")
-            holding = Holding(DTYPE_NAME[shard.dtype], tuple(shard.global_shape), pieces)
+            box, shape = shard.box, tuple(shard.global_shape)
+            form = shard.dtype, shape, box.offset, box.shape, shard.replica_id
+            if (holding := alike.get(form)) is None:
+                if shard.dtype not in DTYPE_NAME:
+                    raise CheckpointError(
+                        f"{shard.key!r} has the dtype {shard.dtype}, which cannot be sharded. Cast it."
+                    )
+                pieces = () if 0 in box.shape else ((box, is_main_replica(shard.replica_id)),)
+                holding = alike[form] = Holding(DTYPE_NAME[shard.dtype], shape, pieces)
             holdings[shard.key] = merge(shard.key, holdings[shard.key], holding) if shard.key in holdings else holding
         return cls.of(holdings)
 

@@ -105,6 +105,8 @@ class PlanCache:
         self._description: object = None
         self._id = ""
         self._plan: Any = None
+        self.derived: dict[str, Any] = {}
+        """For what a rank works out from the plan, and may keep for as long."""
 
     def get(
         self,
@@ -120,7 +122,7 @@ class PlanCache:
         )
         if agreed != mine:
             self._plan = ranks.scatter(phase, report(), plan)
-            self._description, self._id = description, agreed
+            self._description, self._id, self.derived = description, agreed, {}
         cached: tuple[Common, Own] = self._plan
         return cached
 

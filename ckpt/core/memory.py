@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import ctypes
+from collections.abc import Sequence
 from functools import lru_cache
 
 import torch
 
+from ckpt.core import torch_private
+from ckpt.core.buffers import page_buffer
 from ckpt.core.dtypes import ITEMSIZE
 
 TORCH_DTYPE: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ITEMSIZE if hasattr(torch, name)}
 DTYPE_NAME = {dtype: name for name, dtype in TORCH_DTYPE.items()}
 
 _SAMPLES = 509  # A prime, so that the samples do not fall in step with a tensor's rows.
+_IN_NUMPY = frozenset({torch.float32, torch.float64, torch.int32, torch.int64, torch.uint8})
 _INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -48,7 +53,23 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
     """The elements in row-major order: the tensor's own memory if it is dense and on the CPU, else a copy."""
     if not (tensor.is_cpu and is_dense(tensor)):
         tensor = copy(torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu"), tensor)
+    if tensor.dtype in _IN_NUMPY and tensor.numel():  # A third of the cost, which counts for small tensors.
+        return tensor.numpy().data.cast("B")
     return flat_bytes(tensor).numpy().data
+
+
+def first_bytes(tensor: torch.Tensor) -> bytes:
+    """Up to a cache line from the start of a CPU tensor, at almost no cost."""
+    size = min(tensor.nbytes, 64 if tensor.is_contiguous() else tensor.itemsize)
+    return ctypes.string_at(tensor.data_ptr(), size)
+
+
+def host_bytes(size: int, pinned: bool = False) -> torch.Tensor:
+    """A row of bytes. An accelerator can copy to and from pinned ones on its own. The others go back to the system
+    when they are freed, where malloc would keep them."""
+    if pinned:
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+    return torch.frombuffer(page_buffer(size), dtype=torch.uint8)
 
 
 def copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
@@ -67,6 +88,14 @@ def copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False)
             raise
         as_integers(target).copy_(as_integers(source), non_blocking)
     return target
+
+
+def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], non_blocking: bool = False) -> None:
+    try:
+        torch_private.foreach_copy(targets, sources, non_blocking)
+    except NotImplementedError:
+        for target, source in zip(targets, sources, strict=True):
+            copy(target, source, non_blocking)
 
 
 def carve(buffer: torch.Tensor, start: int, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:

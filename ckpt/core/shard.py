@@ -77,7 +77,7 @@ class ShardedTensor:
         """The memory of the shard, or of a box inside it."""
         if self.data is None:
             raise CheckpointError(f"The shard {self.box} of {self.key!r} has no data. Call init_data() on it first.")
-        return self.data if box is None or box == self.box else self.data[box.slices(self.box)]
+        return self.data if box is None or box is self.box or box == self.box else self.data[box.slices(self.box)]
 
     def narrow(self, box: Box) -> ShardedTensor:
         """The part of the shard inside `box`, on the same memory."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -34,10 +34,29 @@ def local_tensor(tensor: DTensor) -> torch.Tensor:
     return tensor._local_tensor
 
 
-def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
-    """`copy_` for each pair, in one call."""
+def layout_signature(tensor: DTensor) -> tuple[int, object, object]:
+    """Equal for DTensors that are laid out alike. The public properties cost twice as much."""
+    spec = tensor._spec
+    return id(spec.mesh), spec.placements, tensor.shape
+
+
+def foreach_copy(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], non_blocking: bool) -> None:
     if targets:
-        torch._foreach_copy_(list(targets), list(sources))
+        torch._foreach_copy_(list(targets), list(sources), non_blocking)
+
+
+def versions(tensors: Iterable[torch.Tensor]) -> list[int]:
+    """How often each has been changed in place."""
+    return [tensor._version for tensor in tensors if not tensor.is_inference()]
+
+
+def own_parameters(module: torch.nn.Module) -> list[torch.Tensor]:
+    """`parameters(recurse=False)`, at a tenth of the cost."""
+    return [parameter for parameter in module._parameters.values() if parameter is not None]
+
+
+def own_buffers(module: torch.nn.Module) -> list[torch.Tensor]:
+    return [buffer for buffer in module._buffers.values() if buffer is not None]
 
 
 def has_own_storage_format(tensor: torch.Tensor) -> bool:

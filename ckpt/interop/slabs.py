@@ -9,9 +9,8 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from ckpt.core.box import Box
-from ckpt.core.buffers import page_buffer
 from ckpt.core.manifest import Manifest
-from ckpt.core.memory import TORCH_DTYPE, as_integers, carve, copy
+from ckpt.core.memory import TORCH_DTYPE, as_integers, carve, copy, host_bytes
 from ckpt.core.shard import ShardedTensor
 from ckpt.strategies.checkpoint import Checkpoint
 
@@ -72,7 +71,7 @@ class SlabCache:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self._buffers = deque(_pages(SLAB_BYTES) for _ in range(2))
+        self._buffers = deque(host_bytes(SLAB_BYTES) for _ in range(2))
         self._slabs: deque[ShardedTensor] = deque(maxlen=len(self._buffers))
         self._lock = threading.Lock()
 
@@ -91,12 +90,7 @@ class SlabCache:
                 self._checkpoint.read([slab])
                 self._buffers.rotate(-1)
                 self._slabs.append(slab)
-            return copy(carve(_pages(box.numel * slab.dtype.itemsize), 0, slab.dtype, box.shape), slab.view(box))
-
-
-def _pages(size: int) -> torch.Tensor:
-    """Bytes that go back to the system when freed. Malloc would keep tens of MB for each of the writer's threads."""
-    return torch.frombuffer(page_buffer(size), dtype=torch.uint8)
+            return copy(carve(host_bytes(box.numel * slab.dtype.itemsize), 0, slab.dtype, box.shape), slab.view(box))
 
 
 class LazyShard(ShardedTensor):

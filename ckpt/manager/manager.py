@@ -27,6 +27,7 @@ from ckpt.manager.tiers import Tiers
 from ckpt.pipeline.event import Event
 from ckpt.pipeline.load import LoadOptions, load_state
 from ckpt.pipeline.matching import LoadReport
+from ckpt.pipeline.overlap import Overlap, torch_optimizers
 from ckpt.pipeline.save import Annotations, Save, SaveOptions
 from ckpt.state import rng
 from ckpt.state.saved import SavedTree
@@ -57,6 +58,8 @@ class CheckpointManager:
         keep_best: Keep this many steps with the lowest, or for `best_mode="max"` highest, `best_metric`.
         time_limit: Save and raise `Preempted` before this much time has passed since the manager was built.
         handle_signals: Save and raise `Preempted` when any rank gets SIGTERM or SIGUSR1.
+        overlap: Copy parameters and optimizer state during the next forward and backward pass. The optimizer's
+            next step waits for the copy.
         on_event: Called with the figures of each save and load, on every rank, and for a save on another thread.
 
     `backend`, `check_replicas`, `group`, `timeout` and `storage_options` are those of `ckpt.save`.
@@ -84,6 +87,7 @@ class CheckpointManager:
         best_mode: Literal["min", "max"] = "min",
         time_limit: Timeout | None = None,
         handle_signals: bool = True,
+        overlap: bool = False,
         on_event: Callable[[Event], object] | None = None,
         backend: str = "safetensors",
         check_replicas: bool = False,
@@ -100,6 +104,7 @@ class CheckpointManager:
             best_mode=best_mode,
             time_limit=time_limit,
             handle_signals=handle_signals,
+            overlap=overlap,
             on_event=on_event,
             backend=backend,
             check_replicas=check_replicas,
@@ -113,6 +118,9 @@ class CheckpointManager:
         self._extra, self._dataloader = extra, dataloader
         self._huggingface = HuggingFaceFiles(model if isinstance(model, list | tuple) else [model], processing_class)
         self._state()
+        self._overlap: Overlap | None = None
+        if overlap:
+            torch_optimizers(optimizer)
         self._run = None if root is None else Run(_open("root", root, storage_options, timeout))
         self._local = None if local_dir is None else _open("local_dir", local_dir, None, timeout)
         if self._local and (self._run is None or not self._local.is_local or self._local.url == self._run.storage.url):
@@ -262,10 +270,21 @@ class CheckpointManager:
             self._stored_step = step
             self._announce(event)
 
+        def overlap() -> Overlap:
+            self._end_overlap()
+            self._overlap = Overlap(self.model, self.optimizer, self._timeout)
+            return self._overlap
+
         run, tiers, self._owns_root = self._root(), self._two_tiers(), True
         path = tiers.destination(step) if tiers else run.folder(step)
-        Save(self._state(), path, self._save_options, annotate).in_background(tidy, committed)
+        Save(self._state(), path, self._save_options, annotate).in_background(
+            tidy, committed, overlap if self._settings.overlap else None
+        )
         self._pacer.schedule.restart_period()
+
+    def _end_overlap(self) -> None:
+        if self._overlap is not None:
+            self._overlap.close()
 
     def _annotations(self, step: int | None, metrics: Metrics) -> Annotations:
         checked, wanted = checked_metrics(metrics), self._settings.best_metric
@@ -329,6 +348,7 @@ class CheckpointManager:
             if self._tiers:
                 self._tiers.uploader.close()
             self._tiers = None
+            self._end_overlap()
             self._pacer.close(preempted)
             self._context.release()
 

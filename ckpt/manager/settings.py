@@ -29,6 +29,7 @@ class Settings(BaseModel):
     best_mode: Literal["min", "max"] = Field(description="'min' or 'max'")
     time_limit: Seconds | Period | None = Field(description=_DURATION)
     handle_signals: bool = Field(description="True or False")
+    overlap: bool = Field(description="True or False")
     on_event: Callable[[Event], object] | None = Field(description="a function of one ckpt.Event")
     backend: str = Field(description="the name of a backend")
     check_replicas: bool = Field(description="True or False")

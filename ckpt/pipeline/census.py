@@ -62,10 +62,14 @@ def describe(flat: FlatState) -> Description:
     holdings = dict.fromkeys(flat.paths, Holding("", (), _SCALAR, VALUE))
     holdings |= dict.fromkeys(flat.own_values, Holding("", (), _SCALAR, OWN))
     ties = find_ties(flat.tensors)
+    alike: dict[tuple[int, object], Holding] = {}
     for key, local in flat.tensors.items():
-        kind = SHARDED if local.sharded else SMALL if local.is_small else PLAIN
-        pieces = tuple([(box, True) for box, _ in local.pieces])
-        holdings[key] = Holding(DTYPE_NAME[local.dtype], local.shape, pieces, kind, ties.get(key))
+        form = (id(local.form), local.dtype) if local.form is not None and key not in ties else (id(local), None)
+        if (holding := alike.get(form)) is None:
+            kind = SHARDED if local.sharded else SMALL if local.is_small else PLAIN
+            pieces = tuple([(box, True) for box, _ in local.pieces])
+            holding = alike[form] = Holding(DTYPE_NAME[local.dtype], local.shape, pieces, kind, ties.get(key))
+        holdings[key] = holding
     explicit = Inventory.of_shards(shard for shards in flat.shards.values() for shard in shards)
     for key, number in zip(explicit.keys, explicit.holding_of, strict=True):
         holdings[key] = explicit.holdings[number]._replace(kind=EXPLICIT)

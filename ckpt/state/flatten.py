@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from ckpt.core.errors import CheckpointError
 from ckpt.core.manifest import Path
@@ -54,7 +55,11 @@ def flatten(state: object, itemized: Collection[Path] = ()) -> FlatState:
         elif is_container(value) and (not path or path in itemized or not is_plain(value)):
             if isinstance(value, tuple):
                 flat.tuples.append(path)
+            prefix = f"{key}." if path else ""
             for index, item in items_of(value):
+                if type(item) is DTensor and type(index) is str:  # Most of a large state.
+                    leaves.append((prefix + index, (*path, index), item))
+                    continue
                 visit(item, *step_into(value, index, path, key))
         else:
             if not path:

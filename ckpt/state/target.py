@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
+from torch.distributed.tensor import DTensor
 
 from ckpt.core.errors import CheckpointError, enumerate_some
 from ckpt.core.manifest import Path, TensorEntry
@@ -171,8 +172,11 @@ class Target:
     def _visit_container(self, container: Any, place: Place) -> Restore:
         whole = self._value(place) if place.path and self.has_value(place) else None
         given = dict(items_of(whole)) if is_container(whole) else {}
+        is_simple = place.chosen and place.owner != "object" and not given and isinstance(container, dict)
         restorers = {}
         for index, item in items_of(container):
+            if type(item) is DTensor and is_simple and type(index) is str and self._want_stored(item, place, index):
+                continue
             child = self.child(place, index, container)
             restorers[index] = self.visit(item, child._replace(given=given.pop(index)) if index in given else child)
         additions: dict[Any, Any] = {}
@@ -201,6 +205,14 @@ class Target:
             return container._make(listed) if hasattr(container, "_make") else tuple(listed)
 
         return restore
+
+    def _want_stored(self, tensor: DTensor, parent: Place, name: str) -> bool:
+        """What `_visit_tensor` comes to for most of a large state, at a third of the cost. False if it must decide."""
+        key = self.saved.key_at.get(path := (*parent.path, name))
+        if key is None or key not in self.saved.manifest.tensors or self._path_of.setdefault(key, path) != path:
+            return False
+        self.want(tensor, key)
+        return True
 
     def _visit_tensor(self, tensor: Any, place: Place) -> Restore:
         key = self._key(place)

@@ -32,6 +32,8 @@ class LocalTensor:
     pieces: list[tuple[Box, torch.Tensor]]
     """None of them is empty."""
     sharded: bool = True
+    form: object = None
+    """If not None, tensors with the same form and dtype differ in nothing but their memory."""
 
     @property
     def is_small(self) -> bool:
@@ -43,7 +45,7 @@ class LocalTensor:
             self.dtype,
             self.shape,
             *[
-                (box, data.data_ptr(), data.stride(), data.device, data.is_conj(), data.is_neg())
+                (box.offset, box.shape, data.data_ptr(), data.stride(), data.device, data.is_conj(), data.is_neg())
                 for box, data in self.pieces
             ],
         )
@@ -56,7 +58,7 @@ class TensorDescriber:
     """Describes the tensors of one state. Most share their layout with others, so it remembers the layouts."""
 
     def __init__(self) -> None:
-        self._layouts: dict[object, tuple[Shape, _Pieces | None]] = {}
+        self._layouts: dict[object, tuple[Shape, Shape, _Pieces | None]] = {}
         self._wholes: dict[Shape, Box] = {}
 
     def describe(self, tensor: Any, key: str) -> LocalTensor:
@@ -73,15 +75,15 @@ class TensorDescriber:
         shape = tuple(data.shape)
         if shape not in self._wholes:
             self._wholes[shape] = Box.whole(shape)
-        return LocalTensor(data.dtype, shape, [] if 0 in shape else [(self._wholes[shape], data)], sharded=False)
+        whole = self._wholes[shape]
+        return LocalTensor(data.dtype, shape, [] if 0 in shape else [(whole, data)], False, whole)
 
     def _describe_dtensor(self, tensor: DTensor, key: str) -> LocalTensor:
         local = memory(torch_private.local_tensor(tensor), key)
-        shape = tuple(tensor.shape)
-        signature = id(tensor.device_mesh), tensor.placements, shape
+        signature = torch_private.layout_signature(tensor)
         if (layout := self._layouts.get(signature)) is None:
-            layout = self._layouts[signature] = _dtensor_layout(tensor, key)
-        local_shape, pieces = layout
+            layout = self._layouts[signature] = tuple(tensor.shape), *_dtensor_layout(tensor, key)
+        shape, local_shape, pieces = layout
         if pieces is None or (not pieces and not local.numel()):
             return LocalTensor(local.dtype, shape, [])
         if local.shape != local_shape:
@@ -89,7 +91,10 @@ class TensorDescriber:
                 f"{key!r} has a local tensor of shape {tuple(local.shape)}, but its placements {tensor.placements} "
                 f"and shape {shape} imply {local_shape}. For uneven shards, give from_local a shape and stride."
             )
-        return LocalTensor(local.dtype, shape, [(box, local if at is None else local[at]) for box, at in pieces])
+        if len(pieces) == 1 and pieces[0][1] is None:
+            return LocalTensor(local.dtype, shape, [(pieces[0][0], local)], True, layout)
+        views = [(box, local if at is None else local[at]) for box, at in pieces]
+        return LocalTensor(local.dtype, shape, views, True, layout)
 
 
 def find_ties(tensors: Mapping[str, LocalTensor]) -> dict[str, str]:
@@ -109,6 +114,8 @@ def find_ties(tensors: Mapping[str, LocalTensor]) -> dict[str, str]:
 
 def is_tensor(value: object) -> bool:
     """Whether a value is stored as shards. Sparse and quantized tensors have no boxes, and are plain values."""
+    if type(value) is DTensor:
+        return value.layout is torch.strided
     if isinstance(value, torch.Tensor):
         return isinstance(value, TorchShardedTensor) or (value.layout is torch.strided and not value.is_quantized)
     return isinstance(value, ShardedTensor | LocalTensor)

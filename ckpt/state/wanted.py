@@ -21,7 +21,7 @@ class WantedTensors:
         self.wrong_shapes: dict[str, tuple[Shape, Shape]] = {}
         self.zeroed: list[torch.Tensor] = []
         """Padding, for which the checkpoint has no values."""
-        self._filled_from: dict[object, str] = {}
+        self._filled_from: dict[int, list[tuple[str, LocalTensor]]] = {}
         self._absent: list[tuple[str, LocalTensor]] = []
         self._overlapping: list[tuple[ShardedTensor, torch.Tensor]] = []
         self._watched: list[tuple[str, torch.Tensor]] = []
@@ -34,9 +34,10 @@ class WantedTensors:
             return
         if not self._fits(key, local, entry.dtype, entry.shape) or not local.pieces:
             return
-        source, identity = entry.tied_to or key, local.identity()
-        if self._filled_from.get(identity) != source:
-            self._filled_from[identity] = source
+        source = entry.tied_to or key
+        same_start = self._filled_from.setdefault(local.pieces[0][1].data_ptr(), [])
+        if not same_start or source not in self._sources_of(local):
+            same_start.append((source, local))
             self.shards += local.shards(source)
 
     def separate_overlaps(self) -> None:
@@ -78,7 +79,7 @@ class WantedTensors:
 
     def missing(self) -> list[str]:
         """A tensor that is filled under another of its names is not missing."""
-        return [key for key, local in self._absent if not local.pieces or local.identity() not in self._filled_from]
+        return [key for key, local in self._absent if not local.pieces or not self._sources_of(local)]
 
     @torch.inference_mode()
     def finish(self) -> None:
@@ -93,6 +94,11 @@ class WantedTensors:
             )
         for value, shards in self._loaded:
             deliver(Box.whole(value.shape), value, shards)
+
+    def _sources_of(self, local: LocalTensor) -> list[str]:
+        """The keys from which this very tensor is already being filled."""
+        same_start = self._filled_from.get(local.pieces[0][1].data_ptr(), ())
+        return [source for source, other in same_start if other.identity() == local.identity()]
 
     def _fits(self, key: str, local: LocalTensor, dtype: str, shape: Shape) -> bool:
         if shape != local.shape:

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import NamedTuple
+
+import torch
 
 from ckpt.core.box import Box, BoxIndex
 from ckpt.core.dtypes import ITEMSIZE
 from ckpt.core.errors import CorruptCheckpointError
-from ckpt.core.manifest import MANIFEST, Manifest
+from ckpt.core.manifest import MANIFEST, Manifest, TensorEntry
 from ckpt.core.memory import TORCH_DTYPE
 from ckpt.core.placement import expand
 from ckpt.core.shard import ShardedTensor
@@ -19,11 +22,21 @@ from ckpt.strategies.checkpoint import Checkpoint
 from ckpt.strategies.safetensors.file import shard_name
 
 
+class _Stored(NamedTuple):
+    """A box in a file, as it is for all tensors of one layout."""
+
+    rank: int
+    suffix: str
+    dtype: torch.dtype
+    nbytes: int
+    blocks: list[tuple[Box, int]]
+
+
 class SafetensorsCheckpoint(Checkpoint):
     def __init__(self, storage: Storage, manifest: Manifest) -> None:
         super().__init__(storage, manifest)
         self._owners: dict[int, tuple[BoxIndex, list[int]]] = {}
-        self._overlaps: dict[tuple[int, Box], list[tuple[Box, int]]] = {}
+        self._overlaps: dict[object, list[_Stored]] = {}
         self._blocks: dict[tuple[int, int], list[Box]] = {}
 
     def blocks(self, key: str) -> Sequence[Box] | None:
@@ -48,24 +61,30 @@ class SafetensorsCheckpoint(Checkpoint):
         ]
 
     def read(self, shards: Sequence[ShardedTensor]) -> None:
-        wanted: dict[tuple[int, str, Box], list[ShardedTensor]] = {}
+        tensors = self.manifest.tensors
+        wanted: dict[tuple[int, str], tuple[_Stored, list[ShardedTensor]]] = {}
         for shard in shards:
-            self.check_wanted(shard)
+            entry = tensors.get(shard.key)
+            form = entry and (entry.placement, entry.dtype, entry.shape, shard.box.offset, shard.box.shape)
+            if entry is None or entry.shape != shard.global_shape or (found := self._overlaps.get(form)) is None:
+                self.check_wanted(shard)
+                entry = tensors[shard.key]
+                found = self._overlaps[form] = self._stored_in(entry, shard)
             shard.init_data()
-            entry = self.manifest.tensors[shard.key]
-            for box, rank in self._stored_in(entry.placement, shard):
-                wanted.setdefault((rank, entry.tied_to or shard.key, box), []).append(shard)
-        ranks = sorted({rank for rank, _, _ in wanted})
+            for stored in found:
+                name = stored.rank, (entry.tied_to or shard.key) + stored.suffix
+                if name in wanted:
+                    wanted[name][1].append(shard)
+                else:
+                    wanted[name] = stored, [shard]
+        ranks = sorted({rank for rank, _ in wanted})
         with ThreadPoolExecutor(self.storage.read_threads) as pool:
             files = dict(zip(ranks, pool.map(partial(self.data_file, "tensors"), ranks), strict=True))
 
         reads = []
-        for (rank, key, box), targets in wanted.items():
-            dtype = TORCH_DTYPE[self.manifest.tensors[targets[0].key].dtype]
-            offset, _, first, _, _ = files[rank].extent(shard_name(key, box), box.numel * dtype.itemsize)
-            blocks = box.blocks(self.manifest.block_bytes // dtype.itemsize)
-            for number, block in enumerate(blocks, first):
-                nbytes = block.numel * dtype.itemsize
+        for (rank, name), ((_, _, dtype, size, blocks), targets) in wanted.items():
+            offset, _, first, _, _ = files[rank].extent(name, size)
+            for number, (block, nbytes) in enumerate(blocks, first):
                 if users := targets if len(blocks) == 1 else [t for t in targets if t.box.intersect(block)]:
                     reads.append(BlockRead(files[rank], offset, nbytes, number, block, dtype, users))
                 offset += nbytes
@@ -77,13 +96,15 @@ class SafetensorsCheckpoint(Checkpoint):
             self._owners[placement] = BoxIndex([box for box, _ in owners]), [rank for _, rank in owners]
         return self._owners[placement]
 
-    def _stored_in(self, placement: int, shard: ShardedTensor) -> list[tuple[Box, int]]:
-        """The stored boxes that overlap a wanted shard, each with the rank that wrote it."""
-        found = self._overlaps.get((placement, shard.box))
-        if found is None:
-            index, ranks = self._owners_of(placement)
-            overlaps = list(index.overlaps(shard.box))
-            if sum(common.numel for _, common in overlaps) != shard.box.numel:
-                raise CorruptCheckpointError(f"{self.storage.describe(MANIFEST)} leaves a gap in {shard.key!r}.")
-            found = self._overlaps[placement, shard.box] = [(index.boxes[i], ranks[i]) for i, _ in overlaps]
+    def _stored_in(self, entry: TensorEntry, shard: ShardedTensor) -> list[_Stored]:
+        """The stored boxes that overlap a wanted shard."""
+        index, ranks = self._owners_of(entry.placement)
+        overlaps = list(index.overlaps(shard.box))
+        if sum(common.numel for _, common in overlaps) != shard.box.numel:
+            raise CorruptCheckpointError(f"{self.storage.describe(MANIFEST)} leaves a gap in {shard.key!r}.")
+        dtype, found = TORCH_DTYPE[entry.dtype], []
+        for position, _ in overlaps:
+            box = shard.box if index.boxes[position] == shard.box else index.boxes[position]  # `is` beats `==`.
+            blocks = [(b, b.numel * dtype.itemsize) for b in box.blocks(self.manifest.block_bytes // dtype.itemsize)]
+            found.append(_Stored(ranks[position], shard_name("", box), dtype, box.numel * dtype.itemsize, blocks))
         return found

@@ -1,0 +1,107 @@
+"""Lets a snapshot copy parameters and optimizer state during the next forward and backward pass."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.utils.hooks import RemovableHandle
+
+from ckpt.core import torch_private
+from ckpt.core.errors import CheckpointError
+from ckpt.core.memory import first_bytes
+from ckpt.core.snapshot import Copies
+
+
+class Overlap:
+    """Stands between one save's copies and the optimizers' next step."""
+
+    def __init__(self, model: Any, optimizer: Any, timeout: float) -> None:
+        self._timeout = timeout
+        self._optimizers = torch_optimizers(optimizer)
+        modules = [module for chunk in _listed(model) if isinstance(chunk, nn.Module) for module in chunk.modules()]
+        self._owners = [tensor for module in modules for tensor in torch_private.own_parameters(module)]
+        for inner in self._optimizers:
+            self._owners += [parameter for group in inner.param_groups for parameter in group["params"]]
+            fields = (item for state in inner.state.values() for item in state.values())
+            self._owners += [item for item in fields if isinstance(item, torch.Tensor) and item.ndim]
+        changing = {_memory(tensor) for module in modules for tensor in _changed_by_forward(module)}
+        places = {id(tensor): (tensor, _memory(tensor)) for tensor in self._owners}.values()
+        self._owners = [tensor for tensor, memory in places if memory not in changing]
+        self._memory = {memory for _, memory in places} - changing
+        self._copied = threading.Event()
+        self._hooks: list[RemovableHandle] = []
+
+    def can_wait(self, tensor: torch.Tensor) -> bool:
+        return tensor.untyped_storage().data_ptr() in self._memory
+
+    def guard(self, copies: Copies) -> None:
+        self._copies = copies
+        self._marks = self._current_marks()
+        self._hooks = [inner.register_step_pre_hook(self._wait) for inner in self._optimizers]
+
+    def finish(self) -> None:
+        """On the save's thread, before anything is written."""
+        try:
+            self._copies.finish()
+            if self._current_marks() != self._marks:
+                raise CheckpointError(
+                    "A parameter or the optimizer's state changed while overlap=True was still copying it, so nothing "
+                    "was committed. Change them only in optimizer.step(), or call manager.wait() first."
+                )
+        finally:
+            self._copies.sources, self._owners = [], []
+            self._copied.set()
+
+    def close(self) -> None:
+        """On the training thread, which may otherwise be going through the hooks."""
+        for hook in self._hooks:
+            hook.remove()
+
+    def _current_marks(self) -> tuple[list[int], list[bytes]]:
+        """Torch counts in-place changes, but not those through `.data`, and only once they are done."""
+        watched = (*self._owners, *self._copies.sources)
+        return torch_private.versions(watched), [
+            first_bytes(source) for source in self._copies.sources if source.is_cpu
+        ]
+
+    def _wait(self, *_: object) -> None:
+        if not self._copied.wait(self._timeout):
+            raise CheckpointError(f"The snapshot has not been copied after {self._timeout:g} s. Check the device.")
+
+
+def torch_optimizers(optimizer: Any) -> list[torch.optim.Optimizer]:
+    """The optimizers whose step changes the weights, inside whatever Megatron has put around them."""
+    found = []
+    for part in _listed(optimizer):
+        if hasattr(part, "chained_optimizers"):
+            found += torch_optimizers(part.chained_optimizers)
+        elif not getattr(part, "is_stub_optimizer", False):
+            inner = getattr(part, "optimizer", part)
+            if not isinstance(inner, torch.optim.Optimizer):
+                raise CheckpointError(
+                    f"overlap=True needs a torch optimizer, whose step can wait for the copy, not {part!r:.80}."
+                )
+            found.append(inner)
+    return found
+
+
+def _listed(parts: Any) -> Sequence[Any]:
+    return list(parts.values()) if isinstance(parts, dict) else parts if isinstance(parts, list | tuple) else [parts]
+
+
+def _changed_by_forward(module: nn.Module) -> Iterator[torch.Tensor]:
+    """A frozen parameter counts as a buffer, since that is how some models keep running statistics."""
+    yield from torch_private.own_buffers(module)
+    yield from (parameter for parameter in torch_private.own_parameters(module) if not parameter.requires_grad)
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+        yield module.weight
+
+
+def _memory(tensor: torch.Tensor) -> int:
+    local = torch_private.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
+    return local.untyped_storage().data_ptr()
