@@ -13,11 +13,10 @@ from typing import NamedTuple
 
 import torch
 
-from ckpt.core import torch_private
 from ckpt.core.box import Box, Shape, tiling_fault
 from ckpt.core.context import Call
 from ckpt.core.errors import CheckpointError, MissingRankError, TransferError, name_ranks
-from ckpt.core.memory import TORCH_DTYPE, aligned, carve
+from ckpt.core.memory import TORCH_DTYPE, aligned, carve, copy_each
 from ckpt.core.shard import ShardedTensor
 from ckpt.strategies.exchange import Exchange, Parcel
 from ckpt.strategies.inventory import Inventory, Report, survey, unpack
@@ -196,7 +195,7 @@ class Gather:
             # The tensors of a family list their boxes in one order.
             for position, (box, _) in enumerate(self._pieces.get(stack.keys[0], ())):
                 own = [self._pieces[key][position][1] for key in stack.keys]
-                torch_private.copy_each(whole.view(_stacked(box, shape[0])).unbind(), own)
+                copy_each(whole.view(_stacked(box, shape[0])).unbind(), own)
             for box, holders in stack.layout.holders:
                 parcel = Parcel(_stacked(box, shape[0]), stack.dtype, [whole])
                 if rank not in holders:
