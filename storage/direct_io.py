@@ -17,7 +17,7 @@ from ckpt.storage.chunks import ChunkWriter
 
 _CHUNK_BYTES = 4 << 20
 _IN_FLIGHT = 4
-_READ_BYTES = (8 << 20) + mmap.PAGESIZE
+_READ_BYTES = 4 << 20  # Whole huge pages, and still in the cache when they are copied out.
 
 _thread = threading.local()
 

@@ -19,6 +19,7 @@ _MAX_BUFFERS = 1024  # IOV_MAX
 
 class LocalStorage(Storage):
     is_local = True
+    read_threads = 6  # A thread spends a third of its time copying and hashing, with no read in flight.
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.url = os.path.abspath(os.path.expanduser(path))
