@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from ckpt.core.errors import CheckpointError
 from ckpt.core.manifest import Path
@@ -57,7 +56,7 @@ def flatten(state: object, itemized: Collection[Path] = ()) -> FlatState:
                 flat.tuples.append(path)
             prefix = f"{key}." if path else ""
             for index, item in items_of(value):
-                if type(item) is DTensor and type(index) is str:  # Most of a large state.
+                if type(index) is str and isinstance(item, torch.Tensor) and is_tensor(item):  # Most of a large state.
                     leaves.append((prefix + index, (*path, index), item))
                     continue
                 visit(item, *step_into(value, index, path, key))

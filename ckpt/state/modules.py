@@ -22,12 +22,18 @@ from ckpt.state.tree import Branch
 if TYPE_CHECKING:
     from ckpt.state.target import Place, Target
 
+_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel, FullyShardedDataParallel)
+
 
 class ModuleAdapter(Adapter):
     """One module, or the pipeline stages of one model that a rank holds."""
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
-        self._modules = [(_readable(module), bare_namer(module)) for module in modules]
+        self._modules: list[tuple[nn.Module | FlatModule, Callable[[str], str]]] = []
+        for module in modules:
+            wrappers = _wrappers_in(module)
+            is_flat = any(isinstance(wrapper, FullyShardedDataParallel) for wrapper in wrappers.values())
+            self._modules.append((FlatModule(module) if is_flat else module, bare_namer(module, wrappers)))
 
     def named_parameters(self) -> Iterator[tuple[str, torch.Tensor, Shape, FlatRange | None]]:
         """Each name, the tensor that an optimizer steps for it, its true shape, and where it lies in that tensor."""
@@ -75,13 +81,13 @@ def without_wrappers(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in WRAPPER_ATTRIBUTES)
 
 
-def bare_namer(module: nn.Module) -> Callable[[str], str]:
+def bare_namer(module: nn.Module, wrappers: dict[str, nn.Module] | None = None) -> Callable[[str], str]:
     """A function that drops the wrappers' attributes from a dotted name."""
     # "module" is a name that models use too, so it is dropped only below a real data-parallel wrapper.
     parents = {
         without_wrappers(f"{name}." if name else "")
-        for name, child in module.named_modules(remove_duplicate=False)
-        if isinstance(child, nn.parallel.DistributedDataParallel | nn.DataParallel)
+        for name, child in (_wrappers_in(module) if wrappers is None else wrappers).items()
+        if not isinstance(child, FullyShardedDataParallel)
     }
     innermost_first = sorted(parents, key=len, reverse=True)
 
@@ -95,9 +101,8 @@ def bare_namer(module: nn.Module) -> Callable[[str], str]:
     return bare
 
 
-def _readable(module: nn.Module) -> nn.Module | FlatModule:
-    is_flat = any(isinstance(child, FullyShardedDataParallel) for child in module.modules())
-    return FlatModule(module) if is_flat else module
+def _wrappers_in(module: nn.Module) -> dict[str, nn.Module]:
+    return {name: child for name, child in module.named_modules(remove_duplicate=False) if isinstance(child, _WRAPPERS)}
 
 
 def _state(module: nn.Module | FlatModule) -> dict[str, Any]:

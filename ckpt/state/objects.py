@@ -20,7 +20,7 @@ from ckpt.state.modules import ModuleAdapter
 from ckpt.state.optimizers import OptimizerAdapter
 from ckpt.state.parameters import Member
 from ckpt.state.schedulers import SchedulerAdapter
-from ckpt.state.tree import is_container, is_plain, is_stateful, items_of, step_into
+from ckpt.state.tree import Branch, is_container, is_plain, is_stateful, items_of, step_into
 
 
 class Objects:
@@ -31,6 +31,7 @@ class Objects:
                 "Pass {'name': value}."
             )
         self._state = state
+        self._modules: dict[int, tuple[object, ModuleAdapter]] = {}
         self._megatron = MegatronObjects(state)
 
     def settle(self, ranks: Ranks) -> None:
@@ -39,12 +40,16 @@ class Objects:
 
     def adapter(self, value: Any, path: Path) -> Adapter | None:
         """A list called "model", "optimizer" or "lr_scheduler" is a rank's pipeline stages, and is stored as one."""
+        if type(value) is Branch:
+            return None
         if isinstance(value, Adapter):
             return value
         if adapter := self._megatron.adapter(value):
             return adapter
         if isinstance(value, torch.nn.Module):
-            return ModuleAdapter([value])
+            if id(value) not in self._modules:  # Making one walks the whole model, and its optimizers ask again.
+                self._modules[id(value)] = value, ModuleAdapter([value])
+            return self._modules[id(value)][1]
         if isinstance(value, torch.optim.Optimizer):
             return OptimizerAdapter([value], self._members_of)
         if isinstance(value, LRScheduler) and path:

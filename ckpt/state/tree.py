@@ -18,6 +18,7 @@ from ckpt.state.tensors import is_tensor
 
 T = TypeVar("T")
 
+_BUILT_IN = frozenset({dict, list, tuple})
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 
@@ -52,7 +53,7 @@ def is_stateful(value: object) -> bool:
 
 
 def is_container(value: object) -> bool:
-    return isinstance(value, dict | list | tuple) and not is_stateful(value)
+    return isinstance(value, (dict, list, tuple)) and (type(value) in _BUILT_IN or not is_stateful(value))
 
 
 def is_plain(value: Any, depth: int = 0) -> bool:
