@@ -129,7 +129,8 @@ def commit(
     def plan(reports: list[Report]) -> tuple[None, list[Layout | None]]:
         return None, [plan_layout(reports), *[None] * (ranks.size - 1)]
 
-    _, layout = ranks.context.plans["layout"].get(ranks, "checking the shards", inventory, inventory.report, plan)
+    cache = ranks.context.plans["layout"]
+    _, layout = cache.get(ranks, "checking the shards", inventory, inventory.report_of_mains, plan)
     tensors = _tensor_entries(layout, contents.outline) if layout else {}
     folders = tuple(strategy.folders(tensors))
 

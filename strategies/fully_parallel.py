@@ -25,7 +25,7 @@ from ckpt.strategies.base import (
     shards_in,
 )
 from ckpt.strategies.checkpoint import Checkpoint
-from ckpt.strategies.inventory import Inventory, Report
+from ckpt.strategies.inventory import Inventory, Report, first_alike, spelled_out
 from ckpt.strategies.load_plan import LoadShare, plan_load
 from ckpt.strategies.parallel_read import ParallelRead
 from ckpt.strategies.planner import ShardDistribution, Share, plan_save
@@ -90,14 +90,20 @@ class FullyParallelSaveStrategyWrapper(_Distributing, SaveShardedStrategy):
         return self.base_strategy.write(shards, destination)
 
     def _distribute(self, shards: Sequence[ShardedTensor], ranks: Call) -> list[ShardedTensor]:
-        def plan(reports: list[Report]) -> tuple[ShardDistribution | None, list[Share]]:
-            distribution, shares = plan_save(reports)
+        def report() -> Report | int:
+            # Replicas are split into more parts the more ranks hold them, so only one of those lists the parts.
+            mine = inventory.report()
+            _, same_as = members.scatter("distributing", mine.digest(), first_alike)
+            return mine if same_as is None else same_as
+
+        def plan(reports: list[Report | int]) -> tuple[ShardDistribution | None, list[Share]]:
+            distribution, shares = plan_save(spelled_out(reports))
             return distribution if self.do_cache_distribution else None, shares
 
         with self._within_group(ranks) as members:
             inventory = Inventory.of_shards(shards)
             cache = self._cache_for(members, "writers")
-            self.cached_distribution, share = cache.get(members, "distributing", inventory, inventory.report, plan)
+            self.cached_distribution, share = cache.get(members, "distributing", inventory, report, plan)
         unclaimed: dict[Box, set[str]] = {}
         for keys, box in share:
             unclaimed.setdefault(box, set()).update(keys)

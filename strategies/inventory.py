@@ -10,7 +10,9 @@ import json
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
+
+import xxhash
 
 from ckpt.core.box import Box, Shape
 from ckpt.core.errors import CheckpointError, name_ranks
@@ -34,6 +36,19 @@ class Report(NamedTuple):
 
     schema: bytes
     holdings: tuple[Holding, ...]
+
+    def digest(self) -> bytes:
+        return xxhash.xxh3_128_digest(self.schema + repr(self.holdings).encode())
+
+
+def first_alike(digests: Sequence[bytes]) -> tuple[None, list[int | None]]:
+    """For each rank, an earlier one with the same report, if any. It sends that rank's number instead of its report."""
+    first: dict[bytes, int] = {}
+    return None, [None if first.setdefault(d, rank) == rank else first[d] for rank, d in enumerate(digests)]
+
+
+def spelled_out(reports: Sequence[Report | int]) -> list[Report]:
+    return [cast(Report, reports[report]) if isinstance(report, int) else report for report in reports]
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +85,11 @@ class Inventory:
 
     def report(self) -> Report:
         return Report(pack([self.keys, self.holding_of]), self.holdings)
+
+    def report_of_mains(self) -> Report:
+        """Without the other replicas, of which a rank holds ever more as they are split among more writers."""
+        mains = [h._replace(pieces=tuple([piece for piece in h.pieces if piece[1]])) for h in self.holdings]
+        return Inventory.of(dict(zip(self.keys, [mains[i] for i in self.holding_of], strict=True))).report()
 
 
 def merge(key: str, first: Holding, second: Holding) -> Holding:
@@ -115,16 +135,30 @@ class Family:
         claims = {holding.tied_to for _, holding in self.holders if holding.pieces}
         return claims.pop() if len(claims) == 1 else None
 
-    def replicas(self) -> dict[Box, tuple[list[int], list[int]]]:
-        """For each box, the ranks that hold it, and the rank of each of its main replicas."""
-        found: dict[Box, tuple[list[int], list[int]]] = {}
+    def replicas(self) -> dict[Box, tuple[tuple[int, ...], tuple[int, ...]]]:
+        """For each box, the ranks that hold it, and the rank of each of its main replicas.
+
+        Ranks that share a holding are handled as one, so the work is ranks plus boxes rather than their product.
+        """
+        ranks_with: dict[int, list[int]] = {}
+        claims: dict[Box, list[tuple[int, bool]]] = {}
         for rank, holding in self.holders:
-            for box, main in holding.pieces:
-                holders, mains = found.setdefault(box, ([], []))
-                if not holders or holders[-1] != rank:
-                    holders.append(rank)
-                if main:
-                    mains.append(rank)
+            if (name := id(holding)) not in ranks_with:
+                ranks_with[name] = []
+                for box, main in holding.pieces:
+                    claims.setdefault(box, []).append((name, main))
+            ranks_with[name].append(rank)
+        found = {}
+        alike: dict[tuple[tuple[int, bool], ...], tuple[tuple[int, ...], tuple[int, ...]]] = {}
+        for box, claim in claims.items():
+            if len(claim) == 1:
+                holders = tuple(ranks_with[claim[0][0]])
+                found[box] = holders, holders if claim[0][1] else ()
+                continue
+            if (signature := tuple(claim)) not in alike:
+                holders = tuple(sorted({rank for name, _ in claim for rank in ranks_with[name]}))
+                alike[signature] = holders, tuple(sorted(r for name, main in claim if main for r in ranks_with[name]))
+            found[box] = alike[signature]
         return found
 
 

@@ -31,7 +31,7 @@ def plan_layout(reports: Sequence[Report]) -> Layout:
     placed = []
     for family in survey(reports):
         dtype, shape = family.layout()
-        owners = [(box, rank) for box, (_, mains) in family.replicas().items() for rank in mains]
+        owners = [(box, rank) for rank, holding in family.holders for box, main in holding.pieces if main]
         if fault := tiling_fault([box for box, _ in owners], shape):
             raise CheckpointError(
                 f"Cannot save {family.keys[0]!r}: {fault}. Each element must be in exactly one shard with "

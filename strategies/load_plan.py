@@ -11,10 +11,10 @@ from ckpt.core.dtypes import ITEMSIZE
 from ckpt.strategies.inventory import Family, Report, survey
 from ckpt.strategies.planner import Batch, ShardDistribution, distribute
 
-ROUND_BYTES = 64 << 20
-"""How much a rank reads into scratch memory before it hands that out."""
+ROUND_BYTES = 32 << 20
+"""How much a rank reads before it hands that out. It reads the next round meanwhile, so it holds two."""
 
-Pieces = tuple[tuple[Box, tuple[int, ...]], ...]
+Pieces = tuple[tuple[Box, Sequence[int]], ...]
 """Boxes, each with the ranks that want it."""
 Blocks = Callable[[str], Sequence[Box] | None]
 """The boxes in which a key is stored and verified, or None if any box can be read on its own."""
@@ -57,20 +57,22 @@ def plan_load(
     """The distribution, each rank's share, and the number of rounds. A broadcast involves every rank."""
     shares = [LoadShare() for _ in reports]
     batches: list[Batch] = []
-    shared: dict[int, tuple[str, Shape, Pieces]] = {}
-    for family in _subfamilies(survey(reports), blocks_of):
+    shared: dict[int, tuple[str, Shape, Pieces, Sequence[int]]] = {}
+    for family, wanted in _subfamilies(survey(reports), blocks_of):
         dtype, shape = family.holders[0][1][:2]
-        wanted = {box: tuple(holders) for box, (holders, _) in family.replicas().items()}
         largest = None if broadcast else ROUND_BYTES // ITEMSIZE[dtype]
         blocks, readers = blocks_of(family.keys[0]), readers_of(family.keys[0]) if readers_of else None
         alone: dict[tuple[int, Box], list[Box]] = {}
         for unit, wants, position in _units(wanted, blocks, largest, by_block=readers is not None):
-            takers = holders = tuple(sorted({rank for want, _ in wants for rank in wanted[want]}))
+            takers = wanted[wants[0][0]]
+            if len(wants) > 1:
+                takers = _compact(sorted({rank for want, _ in wants for rank in wanted[want]}))
+            holders = takers
             if readers and (near := readers[position]):
                 # A rank that has the block on its disk reads it, even if only for others.
-                holders = tuple(sorted(set(near).intersection(takers))) or tuple(near)
+                holders = _compact(sorted(set(near).intersection(takers)) or near)
             if len(takers) > 1 or holders != takers:
-                shared[len(batches)] = dtype, shape, tuple((piece, wanted[want]) for want, piece in wants)
+                shared[len(batches)] = dtype, shape, tuple([(piece, wanted[want]) for want, piece in wants]), takers
             else:
                 for want, piece in wants:
                     alone.setdefault((holders[0], want), []).append(piece)
@@ -81,28 +83,53 @@ def plan_load(
 
     distribution = distribute(batches, len(reports))
     units = [
-        (key, batches[number].box, distribution.rank_for(number, position), number)
+        (key, batches[number].box.offset, batches[number].box.shape, distribution.rank_for(number, position), number)
         for number in shared
         for position, key in enumerate(batches[number].keys)
     ]
-    involved = {number: {rank for _, ranks in pieces for rank in ranks} for number, (_, _, pieces) in shared.items()}
-    scratch, round_of = [0] * len(reports), [0] * len(reports)
-    for key, box, reader, number in sorted(units):
-        (dtype, shape, pieces), batch = shared[number], batches[number]
-        # A box that the reader wants whole goes straight into its target, and takes no scratch memory.
-        in_place = any(piece == box and reader in ranks for piece, ranks in pieces)
-        if not in_place:
-            if scratch[reader] and scratch[reader] + batch.nbytes > ROUND_BYTES:
-                scratch[reader], round_of[reader] = 0, round_of[reader] + 1
-            scratch[reader] += batch.nbytes
-        transfer = Transfer(key, box, dtype, shape, reader, pieces, 0 if in_place else round_of[reader])
-        for rank in range(len(reports)) if broadcast else {reader, *involved[number]}:
-            shares[rank].transfers.append(transfer)
-    return distribution, shares, max(round_of) + 1 if units else 0
+    filled, round_of = [0] * len(reports), [0] * len(reports)
+    transfers: list[Transfer] = []
+    audiences: dict[Sequence[int], list[int]] = {}
+    for key, _, _, reader, number in sorted(units):
+        (dtype, shape, pieces, takers), batch = shared[number], batches[number]
+        if filled[reader] and filled[reader] + batch.nbytes > ROUND_BYTES:
+            filled[reader], round_of[reader] = 0, round_of[reader] + 1
+        filled[reader] += batch.nbytes
+        audience = range(len(reports)) if broadcast else takers if reader in takers else (*takers, reader)
+        audiences.setdefault(audience, []).append(len(transfers))
+        transfers.append(Transfer(key, batch.box, dtype, shape, reader, pieces, round_of[reader]))
+    return distribution, _with_transfers(shares, transfers, audiences), max(round_of) + 1 if units else 0
 
 
-def _subfamilies(families: Sequence[Family], blocks_of: Blocks) -> list[Family]:
-    """Split the families so that within each, all keys are stored alike and all ranks want one dtype."""
+def _with_transfers(
+    shares: Sequence[LoadShare], transfers: Sequence[Transfer], audiences: dict[Sequence[int], list[int]]
+) -> list[LoadShare]:
+    """Replicas take part in the same transfers, and get one and the same share, which is built and pickled once."""
+    member_of: list[list[int]] = [[] for _ in shares]
+    for number, audience in enumerate(audiences):
+        for rank in audience:
+            member_of[rank].append(number)
+    positions = list(audiences.values())
+    common: dict[tuple[int, ...], LoadShare] = {}
+    result = []
+    for share, numbers in zip(shares, map(tuple, member_of), strict=True):
+        if numbers not in common:
+            common[numbers] = LoadShare([], [transfers[i] for i in sorted(i for n in numbers for i in positions[n])])
+        result.append(LoadShare(share.alone, common[numbers].transfers) if share.alone else common[numbers])
+    return result
+
+
+def _compact(ranks: Sequence[int]) -> Sequence[int]:
+    """Evenly spaced ranks as a range, which takes as long to hash, search and send however many they are."""
+    if len(ranks) > 2 and ranks[1] > ranks[0]:
+        spaced = range(ranks[0], ranks[-1] + 1, ranks[1] - ranks[0])
+        if len(spaced) == len(ranks) and tuple(spaced) == tuple(ranks):
+            return spaced
+    return tuple(ranks)
+
+
+def _subfamilies(families: Sequence[Family], blocks_of: Blocks) -> list[tuple[Family, dict[Box, Sequence[int]]]]:
+    """Families whose keys are stored alike and wanted in one dtype, each with the ranks that want each box."""
     result = []
     for family in families:
         stored_alike: dict[int, tuple[object, list[str]]] = {}
@@ -111,12 +138,13 @@ def _subfamilies(families: Sequence[Family], blocks_of: Blocks) -> list[Family]:
             stored_alike.setdefault(id(blocks), (blocks, []))[1].append(key)
         for layout in dict.fromkeys(holding[:2] for _, holding in family.holders):
             holders = tuple(holder for holder in family.holders if holder[1][:2] == layout)
-            result += [Family(tuple(keys), holders) for _, keys in stored_alike.values()]
+            wanted = {box: _compact(ranks) for box, (ranks, _) in Family((), holders).replicas().items()}
+            result += [(Family(tuple(keys), holders), wanted) for _, keys in stored_alike.values()]
     return result
 
 
 def _units(
-    wanted: dict[Box, tuple[int, ...]], blocks: Sequence[Box] | None, largest: int | None, by_block: bool
+    wanted: dict[Box, Sequence[int]], blocks: Sequence[Box] | None, largest: int | None, by_block: bool
 ) -> list[tuple[Box, list[tuple[Box, Box]], int]]:
     """The boxes that get one reader each: with the wanted boxes it serves and the piece it gives each, and its block.
 

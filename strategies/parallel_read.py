@@ -1,24 +1,29 @@
-"""Carries out a load plan on one rank: read its share, then hand out and receive the rest."""
+"""Carries out a load plan on one rank: it reads one round of its share while it exchanges the one before."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from ckpt.core.box import Box
 from ckpt.core.context import Call
-from ckpt.core.memory import TORCH_DTYPE
+from ckpt.core.memory import TORCH_DTYPE, aligned, carve
 from ckpt.core.shard import ShardedTensor
 from ckpt.strategies.base import ShardReader
+from ckpt.strategies.checkpoint import Checkpoint
 from ckpt.strategies.exchange import Exchange, Parcel, deliver
 from ckpt.strategies.load_plan import LoadShare, Transfer
+
+_Sources = dict[tuple[str, Box], ShardedTensor]
 
 
 class ParallelRead:
     def __init__(self, shards: Sequence[ShardedTensor], reader: ShardReader, ranks: Call, broadcast: bool) -> None:
         self._reader, self._ranks, self._broadcast = reader, ranks, broadcast
         self._targets: dict[str, list[ShardedTensor]] = {}
+        self._scratch = [torch.empty(0, dtype=torch.uint8, device="cpu")] * 2
         for shard in shards:
             self._targets.setdefault(shard.key, []).append(shard)
 
@@ -39,14 +44,33 @@ class ParallelRead:
         for transfer in share.transfers:
             by_round[transfer.round].append(transfer)
         exchange = Exchange(group, self._ranks.timeout)
-        for transfers in by_round:
-            self._run_round(transfers, alone, exchange)
+        if isinstance(self._reader, Checkpoint):
+            self._overlapped(by_round, alone, exchange)
+            return
+        for transfers in by_round:  # A user's strategy may use the process group, so it stays on this thread.
+            sources = self._sources(transfers, 0)
+            self._reader.read([*alone, *sources.values()])
+            self._hand_out(transfers, sources, exchange)
             alone = []
 
-    def _run_round(self, transfers: list[Transfer], alone: list[ShardedTensor], exchange: Exchange) -> None:
+    def _overlapped(self, by_round: list[list[Transfer]], alone: list[ShardedTensor], exchange: Exchange) -> None:
+        """What no other rank waits for is read last, during the last exchange."""
+        for target in alone:
+            target.init_data()
+        # Leaving the pool waits for its read, so nothing writes to the targets after a failure has been raised.
+        with ThreadPoolExecutor(1, thread_name_prefix="ckpt-read-ahead") as pool:
+            ahead = self._sources(by_round[0], 0)
+            reading = pool.submit(self._reader.read, list(ahead.values()))
+            for following, transfers in enumerate(by_round, 1):
+                sources, is_last = ahead, following == len(by_round)
+                ahead = {} if is_last else self._sources(by_round[following], following % 2)
+                reading.result()
+                reading = pool.submit(self._reader.read, alone if is_last else list(ahead.values()))
+                self._hand_out(transfers, sources, exchange)
+            reading.result()
+
+    def _hand_out(self, transfers: list[Transfer], sources: _Sources, exchange: Exchange) -> None:
         rank = self._ranks.rank
-        sources = {(t.key, t.box): self._source(t) for t in transfers if t.reader == rank}
-        self._reader.read([*alone, *sources.values()])
         for (key, box), source in sources.items():
             deliver(box, source.view(), [_allocated(t) for t in self._targets.get(key, ()) if t is not source])
 
@@ -75,17 +99,27 @@ class ParallelRead:
         else:
             exchange.swap(outgoing, incoming)
 
-    def _source(self, transfer: Transfer) -> ShardedTensor:
-        """Where to read a box that others want too: into this rank's own target if it fits there."""
-        targets = self._targets.get(transfer.key, ())
-        for target in targets:
+    def _sources(self, transfers: list[Transfer], scratch: int) -> _Sources:
+        """Where to read the boxes that others want too: into this rank's own targets if they fit there."""
+        mine = [(t, self._own_memory(t)) for t in transfers if t.reader == self._ranks.rank]
+        needed = sum(aligned(t.box.numel * TORCH_DTYPE[t.dtype].itemsize) for t, own in mine if own is None)
+        if len(self._scratch[scratch]) < needed:
+            self._scratch[scratch] = torch.empty(needed, dtype=torch.uint8, device="cpu")
+        sources, start = {}, 0
+        for (key, box, dtype, shape, *_), source in mine:
+            if source is None:
+                data = carve(self._scratch[scratch], start, TORCH_DTYPE[dtype], box.shape)
+                source, start = ShardedTensor(key, data, data.dtype, shape, box), start + aligned(data.nbytes)
+            sources[key, box] = source
+        return sources
+
+    def _own_memory(self, transfer: Transfer) -> ShardedTensor | None:
+        for target in self._targets.get(transfer.key, ()):
             if target.box == transfer.box:
-                return target
+                return _allocated(target)
             if target.box.intersect(transfer.box) == transfer.box:
                 return _allocated(target).narrow(transfer.box)
-        dtype = TORCH_DTYPE[transfer.dtype]
-        scratch = torch.empty(transfer.box.shape, dtype=dtype, device="cpu")
-        return ShardedTensor(transfer.key, scratch, dtype, transfer.shape, transfer.box)
+        return None
 
     def _meeting(self, key: str, box: Box) -> list[ShardedTensor]:
         return [_allocated(target) for target in self._targets[key] if target.box == box or target.box.intersect(box)]

@@ -21,7 +21,8 @@ class Batch(NamedTuple):
     keys: tuple[str, ...]
     box: Box
     nbytes: int
-    holders: tuple[int, ...]
+    holders: Sequence[int]
+    """A tuple or a range."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def distribute(batches: Sequence[Batch], size: int) -> ShardDistribution:
     """Take shards by fewest holders, then largest size, then id, and give each to its least loaded holder."""
     load = [0] * size
     choices: list[list[int] | None] = []
-    heap_for: dict[tuple[int, ...], list[tuple[int, int]]] = {}
+    heap_for: dict[Sequence[int], list[tuple[int, int]]] = {}
     heaps, queue = {}, []
     for number, (keys, box, nbytes, holders) in enumerate(batches):
         if len(holders) == 1:
@@ -92,7 +93,7 @@ def plan_save(reports: Sequence[Report]) -> tuple[ShardDistribution, list[Share]
                     "these overlap. Give each further copy another replica_id. Nothing was written."
                 )
             if mains:
-                batches.append(Batch(family.keys, box, box.numel * itemsize, tuple(holders)))
+                batches.append(Batch(family.keys, box, box.numel * itemsize, holders))
     distribution = distribute(batches, len(reports))
     shares: list[Share] = [[] for _ in reports]
     for batch, chosen in zip(batches, distribution.choices, strict=True):

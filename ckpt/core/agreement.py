@@ -51,6 +51,14 @@ class _Failure:
         return error
 
 
+def pickle_answers(common: object, each: Sequence[object]) -> dict[str, bytes]:
+    """Rank 0's messages, by address. An answer that several ranks share is pickled once."""
+    addressed = {rank: own for rank, own in enumerate(each) if rank and own is not None}
+    pickled = {name: pickle.dumps(own) for name, own in {id(own): own for own in addressed.values()}.items()}
+    answers = {f"to/{rank}": pickled[id(own)] for rank, own in addressed.items()}
+    return answers | {"to/all": pickle.dumps((common, len(answers) > 0))}
+
+
 class Ranks:
     """The ranks that take part in one call.
 
@@ -173,8 +181,7 @@ class Ranks:
         if failure is None:
             try:
                 common, each = decide(reports)
-                answers = {f"to/{rank}": pickle.dumps(own) for rank, own in enumerate(each) if rank and own is not None}
-                answers["to/all"] = pickle.dumps((common, len(answers) > 0))
+                answers = pickle_answers(common, each)
                 result = common, each[0]
             except Exception as error:
                 # What rank 0 concludes from the reports is about all ranks, so the message does not name it.

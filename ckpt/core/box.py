@@ -81,6 +81,10 @@ class Box:
             for a, b in itertools.pairwise(cuts)
         ]
 
+    def __reduce__(self) -> tuple[type[Box], tuple[Shape, Shape]]:
+        """Plans hold many boxes, and a dataclass with slots is slow to pickle."""
+        return Box, (self.offset, self.shape)
+
     def __str__(self) -> str:
         return "[" + ", ".join(f"{a}:{a + n}" for a, n in zip(self.offset, self.shape, strict=True)) + "]"
 
@@ -132,6 +136,8 @@ def tiling_fault(boxes: Sequence[Box], shape: Shape) -> str | None:
     for box in boxes:
         if not box.fits(shape):
             return f"the shard {box} lies outside the shape {shape}"
+    if _is_grid(boxes, shape):
+        return None
     index = BoxIndex(boxes)
     for position, box in enumerate(boxes):
         for other, _ in index.overlaps(box):
@@ -141,3 +147,18 @@ def tiling_fault(boxes: Sequence[Box], shape: Shape) -> str | None:
     if covered != total:
         return f"the shards leave a gap: they cover {covered} of the {total} elements of shape {shape}"
     return None
+
+
+def _is_grid(boxes: Sequence[Box], shape: Shape) -> bool:
+    """Whether the boxes are all the cells of a grid, which is told without comparing any two."""
+    cells = 1
+    for dim, limit in enumerate(shape):
+        spans, reached = sorted({(box.offset[dim], box.shape[dim]) for box in boxes}), 0
+        for start, size in spans:
+            if start != reached or not size:
+                return False
+            reached += size
+        if reached != limit:
+            return False
+        cells *= len(spans)
+    return cells == len(boxes) == len({box.offset for box in boxes})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ Placement = tuple[Run, ...]
 
 def compress(owners: Iterable[tuple[Box, int]]) -> Placement:
     """A regular grid becomes a few runs, if it is walked along its longer side."""
-    by_rows = sorted(owners)
+    by_rows = sorted(owners, key=lambda owner: (owner[0].offset, owner[0].shape, owner[1]))
     by_columns = sorted(by_rows, key=lambda owner: owner[0].offset[::-1])
     return _runs(by_rows) if by_rows == by_columns else min(_runs(by_rows), _runs(by_columns), key=len)
 
@@ -39,7 +40,7 @@ def expand(placement: Placement) -> Iterator[tuple[Box, int]]:
 def _runs(owners: list[tuple[Box, int]]) -> Placement:
     def step(i: int) -> tuple[int, Shape]:
         (a, a_rank), (b, b_rank) = owners[i - 1], owners[i]
-        return b_rank - a_rank, tuple(y - x for x, y in zip(a.offset, b.offset, strict=True))
+        return b_rank - a_rank, tuple(map(operator.sub, b.offset, a.offset))
 
     runs, start = [], 0
     while start < len(owners):

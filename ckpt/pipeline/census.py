@@ -111,7 +111,7 @@ def take_census(reports: Sequence[tuple[Report, bytes]]) -> tuple[Census, list[t
         explicit = all(holding.kind == EXPLICIT for _, holding in family.holders)
         _check_cover(family.keys[0], shape, replicas, explicit)
         for box, (holders, mains) in replicas.items():
-            cohort = cohorts.setdefault(tuple(holders), len(cohorts)) if len(holders) > 1 else None
+            cohort = cohorts.setdefault(holders, len(cohorts)) if len(holders) > 1 else None
             parts = min(len(holders), -(-box.numel * ITEMSIZE.get(dtype, 0) // largest)) if kind != VALUE else 1
             copy = Role(False, cohort, parts)
             for rank in holders:
@@ -139,7 +139,7 @@ def _stored_as(family: Family) -> Literal["tensor", "value", "own"]:
 
 
 def _check_cover(
-    key: str, shape: tuple[int, ...], replicas: dict[Box, tuple[list[int], list[int]]], explicit: bool
+    key: str, shape: tuple[int, ...], replicas: dict[Box, tuple[tuple[int, ...], tuple[int, ...]]], explicit: bool
 ) -> None:
     fault = tiling_fault(list(replicas), shape)
     for box, (holders, mains) in replicas.items():
