@@ -24,43 +24,56 @@ class Overlap:
         self._timeout = timeout
         self._optimizers = torch_optimizers(optimizer)
         modules = [module for chunk in _listed(model) if isinstance(chunk, nn.Module) for module in chunk.modules()]
-        self._owners = [tensor for module in modules for tensor in torch_private.own_parameters(module)]
+        weights = [tensor for module in modules for tensor in torch_private.own_parameters(module)]
+        # Nothing holds back whoever updates a weight outside the optimizer. But Megatron's wrappers step copies of the
+        # weights, and write the weights themselves after that.
+        is_wrapped = not all(isinstance(part, torch.optim.Optimizer) for part in _listed(optimizer))
+        stepped = list(weights) if is_wrapped else []
         for inner in self._optimizers:
-            self._owners += [parameter for group in inner.param_groups for parameter in group["params"]]
+            stepped += [parameter for group in inner.param_groups for parameter in group["params"]]
             fields = (item for state in inner.state.values() for item in state.values())
-            self._owners += [item for item in fields if isinstance(item, torch.Tensor) and item.ndim]
+            stepped += [item for item in fields if isinstance(item, torch.Tensor) and item.ndim]
         changing = {_memory(tensor) for module in modules for tensor in _changed_by_forward(module)}
-        places = {id(tensor): (tensor, _memory(tensor)) for tensor in self._owners}.values()
-        self._owners = [tensor for tensor, memory in places if memory not in changing]
-        self._memory = {memory for _, memory in places} - changing
+        owners = {id(tensor): tensor for tensor in (*weights, *stepped)}
+        memory = {number: _memory(tensor) for number, tensor in owners.items()}
+        self._memory = {memory[id(tensor)] for tensor in stepped} - changing - {0}
+        self._owners = [tensor for number, tensor in owners.items() if memory[number] in self._memory]
         self._copied = threading.Event()
         self._hooks: list[RemovableHandle] = []
 
     def can_wait(self, tensor: torch.Tensor) -> bool:
-        return tensor.untyped_storage().data_ptr() in self._memory
+        return _memory(tensor) in self._memory
 
     def guard(self, copies: Copies) -> None:
         self._copies = copies
+        self._addresses = self._current_addresses()
         self._marks = self._current_marks()
         self._hooks = [inner.register_step_pre_hook(self._wait) for inner in self._optimizers]
 
     def finish(self) -> None:
         """On the save's thread, before anything is written."""
         try:
+            # Offloading frees a tensor's memory under it, after which reading it would crash the process.
+            is_in_place = self._current_addresses() == self._addresses
+            if not is_in_place:
+                self._copies.sources, self._copies.slots = [], []
             self._copies.finish()
-            if self._current_marks() != self._marks:
+            if not is_in_place or self._current_addresses() != self._addresses or self._current_marks() != self._marks:
                 raise CheckpointError(
                     "A parameter or the optimizer's state changed while overlap=True was still copying it, so nothing "
                     "was committed. Change them only in optimizer.step(), or call manager.wait() first."
                 )
         finally:
-            self._copies.sources, self._owners = [], []
+            self._copies.sources, self._copies.slots, self._owners = [], [], []
             self._copied.set()
 
     def close(self) -> None:
         """On the training thread, which may otherwise be going through the hooks."""
         for hook in self._hooks:
             hook.remove()
+
+    def _current_addresses(self) -> list[int]:
+        return [source.untyped_storage().data_ptr() for source in self._copies.sources]
 
     def _current_marks(self) -> tuple[list[int], list[bytes]]:
         """Torch counts in-place changes, but not those through `.data`, and only once they are done."""
@@ -104,4 +117,7 @@ def _changed_by_forward(module: nn.Module) -> Iterator[torch.Tensor]:
 
 def _memory(tensor: torch.Tensor) -> int:
     local = torch_private.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
-    return local.untyped_storage().data_ptr()
+    try:
+        return local.untyped_storage().data_ptr()
+    except RuntimeError:  # A sparse tensor, or a subclass with no memory of its own.
+        return 0

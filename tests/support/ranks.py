@@ -29,11 +29,11 @@ class Died:
     exitcode: int
 
 
-def run_ranks(world_size, function, *args, timeout=120, may_die=(), **kwargs):
+def run_ranks(world_size, function, *args, timeout=120, may_die=(), backend="gloo", **kwargs):
     """Call `function(*args, **kwargs)` on every rank and return the results, in rank order.
 
     The function may be a closure. A rank that raises or hangs fails the test, and so does one that dies
-    unless it is listed in `may_die`.
+    unless it is listed in `may_die`. With any other `backend`, each rank takes the accelerator of its number.
     """
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     job = cloudpickle.dumps((function, args, kwargs))
@@ -42,7 +42,7 @@ def run_ranks(world_size, function, *args, timeout=120, may_die=(), **kwargs):
         for rank in range(world_size):
             receiver, sender = _PROCESSES.Pipe(duplex=False)
             process = _PROCESSES.Process(
-                target=_rank_main, args=(rank, world_size, store.port, dict(os.environ), job, sender)
+                target=_rank_main, args=(rank, world_size, store.port, backend, dict(os.environ), job, sender)
             )
             process.start()
             sender.close()
@@ -96,14 +96,16 @@ def _collect(ranks, deadline, may_die):
     return [results[rank] for rank in range(len(ranks))]
 
 
-def _rank_main(rank, world_size, port, environment, job, sender):
+def _rank_main(rank, world_size, port, backend, environment, job, sender):
     os.setsid()
     os.environ.clear()
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
     torch.set_num_threads(1)
     try:
         store = dist.TCPStore("127.0.0.1", port)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size, timeout=timedelta(seconds=60))
+        if backend != "gloo":
+            torch.accelerator.set_device_index(rank)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timedelta(seconds=60))
         function, args, kwargs = pickle.loads(job)
         outcome = cloudpickle.dumps((None, function(*args, **kwargs)))
     except BaseException:
