@@ -1,16 +1,25 @@
 """Measure ckpt beside its peers, and print the medians and the ratios that it aims for."""
 
 import argparse
+import sys
 import tempfile
+import time
+import traceback
 from pathlib import Path
 
-from benchmarks import disk, megatron, s3, step, sync, tree_view
+from benchmarks import disk, gpu, growth, layouts, megatron, reuse, s3, step, sync, training, tree_view
 from benchmarks.report import print_results, write_json
 from benchmarks.suite import Options, Suite
 from benchmarks.workloads import WORKLOADS
 
 SUITES: dict[str, Suite] = {
     "disk": disk.SUITE,
+    "training": training.SUITE,
+    "replicas": layouts.REPLICAS,
+    "reshard": layouts.RESHARD,
+    "growth": growth.SUITE,
+    "reuse": reuse.SUITE,
+    "gpu": gpu.SUITE,
     "s3": s3.SUITE,
     "step": step.SUITE,
     "inspect": tree_view.SUITE,
@@ -39,15 +48,24 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = parse_arguments()
     arguments.dir.mkdir(parents=True, exist_ok=True)
-    results = {}
+    results, failures = {}, {}
     for name in arguments.suites or SUITES:
-        suite = SUITES[name]
+        suite, start = SUITES[name], time.monotonic()
         contenders = [contender for contender in suite.contenders if contender in arguments.contenders]
-        with tempfile.TemporaryDirectory(prefix="bench-", dir=arguments.dir) as scratch:
-            results[name] = suite.run(Options(arguments.workloads, contenders, arguments.repeats, Path(scratch)))
-        print_results(name, results[name])
-    if arguments.json:
-        write_json(arguments.json, results)
+        if not contenders:
+            continue
+        try:
+            with tempfile.TemporaryDirectory(prefix="bench-", dir=arguments.dir) as scratch:
+                results[name] = suite.run(Options(arguments.workloads, contenders, arguments.repeats, Path(scratch)))
+            print_results(name, results[name])
+        except Exception:  # The other suites' figures are still worth having.
+            failures[name] = traceback.format_exc()
+            print(failures[name], file=sys.stderr)
+        if arguments.json:
+            write_json(arguments.json, results, failures)
+        print(f"{name} took {time.monotonic() - start:.0f} s", flush=True)
+    if failures:
+        raise SystemExit(f"These suites failed: {', '.join(failures)}.")
 
 
 if __name__ == "__main__":

@@ -15,15 +15,18 @@ from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import ckpt
+from benchmarks import page_cache
 from benchmarks.workloads import State
 
 Wait = Callable[[], object]
+DCP = ("dcp", "dcp-tuned")  # A target is held against the faster.
 
 
 class Contender(ABC):
     """Saves one state again and again, as a training run does, so it may keep plans and buffers."""
 
     measures: tuple[str, ...] = ("save", "cold load", "warm load", "async stall")
+    keeps_caches = False  # Then its first save, which plans and allocates, is left off the clock.
 
     def __init__(self, state: State) -> None:
         self.state = state
@@ -44,6 +47,8 @@ class Contender(ABC):
 
 
 class Ckpt(Contender):
+    keeps_caches = True
+
     def save(self, path: Path) -> None:
         ckpt.save(self.state, path)
 
@@ -83,11 +88,14 @@ class Dcp(Contender):
 class TunedDcp(Dcp):
     """With two writer threads, the plan cache, and a stager that keeps its buffers."""
 
+    keeps_caches = True
+
     def __init__(self, state: State) -> None:
         super().__init__(state)
+        pinned = next(iter(state.values())).is_cuda
         self.stager = DefaultStager(
             StagingOptions(
-                use_pinned_memory=False, use_shared_memory=False, use_async_staging=False, use_non_blocking_copy=False
+                use_pinned_memory=pinned, use_shared_memory=False, use_async_staging=False, use_non_blocking_copy=pinned
             )
         )
 
@@ -114,3 +122,28 @@ class TorchSave(Contender):
         loaded = torch.load(path / f"rank{dist.get_rank()}.pt", weights_only=True, mmap=True)
         for key, tensor in target.items():
             tensor.to_local().copy_(loaded[key])
+
+
+class TorchCheckpointing(Contender):
+    """Meta's torch_checkpointing, in the one configuration that runs on a CPU: blocking, buffered, no resharder."""
+
+    measures = ("save", "cold load", "warm load")
+
+    def __init__(self, state: State) -> None:
+        from torch_checkpointing.checkpoint_manager import CheckpointManager
+        from torch_checkpointing.config import SyncCheckpointSaverConfig
+        from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
+
+        super().__init__(state)
+        storage = LocalFileSystemStorageConfig(use_direct_io=False)
+        self.manager = CheckpointManager.Config(save=SyncCheckpointSaverConfig(), storage_config=storage).build()
+
+    def save(self, path: Path) -> None:
+        self.manager.save(str(path), {"state": self.state})
+        page_cache.flush(path)  # It has no fsync of its own.
+
+    def load(self, target: State, path: Path) -> None:
+        self.manager.load(path, into={"state": target})
+
+
+CKPT_AND_DCP: dict[str, Callable[[State], Contender]] = {"ckpt": Ckpt, "dcp": Dcp, "dcp-tuned": TunedDcp}

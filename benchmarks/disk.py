@@ -1,29 +1,35 @@
 """Save, load and stall on a local disk: 2 ranks, tensors split by rows."""
 
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 
 from benchmarks import page_cache
-from benchmarks.contenders import Ckpt, Contender, Dcp, TorchSave, TunedDcp
+from benchmarks.contenders import CKPT_AND_DCP, DCP, Contender, TorchCheckpointing, TorchSave
+from benchmarks.megatron_peer import MegatronTorchDist
 from benchmarks.ranks import interleave, run_on_ranks, timed
 from benchmarks.raw_disk import RawDisk
+from benchmarks.rounds import Figures, checked_load, warm_up
 from benchmarks.suite import Options, Results, Suite, Target, Timing
-from benchmarks.workloads import State, check_loaded, empty_state, erase, random_state
+from benchmarks.workloads import State, random_state
 
 CONTENDERS: dict[str, Callable[[State], Contender]] = {
-    "ckpt": Ckpt,
-    "dcp": Dcp,
-    "dcp-tuned": TunedDcp,
+    **CKPT_AND_DCP,
     "torch-save": TorchSave,
+    "torch-checkpointing": TorchCheckpointing,
+    "megatron": MegatronTorchDist,
     "raw": RawDisk,
 }
+PEERS = (*DCP, "torch-save", "torch-checkpointing", "megatron")
 
 TARGETS = (
-    Target("model", "save", "within", 1.25, ("raw",)),
-    Target("model", "cold load", "faster", 2, ("dcp", "dcp-tuned")),
-    Target("model", "async stall", "within", 1.5, ("raw",)),
+    Target("model", "save", "within", 1.15, ("raw",)),
+    Target("model", "save", "faster", 1, PEERS),
+    Target("model", "cold load", "within", 1.2, ("raw",)),
+    Target("model", "warm load", "faster", 3, DCP),
+    Target("model", "warm load", "faster", 2, PEERS),
+    Target("model", "async stall", "within", 1.25, ("raw",)),
+    *(Target("small", measure, "faster", 10, DCP) for measure in ("save", "cold load", "async stall")),
+    *(Target("small", measure, "faster", 2, ("torch-save",)) for measure in ("save", "cold load")),
 )
 
 
@@ -34,44 +40,37 @@ def run(options: Options) -> Results:
 
 
 def _measure(workload: str, options: Options) -> list[Timing]:
-    state, target = random_state(workload), empty_state(workload)
-    contenders = {name: CONTENDERS[name](state) for name in options.contenders}
-    seconds: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
-
-    def load(name: str, measure: str, path: Path) -> None:
-        erase(target)
-        with timed(seconds[name, measure]):
-            contenders[name].load(target, path)
-        contenders[name].unpack(target)
-        check_loaded(name, target, state)
-
-    # A run saves many times, so the first save, which plans and allocates, is left off the clock.
-    for name, contender in contenders.items():
-        wait = contender.async_save(options.scratch / name)
-        wait()
-        page_cache.delete(options.scratch / name)
-
-    # The cold load reads the blocking save and the warm load the async one, so that both saves are checked.
-    for name in interleave(options.contenders, options.repeats):
-        path = options.scratch / name
-        with timed(seconds[name, "save"]):
-            contenders[name].save(path)
-        page_cache.evict(path)
-        load(name, "cold load", path)
+    state, figures = random_state(workload), Figures()
+    targets = [target for target in TARGETS if target.workload == workload]
+    wanted = {"ckpt", *(peer for target in targets for peer in target.peers)}
+    contenders = {name: CONTENDERS[name](state) for name in options.contenders if name in wanted}
+    stalling = {name: contender for name, contender in contenders.items() if "async stall" in contender.measures}
+    # Stalls come first: Megatron forks its writers, after which each page of a reused buffer faults once more.
+    _stalls(stalling, options, figures)
+    warm_up({name: contender for name, contender in contenders.items() if name not in stalling}, options.scratch)
+    measures = {target.measure for target in targets}
+    for name in interleave(list(contenders), options.repeats):
+        contender, path = contenders[name], options.scratch / name
+        with timed(figures[name, "save"]):
+            contender.save(path)
+        for measure, prepare in (("cold load", page_cache.evict), ("warm load", page_cache.warm)):
+            if measure in measures and measure in contender.measures:
+                prepare(path)
+                checked_load(name, contender, path, figures[name, measure])
         page_cache.delete(path)
+    return figures.timings(workload)
 
-        with timed(seconds[name, "async stall"]):
+
+def _stalls(contenders: Mapping[str, Contender], options: Options, figures: Figures) -> None:
+    warm_up(contenders, options.scratch, in_background=True)
+    for name in interleave(list(contenders), options.repeats):
+        path = options.scratch / name
+        with timed(figures[name, "async stall"]):
             wait = contenders[name].async_save(path)
         wait()
-        page_cache.warm(path)
-        load(name, "warm load", path)
+        if name == "ckpt":
+            checked_load(name, contenders[name], path, [])
         page_cache.delete(path)
-
-    return [
-        Timing(workload, name, measure, seconds[name, measure])
-        for name, contender in contenders.items()
-        for measure in contender.measures
-    ]
 
 
 SUITE = Suite(run, list(CONTENDERS))

@@ -1,11 +1,8 @@
 """Load a Hugging Face folder into megatron-core's GPTModel: 4 ranks at TP2 x PP2."""
 
-import ctypes
-import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks import page_cache
+from benchmarks.gauges import extra_memory
 from benchmarks.ranks import interleave, run_on_ranks, timed
 from benchmarks.suite import Options, Results, Suite, Target, Timing
 from ckpt.interop.megatron import load_state_dict_to_megatron_qwen2
@@ -82,7 +80,7 @@ def _measure(options: Options, config: Any) -> list[Timing]:
             for parameter in model.parameters():
                 parameter.data.fill_(torch.nan)
             prepare(folder)
-            with _extra_memory(megabytes[name]), timed(seconds[name, measure]):
+            with extra_memory(megabytes[name]), timed(seconds[name, measure]):
                 CONTENDERS[name](folder, model, config)
             if wrong := [key for key, value in model.named_parameters() if not torch.equal(value, expected[key])]:
                 raise AssertionError(f"{name} loaded wrong values into {len(wrong)} tensors, such as {wrong[0]!r}")
@@ -154,22 +152,6 @@ def _slices(whole: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tens
     if stage == PP - 1:
         yield "decoder.final_layernorm.weight", whole["model.norm.weight"]
         yield "output_layer.weight", mine("lm_head.weight")
-
-
-@contextmanager
-def _extra_memory(megabytes: list[float]) -> Iterator[None]:
-    """Append the most that any rank's resident set rose during the block, by the kernel's high-water mark."""
-
-    def status(field: str) -> int:
-        return int(re.findall(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024
-
-    ctypes.CDLL(None).malloc_trim(0)  # Or what the contender before has freed would be this one's at no cost.
-    Path("/proc/self/clear_refs").write_text("5")
-    start = status("VmRSS")
-    yield
-    growth = torch.tensor(status("VmHWM") - start)
-    dist.all_reduce(growth, dist.ReduceOp.MAX)
-    megabytes.append(growth.item() / 1e6)
 
 
 SUITE = Suite(run, list(CONTENDERS))

@@ -15,6 +15,15 @@ def evict(checkpoint: Path) -> None:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def flush(checkpoint: Path) -> None:
+    for file in _my_files(checkpoint):
+        os.fsync(file.fileno())
+
+
+def size(checkpoint: Path) -> int:
+    return sum(path.stat().st_size for path in checkpoint.rglob("*") if path.is_file())
+
+
 def warm(checkpoint: Path) -> None:
     """Read every file, since a save or load by direct I/O leaves nothing in the cache."""
     buffer = bytearray(4 << 20)
@@ -25,7 +34,7 @@ def warm(checkpoint: Path) -> None:
 
 def delete(checkpoint: Path) -> None:
     dist.barrier()
-    if dist.get_rank() == 0:
+    if dist.get_rank() == 0 and checkpoint.exists():
         shutil.rmtree(checkpoint)
         os.sync()  # Or the next contender's fsync would pay for this deletion.
     dist.barrier()

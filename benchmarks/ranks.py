@@ -1,6 +1,7 @@
 """Run a measurement on real gloo ranks, and time it fairly."""
 
 import gc
+import multiprocessing
 import os
 import pickle
 import sys
@@ -13,22 +14,35 @@ from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
-from torch.multiprocessing.spawn import spawn
+from torch.multiprocessing.spawn import start_processes
 
 T = TypeVar("T")
 
+# Ranks fork from a server that has imported these, which saves each of them many seconds.
+_PRELOADED = ["torch._dynamo", "torch.distributed.fsdp", "ckpt.manager.manager", "benchmarks.contenders"]
 
-def run_on_ranks(world_size: int, function: Callable[[], T]) -> T:
+
+def run_on_ranks(world_size: int, function: Callable[[], T], backend: str = "gloo") -> T:
     """Call `function` in fresh processes with one compute thread each, and return rank 0's result."""
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+    multiprocessing.set_forkserver_preload(_PRELOADED)
+    method = "forkserver" if backend == "gloo" else "spawn"  # CUDA does not survive a fork.
     with tempfile.TemporaryDirectory() as folder:
-        spawn(_rank_main, (world_size, function, Path(folder)), nprocs=world_size)
+        arguments = (world_size, function, Path(folder), backend, dict(os.environ))
+        start_processes(_rank_main, arguments, nprocs=world_size, start_method=method)
         return cast(T, pickle.loads(Path(folder, "result").read_bytes()))
 
 
-def _rank_main(rank: int, world_size: int, function: Callable[[], object], folder: Path) -> None:
+def _rank_main(
+    rank: int, world_size: int, function: Callable[[], object], folder: Path, backend: str, environment: dict[str, str]
+) -> None:
+    os.environ.clear()  # The fork server's is that of the first launch.
+    os.environ.update(environment)
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=world_size)
+    if backend == "nccl":
+        torch.cuda.set_device(rank)
+    dist.init_process_group(backend, init_method=(folder / "store").as_uri(), rank=rank, world_size=world_size)
+    gc.freeze()  # Or each collection before a timing would walk through all of torch.
     result = function()
     if rank == 0:
         (folder / "result").write_bytes(pickle.dumps(result))
@@ -52,6 +66,10 @@ def timed(seconds: list[float]) -> Iterator[None]:
     dist.barrier()
     start = time.perf_counter()
     yield
-    elapsed = torch.tensor(time.perf_counter() - start, dtype=torch.float64)
-    dist.all_reduce(elapsed, dist.ReduceOp.MAX)
-    seconds.append(elapsed.item())
+    seconds.append(max(on_each_rank(time.perf_counter() - start)))
+
+
+def on_each_rank(value: float) -> list[float]:
+    values = [value] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import fsspec
@@ -18,7 +19,7 @@ from torch.distributed.tensor import Replicate
 import ckpt
 from benchmarks.ranks import interleave, run_on_ranks, timed
 from benchmarks.suite import Options, Results, Suite, Target, Timing
-from benchmarks.workloads import State, check_loaded, empty_state, erase, random_state
+from benchmarks.workloads import State, check_loaded, erase, random_state
 from tests.support import s3
 from tests.support.proxy import proxy_to
 
@@ -40,40 +41,48 @@ TARGETS = (
 )
 
 
-def run(options: Options) -> Results:
+@contextmanager
+def minio(folder: Path) -> Iterator[s3.Server]:
+    """A server on loopback, which is the only one that ranks started in the block know of."""
     if shutil.which("minio") is None:
-        raise SystemExit("The s3 suite needs `minio` on PATH. conda-forge has it as minio-server.")
-    with s3.serve(options.scratch) as server, mock.patch.dict(os.environ):
+        raise RuntimeError("This suite needs `minio` on PATH. conda-forge has it as minio-server.")
+    with s3.serve(folder) as server, mock.patch.dict(os.environ):
         for name in s3.inherited_settings():
             del os.environ[name]
         os.environ.update(server.environment)
+        yield server
+
+
+def run(options: Options) -> Results:
+    with minio(options.scratch) as server:
         timings = run_on_ranks(2, partial(_measure, options, server.pid))
         return Results([*timings, *_count_fetched(options, server)], TARGETS)
 
 
 def _measure(options: Options, server_pid: int) -> list[Timing]:
-    state, target = random_state("weights"), empty_state("weights")
+    whole = random_state("weights")
     seconds: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
 
-    def save_and_load(name: str) -> None:
+    def save_and_load(name: str, state: State) -> None:
         save, load = CONTENDERS[name]
-        for measure, call in (("save", partial(save, state)), ("load", partial(load, target))):
-            erase(target)
+        for measure, call in (("save", save), ("load", load)):
+            if measure == "load":
+                erase(state)
             clocks = seconds[name, measure], seconds[name, f"{measure}: ranks' CPU"]
             with _timed_with_cpu(*clocks, seconds[name, f"{measure}: MinIO's CPU"], server_pid):
-                call(_url(name))
-        check_loaded(name, target, state)
+                call(state, _url(name))
+        check_loaded(name, state)
         if dist.get_rank() == 0:
             fsspec.filesystem("s3", use_listings_cache=False).rm(_url(name), recursive=True)
         fsspec.filesystem("s3").invalidate_cache()  # The one that DCP uses.
         dist.barrier()
 
-    # The first calls import, connect and plan, which a run does once.
+    # The first calls import, connect and plan, which a run does once. DCP keeps no plan, so one tensor will do.
     for name in options.contenders:
-        save_and_load(name)
+        save_and_load(name, whole if name == "ckpt" else dict([next(reversed(whole.items()))]))
     seconds.clear()
     for name in interleave(options.contenders, options.repeats):
-        save_and_load(name)
+        save_and_load(name, whole)
     return [Timing("weights", name, measure, values) for (name, measure), values in seconds.items()]
 
 
@@ -111,13 +120,13 @@ def _count_fetched(options: Options, server: s3.Server) -> list[Timing]:
 
 
 def _save_and_load_replicas(options: Options) -> None:
-    state, target = random_state("weights", Replicate()), empty_state("weights", Replicate())
+    state = random_state("weights", Replicate())
     for name in options.contenders:
         save, load = CONTENDERS[name]
         save(state, _url(name))
-        erase(target)
-        load(target, _url(name))
-        check_loaded(name, target, state)
+        erase(state)
+        load(state, _url(name))
+        check_loaded(name, state)
 
 
 def _url(contender: str) -> str:

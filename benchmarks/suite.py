@@ -17,7 +17,7 @@ class Options:
 
 @dataclass(frozen=True)
 class Timing:
-    """One contender's seconds for one measure, a value for each round."""
+    """One contender's figures for one measure, a value for each round: seconds, unless the measure names a unit."""
 
     workload: str
     contender: str
@@ -32,23 +32,24 @@ class Timing:
 @dataclass(frozen=True)
 class Target:
     """A bound on ckpt's median: "within" `factor` times the fastest peer's, `factor` times "faster" than it, or
-    "under" `factor` seconds, with no peers."""
+    "under" `factor` itself, with no peers."""
 
     workload: str
     measure: str
     kind: Literal["within", "faster", "under"]
     factor: float
     peers: tuple[str, ...]
+    subject: str = "ckpt"
 
     def ratio(self, timings: Sequence[Timing]) -> float | None:
         """None unless ckpt and all the peers ran, since a missing peer might have been the fastest."""
         medians = {t.contender: t.median for t in timings if (t.workload, t.measure) == (self.workload, self.measure)}
-        if not medians.keys() >= {"ckpt", *self.peers}:
+        if not medians.keys() >= {self.subject, *self.peers}:
             return None
         if self.kind == "under":
-            return medians["ckpt"] / self.factor
+            return medians[self.subject] / self.factor
         fastest = min(medians[peer] for peer in self.peers)
-        return medians["ckpt"] / fastest if self.kind == "within" else fastest / medians["ckpt"]
+        return medians[self.subject] / fastest if self.kind == "within" else fastest / medians[self.subject]
 
     def verdict(self, timings: Sequence[Timing]) -> Literal["met", "missed", "not run"]:
         if (ratio := self.ratio(timings)) is None:

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
-from benchmarks.megatron import _extra_memory
+from benchmarks.gauges import extra_memory
 from benchmarks.ranks import interleave, run_on_ranks, timed
 from benchmarks.suite import Options, Results, Suite, Target, Timing
 from benchmarks.workloads import Shapes, weight_shapes
@@ -68,8 +68,8 @@ def _measure(options: Options, workload: str, shapes: Shapes) -> list[Timing]:
     timings = [Timing(workload, name, measure, values) for (name, measure), values in seconds.items()]
     if workload != MODEL:
         return timings
-    for name in interleave(options.contenders, options.repeats):
-        with _extra_memory(megabytes[name]):
+    for name in options.contenders:
+        with extra_memory(megabytes[name]):
             _drain(CONTENDERS[name](model))
     megabytes[BOUND].append((2 * BUCKET_BYTES + max(tensor.nbytes for tensor in expected.values())) / 1e6)
     return timings + [Timing(MEMORY, name, EXTRA, values) for name, values in megabytes.items()]

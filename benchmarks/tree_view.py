@@ -23,7 +23,7 @@ COMMANDS = {"ckpt": ["-m", "ckpt.tools"], "dcp": ["-c", _READ_DCP_METADATA]}
 def run(options: Options) -> Results:
     run_on_ranks(2, partial(_save, options))
     seconds = defaultdict(list)
-    for _ in range(1 + options.repeats):
+    for _ in range(options.repeats):
         for name in options.contenders:
             command = [sys.executable, *COMMANDS[name], str(options.scratch / name)]
             start = time.perf_counter()
@@ -31,8 +31,7 @@ def run(options: Options) -> Results:
             seconds[name].append(time.perf_counter() - start)
             if "embed_tokens" not in listing:
                 raise AssertionError(f"{name} did not list the checkpoint's tensors")
-    # The first round warms the page cache and compiles bytecode.
-    timings = [Timing(WORKLOAD, name, MEASURE, rounds[1:]) for name, rounds in seconds.items()]
+    timings = [Timing(WORKLOAD, name, MEASURE, rounds) for name, rounds in seconds.items()]
     return Results(timings, [Target(WORKLOAD, MEASURE, "faster", 5, ("dcp",))])
 
 

@@ -1,6 +1,9 @@
 """The states that are saved and loaded: random float32 DTensors, so that nothing compresses."""
 
+import math
+import zlib
 from collections.abc import Callable, Mapping
+from functools import cache, partial
 
 import torch
 import torch.distributed as dist
@@ -41,26 +44,54 @@ def weight_shapes() -> Shapes:
     return {key: shape for key, shape in model_shapes().items() if key.startswith("model.")}
 
 
-def small_shapes() -> Shapes:
-    """10,000 tensors of 32 KiB, where the cost per tensor is all that counts."""
-    return {f"tensor{index}": (128, 64) for index in range(10_000)}
+def small_shapes(count: int = 10_000) -> Shapes:
+    """Tensors of 32 KiB, where the cost per tensor is all that counts."""
+    return {f"tensor{index}": (128, 64) for index in range(count)}
 
 
-WORKLOADS: dict[str, Callable[[], Shapes]] = {"model": model_shapes, "small": small_shapes}
-_SHAPES = WORKLOADS | {"weights": weight_shapes}  # With those that a suite picks for itself.
+def large_shapes(rows: int) -> Shapes:
+    """150 tensors, which make 0.6 GB for each thousand rows."""
+    return {f"tensor{index}": (rows, 1000) for index in range(150)}
 
 
-def empty_state(workload: str, placement: Placement = BY_ROWS) -> State:
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    return {key: empty(shape, device_mesh=mesh, placements=[placement]) for key, shape in _SHAPES[workload]().items()}
+def adapted_shapes() -> Shapes:
+    """The weights, each followed by an adapter. The adapters are 1% of the bytes."""
+    shapes = {}
+    for key, shape in weight_shapes().items():
+        shapes |= {key: shape, f"{key}.adapter": (2, math.ceil(math.prod(shape) / 99 / 2))}
+    return shapes
 
 
-def random_state(workload: str, placement: Placement = BY_ROWS) -> State:
-    state = empty_state(workload, placement)
-    generator = torch.Generator().manual_seed(0 if placement.is_replicate() else dist.get_rank())
-    for tensor in state.values():
-        tensor.to_local().uniform_(-1, 1, generator=generator)
+WORKLOADS = ("model", "small")  # Those that the command line offers. A suite may pick any of the shapes.
+SHAPES: dict[str, Callable[[], Shapes]] = {
+    "model": model_shapes,
+    "small": small_shapes,
+    "weights": weight_shapes,
+    "adapted": adapted_shapes,
+    "1,000 tensors": partial(small_shapes, 1000),
+    "0.6 GB": partial(large_shapes, 1000),
+    "6 GB": partial(large_shapes, 10_000),
+}
+
+
+def empty_state(workload: str, placement: Placement = BY_ROWS, device: str = "cpu") -> State:
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    return {
+        # A vector has no columns to split.
+        key: empty(shape, device_mesh=mesh, placements=[BY_ROWS if placement.is_shard(len(shape)) else placement])
+        for key, shape in SHAPES[workload]().items()
+    }
+
+
+def random_state(workload: str, placement: Placement = BY_ROWS, device: str = "cpu") -> State:
+    state = empty_state(workload, placement, device)
+    for key, tensor in state.items():
+        tensor.to_local().copy_(_expected(key, tensor))
     return state
+
+
+def share_bytes(state: State) -> int:
+    return sum(tensor.to_local().nbytes for tensor in state.values())
 
 
 def erase(state: State) -> None:
@@ -69,7 +100,24 @@ def erase(state: State) -> None:
         tensor.to_local().fill_(torch.nan)
 
 
-def check_loaded(contender: str, loaded: State, expected: State) -> None:
-    wrong = [key for key in expected if not torch.equal(loaded[key].to_local(), expected[key].to_local())]
+def check_loaded(contender: str, loaded: State) -> None:
+    """Compare with what `random_state` gives, on whichever ranks and in whichever layout that was saved."""
+    wrong = [key for key, tensor in loaded.items() if not torch.equal(tensor.to_local().cpu(), _expected(key, tensor))]
     if wrong:
         raise AssertionError(f"{contender} loaded wrong values into {len(wrong)} tensors, the first being {wrong[0]!r}")
+
+
+def _expected(key: str, tensor: DTensor) -> torch.Tensor:
+    """This rank's part of a window on the noise, placed by the key, so that a check needs no second state."""
+    start = zlib.crc32(key.encode()) % (len(_noise()) - tensor.numel())
+    whole = _noise()[start : start + tensor.numel()].view(tensor.shape)
+    (placement,) = tensor.placements
+    if isinstance(placement, Shard):
+        return whole.chunk(dist.get_world_size(), placement.dim)[dist.get_rank()]
+    return whole
+
+
+@cache
+def _noise() -> torch.Tensor:
+    """Longer than any tensor."""
+    return torch.empty(1 << 25).uniform_(-1, 1, generator=torch.Generator().manual_seed(0))
