@@ -25,6 +25,7 @@ def save(
     group: dist.ProcessGroup | None = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
     check_replicas: bool = False,
+    reuse_unchanged: bool = False,
     storage_options: StorageOptions = None,
 ) -> None:
     """Write `state` to the folder `path`, and return once it is committed. Every rank of `group` calls it.
@@ -38,12 +39,14 @@ def save(
         group: The ranks that hold the state. By default all, or this process if there is no process group.
         timeout: How long a rank waits for the others in each phase, in seconds or as a timedelta.
         check_replicas: Compare large replicated tensors whole, rather than by a sample.
+        reuse_unchanged: Link, or on S3 copy, what has not changed since the group's last save with this option.
         storage_options: For a URL, the arguments of its fsspec file system, such as `endpoint_url` for S3.
 
     Raises:
         CheckpointError: On every rank, if any fails.
     """
-    Save(state, path, SaveOptions(backend, strategy, group, timeout, check_replicas, storage_options)).now()
+    options = SaveOptions(backend, strategy, group, timeout, check_replicas, storage_options, reuse_unchanged)
+    Save(state, path, options).now()
 
 
 def async_save(
@@ -55,6 +58,7 @@ def async_save(
     group: dist.ProcessGroup | None = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
     check_replicas: bool = False,
+    reuse_unchanged: bool = False,
     storage_options: StorageOptions = None,
 ) -> Future[None]:
     """Like `save`, but return as soon as this rank's share has been copied. The future is done once it is committed.
@@ -62,9 +66,8 @@ def async_save(
     The next call on the group waits for it. A failure that nobody takes from the future is raised by that call,
     or at exit.
     """
-    return Save(
-        state, path, SaveOptions(backend, strategy, group, timeout, check_replicas, storage_options)
-    ).in_background()
+    options = SaveOptions(backend, strategy, group, timeout, check_replicas, storage_options, reuse_unchanged)
+    return Save(state, path, options).in_background()
 
 
 def load(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -69,6 +70,16 @@ class Storage(ABC):
     @abstractmethod
     def delete(self, names: Iterable[str]) -> None:
         """Durably delete those of the files that exist."""
+
+    def clone(
+        self, name: str, source: Storage, original: str, size: int, tag: str | None, on_progress: Callable[[], object]
+    ) -> str | None:
+        """Durably give `name` the `size` bytes of a file in `source` without sending them, or raise OSError.
+
+        Either file outlives the other. A store that can tell when a file's bytes change returns a tag for the clone.
+        Given such a `tag`, it clones the original only if that still has it.
+        """
+        raise OSError(errno.ENOTSUP, f"{self.url} cannot link or copy a file from {source.url}")
 
     def in_memory(self, name: str) -> bool:
         """Whether reading the file would be no more than a copy from this host's memory."""

@@ -6,7 +6,7 @@ import contextlib
 import errno
 import os
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ckpt.storage.base import FileInfo, Storage, Writer
 from ckpt.storage.direct_io import read_direct, stream_to
@@ -87,11 +87,29 @@ class LocalStorage(Storage):
     def create(self, name: str, size: int) -> Iterator[Writer]:
         path = self._path(name)
         _make_folder(os.path.dirname(path))
+        with contextlib.suppress(FileNotFoundError):
+            if os.stat(path).st_nlink > 1:  # Writing in place would cut another checkpoint's file short.
+                os.unlink(path)
         with _naming(path), open(path, "wb", buffering=0) as file:
             with stream_to(file.fileno(), size) as writer:
                 yield writer
             os.fsync(file.fileno())
         _sync_folder(os.path.dirname(path))
+
+    def clone(
+        self, name: str, source: Storage, original: str, size: int, tag: str | None, on_progress: Callable[[], object]
+    ) -> str | None:
+        if not isinstance(source, LocalStorage):
+            return super().clone(name, source, original, size, tag, on_progress)
+        path = self._path(name)
+        _make_folder(os.path.dirname(path))
+        os.link(source._path(original), path)
+        with open(path, "rb", buffering=0) as file:
+            if os.fstat(file.fileno()).st_size != size:
+                raise OSError(f"{source.describe(original)} is no longer {size} bytes long")
+            os.fsync(file.fileno())  # The count of links is the file's, not the folder's.
+        _sync_folder(os.path.dirname(path))
+        return None
 
     def delete(self, names: Iterable[str]) -> None:
         folders = set()

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from ckpt.core.context import DEFAULT_TIMEOUT, Call, Context, Timeout, context_for, seconds
 from ckpt.core.errors import CheckpointError, CheckpointWarning, Preempted, enumerate_some
-from ckpt.core.manifest import Manifest
+from ckpt.core.manifest import Manifest, StoredFile
 from ckpt.manager.huggingface import HuggingFaceFiles
 from ckpt.manager.pacer import Pacer
 from ckpt.manager.parts import training_state
@@ -28,12 +28,13 @@ from ckpt.pipeline.event import Event
 from ckpt.pipeline.load import LoadOptions, load_state
 from ckpt.pipeline.matching import LoadReport
 from ckpt.pipeline.overlap import Overlap, torch_optimizers
-from ckpt.pipeline.save import Annotations, Save, SaveOptions
+from ckpt.pipeline.save import Annotations, Save, SaveOptions, check_can_reuse
 from ckpt.state import rng
 from ckpt.state.saved import SavedTree
 from ckpt.storage import Location, Storage, StorageOptions, open_storage
 from ckpt.storage.run import Run
 from ckpt.strategies.backends import save_strategy
+from ckpt.strategies.safetensors.baseline import Baseline
 
 log = logging.getLogger("ckpt")
 
@@ -60,6 +61,7 @@ class CheckpointManager:
         handle_signals: Save and raise `Preempted` when any rank gets SIGTERM or SIGUSR1.
         overlap: Copy parameters and optimizer state during the next forward and backward pass. The optimizer's
             next step waits for the copy.
+        reuse_unchanged: Link, or on S3 copy, what has not changed since the last save or the resumed step.
         on_event: Called with the figures of each save and load, on every rank, and for a save on another thread.
 
     `backend`, `check_replicas`, `group`, `timeout` and `storage_options` are those of `ckpt.save`.
@@ -88,6 +90,7 @@ class CheckpointManager:
         time_limit: Timeout | None = None,
         handle_signals: bool = True,
         overlap: bool = False,
+        reuse_unchanged: bool = False,
         on_event: Callable[[Event], object] | None = None,
         backend: str = "safetensors",
         check_replicas: bool = False,
@@ -105,6 +108,7 @@ class CheckpointManager:
             time_limit=time_limit,
             handle_signals=handle_signals,
             overlap=overlap,
+            reuse_unchanged=reuse_unchanged,
             on_event=on_event,
             backend=backend,
             check_replicas=check_replicas,
@@ -129,7 +133,12 @@ class CheckpointManager:
             raise CheckpointError(f"local_dir works with the safetensors backend, not with {backend!r}.")
         self._tiers: Tiers | None = None
         self._group, self._timeout = group, seconds(timeout)
-        self._save_options = SaveOptions(backend, None, group, timeout, check_replicas, storage_options)
+        self._baseline = Baseline()
+        self._save_options = SaveOptions(
+            backend, None, group, timeout, check_replicas, storage_options, reuse_unchanged, self._baseline
+        )
+        if reuse_unchanged:
+            check_can_reuse(self._save_options)
         self._retention = Retention(keep_last, keep_every, keep_best, best_metric, best_mode)
         self._pacer = Pacer(Schedule(every, time_limit), handle_signals and root is not None, dataloader, self._timeout)
         self._step, self._owns_root = 0, False
@@ -143,16 +152,23 @@ class CheckpointManager:
 
         def load(opened: Opened) -> bool:
             report, manifest = self._load(opened.storage, select, strict, opened.local_to)
+            files[:] = manifest.files
             left_out = {str(path[0]) for path in SavedTree(manifest).key_at} - self._state().keys()
             if left_out and select is None and self._context.rank == 0:
                 log.warning("Not restored, since this manager was not given it: %s.", enumerate_some(sorted(left_out)))
             return select is None and not left_out and not report.unexpected
 
+        files: list[StoredFile] = []
         self._pacer.shield_workers()
         if self._tiers:
             self.wait()
         steps = self._two_tiers() or Steps(self._root())
         self._step = self._stored_step = resume_run(steps, self._context, self._timeout, load)
+        if self._settings.reuse_unchanged:
+            run = self._tiers.local if self._tiers else steps.run
+            self._baseline.advance(run.folder(self._step), files, self._context.rank)
+            if self._tiers and self._tiers.uploader.baseline:
+                self._tiers.uploader.baseline.advance(steps.run.folder(self._step), files, self._context.rank)
         self._owns_root = True
         self._pacer.schedule.restart_period()
         return self._step
@@ -242,6 +258,7 @@ class CheckpointManager:
             self._tiers = Tiers(
                 self._root(), self._local, self._context, self._retention, self._timeout, self._announce
             )
+            self._tiers.uploader.baseline = Baseline() if self._settings.reuse_unchanged else None
         return self._tiers
 
     def _state(self) -> dict[str, Any]:

@@ -30,6 +30,7 @@ class Settings(BaseModel):
     time_limit: Seconds | Period | None = Field(description=_DURATION)
     handle_signals: bool = Field(description="True or False")
     overlap: bool = Field(description="True or False")
+    reuse_unchanged: bool = Field(description="True or False")
     on_event: Callable[[Event], object] | None = Field(description="a function of one ckpt.Event")
     backend: str = Field(description="the name of a backend")
     check_replicas: bool = Field(description="True or False")

@@ -19,6 +19,7 @@ from ckpt.storage.attempt import Attempt
 from ckpt.storage.folder import read_manifest
 from ckpt.storage.run import Run
 from ckpt.strategies.checkpoint import Checkpoint
+from ckpt.strategies.safetensors.baseline import Baseline
 from ckpt.strategies.safetensors.file import DataFile
 
 log = logging.getLogger("ckpt")
@@ -47,6 +48,8 @@ class Uploader:
         self._draining: PendingSave | None = None
         self._running = self._choosing = False
         self._unraised: BaseException | None = None
+        self.baseline: Baseline | None = None
+        """The last upload, if unchanged files are to be taken from it."""
 
     def offer(self, upload: Upload, lasting: Collection[int] = ()) -> None:
         """Steps that are still waiting are passed over for this one, but for those that are `lasting`."""
@@ -132,7 +135,7 @@ class Uploader:
                 upload, self._choosing = self._taken[number], False
                 self._taken = {number: upload}
             started, target = time.perf_counter(), self._run.folder(upload.step)
-            nbytes = _copy(upload, target, ranks, self._note_progress)
+            nbytes = _copy(upload, target, ranks, self._note_progress, self.baseline)
         with self._changed:
             self._waiting.pop(number, None)
             self._taken = {}
@@ -145,7 +148,9 @@ class Uploader:
             self._draining.progress += 1
 
 
-def _copy(upload: Upload, target: Storage, ranks: Ranks, on_progress: Callable[[], object]) -> int:
+def _copy(
+    upload: Upload, target: Storage, ranks: Ranks, on_progress: Callable[[], object], baseline: Baseline | None
+) -> int:
     manifest: Manifest | None = None
     attempt: Attempt | None = None
     checked_in = 0.0
@@ -185,7 +190,8 @@ def _copy(upload: Upload, target: Storage, ranks: Ranks, on_progress: Callable[[
             sizes, files = ranks.scatter("starting", None, begin)
             (nbytes, block_bytes), checked_in = sizes, time.monotonic()
             for file in files:
-                _copy_file(upload.source, target, file, block_bytes, check_in)
+                if baseline is None or not baseline.provide(file, target, check_in):
+                    _copy_file(upload.source, target, file, block_bytes, check_in)
             while not all_done(True):
                 pass
             ranks.broadcast("committing", commit)
@@ -194,6 +200,8 @@ def _copy(upload: Upload, target: Storage, ranks: Ranks, on_progress: Callable[[
             # Another job may upload this same attempt, so its files are left to go when the marker expires.
             attempt.abandon(writers_stopped=False)
         raise
+    if baseline is not None:
+        baseline.advance(target, files, ranks.rank)
     return nbytes
 
 

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from ckpt.core.context import DEFAULT_TIMEOUT, Call, PendingSave, Timeout, context_for, seconds
 from ckpt.core.errors import CheckpointError
 from ckpt.pipeline.event import Event
+from ckpt.pipeline.frozen import frozen_keys
 from ckpt.pipeline.garbage import collection_paused
 from ckpt.pipeline.overlap import Overlap
 from ckpt.pipeline.picks import agree_on_contents
@@ -19,6 +20,8 @@ from ckpt.storage import Location, Storage, StorageOptions, open_storage
 from ckpt.strategies import FullyParallelSaveStrategyWrapper, SaveShardedStrategy
 from ckpt.strategies.backends import save_strategy
 from ckpt.strategies.commit import commit
+from ckpt.strategies.safetensors.baseline import Baseline
+from ckpt.strategies.safetensors.reuse import ReusingSaveStrategy
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +32,9 @@ class SaveOptions:
     timeout: Timeout = DEFAULT_TIMEOUT
     check_replicas: bool = False
     storage_options: StorageOptions = field(default=None, repr=False)
+    reuse_unchanged: bool = False
+    baseline: Baseline | None = None
+    """What to reuse from, in place of the group's last save."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +76,8 @@ class Save:
                 storage = open_storage(path, options.storage_options, ranks.timeout)
                 path = NodeLocal(storage, (0,), storage.url)
             self._storage, self._keepers = path.storage, path.keepers
-            self._strategy = _strategy(options)
+            self._reusing = _reusing(options, ranks) if options.reuse_unchanged else None
+            self._strategy = FullyParallelSaveStrategyWrapper(self._reusing) if self._reusing else _strategy(options)
             ranks.call = f"save to {path.name}"
             annotations = annotate()
             self._step = annotations.step
@@ -81,6 +88,8 @@ class Save:
                 metrics=annotations.metrics,
                 attachments=annotations.attachments,
             )
+            if self._reusing:
+                self._reusing.frozen = frozen_keys(state, self._contents.shards)
 
     def now(self) -> Event:
         with collection_paused():
@@ -106,10 +115,24 @@ class Save:
             if overlap is not None:
                 overlap.finish()
             nbytes = commit(self._strategy, self._contents, self._storage, self._ranks, keepers=self._keepers)
+            if self._reusing:
+                self._reusing.baseline.advance(self._storage, self._reusing.written, self._ranks.rank)
             elapsed = time.perf_counter() - self._started
             tidy(self._ranks)
         event = Event("save", self._step, self._storage.url, nbytes, elapsed if stall is None else stall, elapsed)
         return event.logged(self._ranks.rank)
+
+
+def check_can_reuse(options: SaveOptions) -> None:
+    if options.backend != "safetensors" or options.strategy is not None:
+        other = repr(options.backend) if options.strategy is None else "a strategy="
+        raise CheckpointError(f"reuse_unchanged works with the safetensors backend, not with {other}. Drop one.")
+
+
+def _reusing(options: SaveOptions, ranks: Call) -> ReusingSaveStrategy:
+    check_can_reuse(options)
+    of_group = ranks.context.plans["reuse"].derived.setdefault("baseline", Baseline())
+    return ReusingSaveStrategy(options.baseline or of_group)
 
 
 def _strategy(options: SaveOptions) -> SaveShardedStrategy:

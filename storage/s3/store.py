@@ -93,6 +93,17 @@ class S3Storage(Storage):
     def create(self, name: str, size: int) -> AbstractContextManager[Writer]:
         return upload.stream(self._bucket, self._prefix + name, size)
 
+    def clone(
+        self, name: str, source: Storage, original: str, size: int, tag: str | None, on_progress: Callable[[], object]
+    ) -> str | None:
+        if not isinstance(source, S3Storage):
+            return super().clone(name, source, original, size, tag, on_progress)
+        copied = {"Bucket": source._bucket.name, "Key": source._prefix + original}
+        try:
+            return upload.copy(self._bucket, self._prefix + name, copied, size, tag, on_progress)
+        except Refusal as refusal:
+            raise OSError(str(refusal)) from None
+
     def delete(self, names: Iterable[str]) -> None:
         async def request(objects: list[dict[str, str]], this: Try) -> None:
             reply = await this.send("delete_objects", Delete={"Objects": objects, "Quiet": True})

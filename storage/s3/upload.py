@@ -9,6 +9,7 @@ import math
 import secrets
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from botocore.exceptions import ClientError
@@ -21,6 +22,7 @@ from ckpt.storage.s3.bucket import Bucket, Refusal, Try, refused_with
 PART_BYTES = 8 << 20
 MAX_PART_BYTES = 5 << 30
 MAX_PARTS = 10_000
+COPY_PART_BYTES = 128 << 20  # S3 allows 5 GiB, but a copy shows no progress and must end before it counts as stalled.
 
 _BUFFER_BYTES = 192 << 20  # Leaves a quarter of a save's 256 MiB to whatever produces the bytes.
 _IN_FLIGHT = 12
@@ -90,6 +92,39 @@ def stream(bucket: Bucket, key: str, size: int) -> Iterator[Writer]:
         raise
 
 
+def copy(
+    bucket: Bucket, key: str, source: dict[str, str], size: int, etag: str | None, on_progress: Callable[[], object]
+) -> str | None:
+    """Have the server copy an object, if it still has that size and `etag`. Returns the copy's ETag."""
+    found = bucket.call("head_object", key, Key=source["Key"]) if source["Bucket"] == bucket.name else {}
+    if found.get("ContentLength") != size or "ETag" not in found or etag not in (None, found["ETag"]):
+        raise Refusal(f"s3://{source['Bucket']}/{source['Key']} has changed, or is in another bucket.")
+    origin = {"CopySource": source, "CopySourceIfMatch": found["ETag"]}
+    part_bytes = max(COPY_PART_BYTES, plan_parts(size)[0])
+    if size <= part_bytes:
+        return str(bucket.retry(key, lambda this: _copied(this, "copy_object", Key=key, **origin))["ETag"])
+    upload, pool = _Multipart(bucket, key, part_bytes), ThreadPoolExecutor(_IN_FLIGHT)
+    try:
+        for _ in pool.map(lambda offset: upload.copy(offset, size, origin), range(0, size, part_bytes)):
+            on_progress()
+        return upload.complete()
+    except BaseException:
+        upload.cancelled.set()
+        pool.shutdown(cancel_futures=True)
+        _abort(bucket, key, upload.id)
+        raise
+    finally:
+        pool.shutdown()
+
+
+async def _copied(this: Try, operation: str, **parameters: Any) -> Any:
+    reply = await this.send(operation, **parameters)
+    result = reply.get("CopyObjectResult") or reply.get("CopyPartResult") or {}
+    if "ETag" not in result:  # The status is sent before the outcome is known.
+        raise ConnectionResetError("the reply does not say that the copy is complete")
+    return result
+
+
 class _Multipart:
     def __init__(self, bucket: Bucket, key: str, part_bytes: int) -> None:
         self._bucket, self._key, self._part_bytes = bucket, key, part_bytes
@@ -112,26 +147,41 @@ class _Multipart:
             lambda this: this.send("upload_part", Key=self._key, UploadId=self.id, PartNumber=number, Body=data),
             cancelled=self.cancelled,
         )
+        self._note(number, reply)
+
+    def copy(self, offset: int, size: int, origin: dict[str, Any]) -> None:
+        number, span = offset // self._part_bytes + 1, f"bytes={offset}-{min(offset + self._part_bytes, size) - 1}"
+        part = {"Key": self._key, "UploadId": self.id, "PartNumber": number, "CopySourceRange": span, **origin}
+        reply = self._bucket.retry(
+            self._key, lambda this: _copied(this, "upload_part_copy", **part), cancelled=self.cancelled
+        )
+        self._note(number, reply)
+
+    def _note(self, number: int, reply: Any) -> None:
         self._parts[number] = {"PartNumber": number} | {k: reply[k] for k in ("ETag", self._checksum) if k in reply}
 
-    def complete(self) -> None:
+    def complete(self) -> str | None:
+        """Returns the object's ETag, unless the reply was lost."""
         parts = {"Parts": [self._parts[number] for number in sorted(self._parts)]}
 
-        async def request(this: Try) -> None:
+        async def request(this: Try) -> str:
             # Joining many parts can take minutes, while the server sends blanks that botocore does not report.
             this.stall *= math.ceil(len(self._parts) / 500)
             this.on_progress()
             reply = await this.send("complete_multipart_upload", Key=self._key, UploadId=self.id, MultipartUpload=parts)
             if "ETag" not in reply:  # The status is sent before the outcome is known.
                 raise ConnectionResetError("the reply does not say that the upload is complete")
+            return str(reply["ETag"])
 
+        etag = None
         try:
-            self._bucket.retry(self._key, request)
+            etag = self._bucket.retry(self._key, request)
         except Refusal as refusal:
             if refusal.code != "NoSuchUpload" or not _bears(self._bucket, self._key, self._mark):
                 raise
         if self._false_starts:  # Each may have begun an upload whose id never reached us.
             abort_uploads(self._bucket, self._key, lambda key: key == self._key)
+        return etag
 
 
 def abort_uploads(bucket: Bucket, prefix: str, is_dead: Callable[[str], bool]) -> None:

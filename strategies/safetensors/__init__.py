@@ -1,1 +1,1 @@
-"""The default backend: one checksummed safetensors file of tensors for each rank."""
+"""The default backend: each rank writes its tensors as checksummed safetensors."""

@@ -6,6 +6,7 @@ import json
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import zip_longest
 from typing import Literal, NamedTuple
 
 import xxhash
@@ -48,15 +49,8 @@ def encode_header(header: Mapping[str, object]) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
-def write_file(
-    storage: Storage,
-    name: str,
-    role: Literal["tensors", "values"],
-    rank: int,
-    entries: Sequence[Entry],
-    blocks: Iterable[memoryview],
-) -> StoredFile:
-    """`blocks` yields the entries' data in order, cut by `Box.blocks`."""
+def file_head(entries: Sequence[Entry]) -> tuple[bytes, int, int]:
+    """The head of a file of these entries, and the sizes of its data and of its checksums."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     size = count = 0
     for entry in entries:
@@ -71,9 +65,20 @@ def write_file(
         }
     table_bytes = count * _DIGEST_BYTES
     header[CHECKSUMS] = {"dtype": "U8", "shape": (count, _DIGEST_BYTES), "data_offsets": (size, size + table_bytes)}
-    head = encode_header(header)
-    size += len(head) + table_bytes
+    return encode_header(header), size, table_bytes
 
+
+def write_file(
+    storage: Storage,
+    name: str,
+    role: Literal["tensors", "values"],
+    rank: int,
+    entries: Sequence[Entry],
+    blocks: Iterable[memoryview],
+) -> StoredFile:
+    """`blocks` yields the entries' data in order, cut by `Box.blocks`."""
+    head, data_bytes, table_bytes = file_head(entries)
+    size = len(head) + data_bytes + table_bytes
     table = bytearray()
     with storage.create(name, size) as file:
         file.write(memoryview(head))
@@ -115,7 +120,7 @@ class DataFile:
         for offset, part in parts:
             self.read_into(offset, [part])
         self._check(lambda: checksum(bytes(head + table)) == stored.checksum, parts, "its index")
-        self._head, self._table = head, bytes(table)
+        self.head, self._table = head, bytes(table)
         self.extents: dict[str, Extent] = {}
         try:
             block = 0
@@ -144,6 +149,13 @@ class DataFile:
         if xxhash.xxh3_64_digest(data) != expected:
             self._check(lambda: xxhash.xxh3_64_digest(data) == expected, [(offset, data)], repr(key))
 
+    def has_digests(self, name: str, digests: Iterable[bytes]) -> bool:
+        """Whether these are the checksums of the entry's blocks. It stops at the first that is not."""
+        _, _, first, shape, itemsize = self.extents[name]
+        stop = first + _block_count(shape, itemsize, self._block_bytes)
+        stored = (self._table[block * _DIGEST_BYTES : (block + 1) * _DIGEST_BYTES] for block in range(first, stop))
+        return all(ours == theirs for ours, theirs in zip_longest(stored, digests))
+
     def read_whole(self, name: str) -> bytes:
         """A one-dimensional entry of bytes."""
         extent = self.extent(name)
@@ -155,7 +167,7 @@ class DataFile:
 
     def stream(self) -> Iterator[memoryview]:
         """The whole file, verified. Each part is valid until the next is asked for."""
-        yield memoryview(self._head)
+        yield memoryview(self.head)
         buffer = memoryview(page_buffer(2 * self._block_bytes))
         batch: list[tuple[int, int, memoryview, str]] = []
         filled = 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -12,14 +12,14 @@ import torch
 from ckpt.core.box import Box, BoxIndex
 from ckpt.core.dtypes import ITEMSIZE
 from ckpt.core.errors import CorruptCheckpointError
-from ckpt.core.manifest import MANIFEST, Manifest, TensorEntry
+from ckpt.core.manifest import MANIFEST, Manifest, StoredFile, TensorEntry
 from ckpt.core.memory import TORCH_DTYPE
 from ckpt.core.placement import expand
 from ckpt.core.shard import ShardedTensor
 from ckpt.storage import Storage
 from ckpt.strategies.block_reads import BlockRead, read_blocks
 from ckpt.strategies.checkpoint import Checkpoint
-from ckpt.strategies.safetensors.file import shard_name
+from ckpt.strategies.safetensors.file import DataFile, shard_name
 
 
 class _Stored(NamedTuple):
@@ -38,6 +38,7 @@ class SafetensorsCheckpoint(Checkpoint):
         self._owners: dict[int, tuple[BoxIndex, list[int]]] = {}
         self._overlaps: dict[object, list[_Stored]] = {}
         self._blocks: dict[tuple[int, int], list[Box]] = {}
+        self._several: dict[int, list[DataFile]] = {}
 
     def blocks(self, key: str) -> Sequence[Box] | None:
         if (entry := self.manifest.tensors.get(key)) is None:
@@ -53,10 +54,10 @@ class SafetensorsCheckpoint(Checkpoint):
             return None
         max_numel = self.manifest.block_bytes // ITEMSIZE[entry.dtype]
         index, ranks = self._owners_of(entry.placement)
-        files = [self._files.get(("tensors", rank)) for rank in ranks]
+        files = [self._tensor_files.get(rank) for rank in ranks]
         return [
-            self.local_to.get(file.name) if file else None
-            for box, file in zip(index.boxes, files, strict=True)
+            self.local_to.get(own[0].name) if own else None
+            for box, own in zip(index.boxes, files, strict=True)
             for _ in box.blocks(max_numel)
         ]
 
@@ -79,16 +80,35 @@ class SafetensorsCheckpoint(Checkpoint):
                     wanted[name] = stored, [shard]
         ranks = sorted({rank for rank, _ in wanted})
         with ThreadPoolExecutor(self.storage.read_threads) as pool:
-            files = dict(zip(ranks, pool.map(partial(self.data_file, "tensors"), ranks), strict=True))
+            files = dict(zip(ranks, pool.map(self._open_tensors, ranks), strict=True))
 
         reads = []
         for (rank, name), ((_, _, dtype, size, blocks), targets) in wanted.items():
-            offset, _, first, _, _ = files[rank].extent(name, size)
+            for file in files[rank]:
+                if name in file.extents:
+                    break
+            offset, _, first, _, _ = file.extent(name, size)
             for number, (block, nbytes) in enumerate(blocks, first):
                 if users := targets if len(blocks) == 1 else [t for t in targets if t.box.intersect(block)]:
-                    reads.append(BlockRead(files[rank], offset, nbytes, number, block, dtype, users))
+                    reads.append(BlockRead(file, offset, nbytes, number, block, dtype, users))
                 offset += nbytes
         read_blocks(reads, self.storage.read_threads, self.on_progress)
+
+    @cached_property
+    def _tensor_files(self) -> dict[int, list[StoredFile]]:
+        """Each rank's, the largest first. Only their headers say which of them holds a shard."""
+        by_rank: dict[int, list[StoredFile]] = {}
+        for file in sorted(self.manifest.files, key=lambda file: -file.size):
+            if file.role == "tensors":
+                by_rank.setdefault(file.rank, []).append(file)
+        return by_rank
+
+    def _open_tensors(self, rank: int) -> list[DataFile]:
+        if len(stored := self._tensor_files.get(rank, ())) < 2:
+            return [self.data_file("tensors", rank)]
+        if rank not in self._several:
+            self._several[rank] = [DataFile(self.storage, file, self.manifest.block_bytes) for file in stored]
+        return self._several[rank]
 
     def _owners_of(self, placement: int) -> tuple[BoxIndex, list[int]]:
         if placement not in self._owners:

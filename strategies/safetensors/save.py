@@ -23,15 +23,20 @@ class SafetensorsSaveStrategy(CommittingSaveStrategy):
     def write_shards(self, shards: Sequence[ShardedTensor], destination: Destination) -> list[StoredFile]:
         if not shards:
             return []
-        # Safetensors allows no padding, and readers that map the file need aligned tensors: so the widest go first.
-        mine = sorted(shards, key=lambda shard: -shard.dtype.itemsize)
-        entries = [Entry(shard_name(s.key, s.box), DTYPE_NAME[s.dtype], s.box.shape) for s in mine]
-        rank = destination.ranks.rank
-        name = f"rank{rank}-{destination.attempt}.safetensors"
-        return [write_file(destination.storage, name, "tensors", rank, entries, _blocks(mine))]
+        return [write_tensors(shards, destination, f"rank{destination.ranks.rank}-{destination.attempt}.safetensors")]
 
 
-def _blocks(shards: Sequence[ShardedTensor]) -> Iterator[memoryview]:
+def write_tensors(shards: Sequence[ShardedTensor], destination: Destination, name: str) -> StoredFile:
+    # Safetensors allows no padding, and readers that map the file need aligned tensors: so the widest go first.
+    mine = sorted(shards, key=lambda shard: -shard.dtype.itemsize)
+    return write_file(destination.storage, name, "tensors", destination.ranks.rank, entries_of(mine), blocks_of(mine))
+
+
+def entries_of(shards: Sequence[ShardedTensor]) -> list[Entry]:
+    return [Entry(shard_name(s.key, s.box), DTYPE_NAME[s.dtype], s.box.shape) for s in shards]
+
+
+def blocks_of(shards: Sequence[ShardedTensor]) -> Iterator[memoryview]:
     for shard in shards:
         for block in shard.box.blocks(BLOCK_BYTES // shard.dtype.itemsize):
             yield bytes_of(shard.view(block))

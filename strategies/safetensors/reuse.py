@@ -1,0 +1,59 @@
+"""Writes a rank's shards such that those which stay the same have files of their own, for later saves to reuse."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from string import ascii_lowercase
+
+import xxhash
+
+from ckpt.core.manifest import StoredFile
+from ckpt.core.shard import ShardedTensor
+from ckpt.strategies.base import Destination
+from ckpt.strategies.safetensors.baseline import Baseline
+from ckpt.strategies.safetensors.file import file_head, shard_name
+from ckpt.strategies.safetensors.save import SafetensorsSaveStrategy, blocks_of, entries_of, write_tensors
+
+_MAX_REUSED = 3  # With the three that a save may add, this bounds a rank's files, and so the manifest.
+
+
+class ReusingSaveStrategy(SafetensorsSaveStrategy):
+    """For one save. Content alone decides what is reused."""
+
+    def __init__(self, baseline: Baseline) -> None:
+        super().__init__()
+        self.baseline = baseline
+        self.frozen: Collection[str] = ()
+        """The keys that are expected to stay the same. They are set apart before any save has shown that they do."""
+        self.written: list[StoredFile] = []
+
+    def write_shards(self, shards: Sequence[ShardedTensor], destination: Destination) -> list[StoredFile]:
+        left = {shard_name(shard.key, shard.box): shard for shard in shards}
+        files: list[StoredFile] = []
+        unchanged: dict[str, bool] = {}
+
+        def next_name() -> str:
+            part = f".{ascii_lowercase[len(files)]}" if files else ""
+            return f"rank{destination.ranks.rank}-{destination.attempt}{part}.safetensors"
+
+        for stored, index in self.baseline.indexes():
+            for name in index.extents.keys() & left.keys():
+                unchanged[name] = index.has_digests(name, map(xxhash.xxh3_64_digest, blocks_of([left[name]])))
+            if len(files) < _MAX_REUSED and all(unchanged.get(name) for name in index.extents):
+                file = replace(stored, name=next_name())
+                head, _, _ = file_head(entries_of([left[name] for name in index.extents]))
+                if head == index.head and self.baseline.provide(file, destination.storage):
+                    files.append(file)
+                    for name in index.extents:
+                        del left[name]
+
+        groups: dict[str, list[ShardedTensor]] = {"frozen": [], "resting": [], "changing": []}
+        for name, shard in left.items():
+            is_frozen = shard.key in self.frozen
+            kind = "changing" if not unchanged.get(name, is_frozen) else "frozen" if is_frozen else "resting"
+            groups[kind].append(shard)
+        for group in filter(None, groups.values()):
+            files.append(write_tensors(group, destination, next_name()))
+        self.written = list(files)
+        return files
