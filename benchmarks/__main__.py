@@ -7,7 +7,7 @@ import time
 import traceback
 from pathlib import Path
 
-from benchmarks import disk, gpu, growth, layouts, megatron, reuse, s3, step, sync, training, tree_view
+from benchmarks import disk, gpu, growth, layouts, megatron, reuse, s3, scale, step, sync, training, tree_view
 from benchmarks.report import print_results, write_json
 from benchmarks.suite import Options, Suite
 from benchmarks.workloads import WORKLOADS
@@ -25,6 +25,7 @@ SUITES: dict[str, Suite] = {
     "inspect": tree_view.SUITE,
     "megatron": megatron.SUITE,
     "sync": sync.SUITE,
+    "scale": scale.SUITE,
 }
 
 

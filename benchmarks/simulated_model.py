@@ -6,7 +6,7 @@ from ckpt.core.box import Box, Shape
 
 DTYPE = "bfloat16"
 Form = tuple[Shape, int | None]
-"""A tensor's shape, and the dimension that tensor parallelism cuts."""
+"""A tensor's shape, and the dimension along which it is sharded."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,10 @@ class Model:
     pipeline: int = 1
     hidden: int = 8192
     layers: int = 111
+
+    @property
+    def is_fsdp(self) -> bool:
+        return self.tensor == self.pipeline == 1
 
     def stage_of(self, rank: int) -> int:
         return rank * self.pipeline // self.ranks
@@ -37,14 +41,13 @@ class Model:
         }
         numbers = [number for number in range(self.layers) if number * self.pipeline // self.layers == stage]
         embedding: dict[str, Form] = {} if stage else {"embed_tokens.weight": ((16 * hidden, hidden), 0)}
-        return embedding | {f"layers.{n}.{name}.weight": form for n in numbers for name, form in layer.items()}
+        tensors = embedding | {f"layers.{n}.{name}.weight": form for n in numbers for name, form in layer.items()}
+        return {key: (shape, 0) for key, (shape, _) in tensors.items()} if self.is_fsdp else tensors
 
     def box(self, rank: int, form: Form) -> Box:
         """Cut as `torch.chunk` does, which leaves the last ranks nothing of a tensor with few rows."""
         shape, dim = form
-        index, count = rank % self.tensor, self.tensor
-        if self.tensor == self.pipeline == 1:
-            dim, index, count = 0, rank, self.ranks
+        index, count = (rank, self.ranks) if self.is_fsdp else (rank % self.tensor, self.tensor)
         if dim is None:
             return Box.whole(shape)
         step = -(-shape[dim] // count)

@@ -179,7 +179,7 @@ class Job:
 
     def _elected(self, rank: int, share: Share) -> Report:
         stage = self._stages[rank]
-        if self.model.tensor == self.model.pipeline == 1:  # Nothing is replicated, so a rank writes what it holds.
+        if self.model.is_fsdp:  # Nothing is replicated, so a rank writes what it holds.
             forms = tuple(form for form, box in enumerate(self._boxes[rank]) if box.numel)
             holdings = self._whole(rank, "").holdings
             return Report(_schema_of_forms(stage, forms), tuple(holdings[form] for form in forms))
