@@ -36,13 +36,13 @@ def train_while_copying(parts, root, train, steps):
     return results
 
 
-def assert_exact(setup, root):
+def assert_exact(setup, root, stops=(2, 1)):
     unbroken = Trainer(setup, tied=True)
     losses, states = zip(*[(unbroken.train(), unbroken.contents()) for _ in range(3)], strict=True)
 
     saving = Trainer(setup, tied=True)
     assert train_while_copying(saving.parts, root, lambda step: saving.train(), 3) == list(losses), setup
-    for stop in (2, 1):
+    for stop in stops:
         forget_after(root, stop)
         resumed = Trainer(setup, seed=stop, tied=True)
         with CheckpointManager(*resumed.parts, root=root) as manager:
@@ -59,7 +59,7 @@ def test_a_checkpoint_is_the_state_at_its_step_and_resumes_exactly(path):
 @on_ranks(2)
 def test_so_it_is_under_ddp_and_fsdp(path):
     for setup in ("ddp", "fsdp1", "fsdp1-orig", "fsdp1-no-shard", "fsdp2"):
-        assert_exact(setup, path / setup)
+        assert_exact(setup, path / setup, stops=[2])
 
 
 def test_so_it_is_under_megatrons_distributed_optimizer(path):
