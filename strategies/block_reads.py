@@ -62,6 +62,8 @@ class _Reader:
     """One thread's scratch memory and streams. While it waits for a transfer to a device, the others read."""
 
     def __init__(self, devices: Collection[torch.device]) -> None:
+        for device in devices:  # Leaving a stream's block goes back to the thread's device, which is 0 in a new one.
+            torch.accelerator.set_device_index(device)
         self._streams = [torch.Stream(device) for device in devices]
         self._scratch = torch.empty(0, dtype=torch.uint8, device="cpu")
 

@@ -128,7 +128,9 @@ class Gather:
         limit = bucket_bytes * 3 // 2 + max(sizes, default=0)
         side_group = ranks.context.side_group(ranks)
         group, is_ahead = side_group or ranks.context.group, side_group is not None or ranks.size == 1
-        exchange = Exchange(group, ranks.timeout, self._device, bucket_bytes // 4) if group and ranks.size > 1 else None
+        # Both ends of a message must use the same one of the group's backends.
+        via = self._device if ranks.decide("connecting", self._device.type != "cpu", all) else None
+        exchange = Exchange(group, ranks.timeout, via, bucket_bytes // 4) if group and ranks.size > 1 else None
         stream = None if self._device.type == "cpu" else torch.Stream(self._device)
         arriving: Future[dict[str, torch.Tensor]] | None = None
 
@@ -141,6 +143,8 @@ class Gather:
             return thread.submit(fetch, loads[number][0], bucket)
 
         def fetch(stacks: Sequence[_Stack], bucket: torch.Tensor) -> dict[str, torch.Tensor]:
+            if stream is not None:
+                torch.accelerator.set_device_index(self._device)
             with stream or contextlib.nullcontext():
                 tensors = self._fetch(stacks, bucket, exchange)
             if stream is not None:

@@ -206,7 +206,7 @@ class Context:
             self.wait()
         finally:
             self.plans.clear()
-            self.snapshot = Snapshot()
+            self.snapshot.free()
             self.drop_side_group()
             if self.mailbox is not None:
                 if self.mailbox.start_afresh_if_broken():

@@ -79,13 +79,19 @@ class Snapshot:
             shard.data = slot
         return later.start()
 
+    def free(self) -> None:
+        self._buffer, self._layout, self._slots = None, [], []
+        if self._pinned:
+            torch.accelerator.empty_host_cache()
+        self._pinned = False
+
     @torch.inference_mode(False)
     def _lay_out(self, shards: Sequence[ShardedTensor], pinned: bool) -> None:
         self._layout, self._slots = [], []
         size = sum(aligned(shard.nbytes) for shard in shards)
         if self._buffer is None or len(self._buffer) < size or pinned > self._pinned:
-            self._buffer, self._pinned = None, pinned  # Free the old one first.
-            self._buffer = host_bytes(size, pinned)
+            self.free()
+            self._buffer, self._pinned = host_bytes(size, pinned), pinned
         slots, start = [], 0
         for shard in shards:
             slots.append(carve(self._buffer, start, shard.dtype, shard.box.shape))
