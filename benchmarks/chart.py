@@ -43,9 +43,7 @@ def table(suites: dict[str, Any]) -> Iterator[str]:
 
 
 def _cells(target: dict[str, Any], timings: list[dict[str, Any]]) -> list[str]:
-    label = f"{target['workload']}: {target['measure']}"
-    if target["subject"] != "ckpt":
-        label += f" ({target['subject']})"
+    label = target["label"]
     if target["ratio"] is None:
         return [label, "", "", "", target["goal"], target["verdict"]]
     ran = {

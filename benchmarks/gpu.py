@@ -1,4 +1,4 @@
-"""The model on up to 2 GPUs, in a job that has only an NCCL group. Skipped without a GPU."""
+"""The model on up to 2 GPUs, in a job whose default group is NCCL. Skipped without a GPU."""
 
 from functools import partial
 

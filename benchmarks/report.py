@@ -31,7 +31,7 @@ def write_json(path: Path, suites: Mapping[str, Results], failures: Mapping[str,
             "timings": [asdict(timing) | {"median": timing.median} for timing in results.timings],
             "targets": [
                 asdict(target)
-                | {"goal": _goal(target), "ratio": target.ratio(results.timings)}
+                | {"label": target.label, "goal": _goal(target), "ratio": target.ratio(results.timings)}
                 | {"verdict": target.verdict(results.timings)}
                 for target in results.targets
             ],
@@ -66,7 +66,7 @@ def _target_table(title: str, results: Results) -> Table:
     for target in results.targets:
         ratio = target.ratio(results.timings)
         table.add_row(
-            f"{target.workload}: {target.measure}",
+            target.label,
             _goal(target),
             "" if ratio is None else f"{ratio * target.factor:.3g}" if target.kind == "under" else f"{ratio:.2f}x",
             target.verdict(results.timings),

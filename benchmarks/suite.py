@@ -41,6 +41,10 @@ class Target:
     peers: tuple[str, ...]
     subject: str = "ckpt"
 
+    @property
+    def label(self) -> str:
+        return f"{self.workload}: {self.measure}" + ("" if self.subject == "ckpt" else f" ({self.subject})")
+
     def ratio(self, timings: Sequence[Timing]) -> float | None:
         """None unless ckpt and all the peers ran, since a missing peer might have been the fastest."""
         medians = {t.contender: t.median for t in timings if (t.workload, t.measure) == (self.workload, self.measure)}

@@ -56,7 +56,7 @@ def large_shapes(rows: int) -> Shapes:
 
 def adapted_shapes() -> Shapes:
     """The weights, each followed by an adapter. The adapters are 1% of the bytes."""
-    shapes = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     for key, shape in weight_shapes().items():
         shapes |= {key: shape, f"{key}.adapter": (2, math.ceil(math.prod(shape) / 99 / 2))}
     return shapes
