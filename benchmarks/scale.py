@@ -5,8 +5,10 @@ import multiprocessing
 import re
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch.distributed.checkpoint import DefaultSavePlanner, SavePlan, WriteItem
@@ -16,6 +18,8 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from benchmarks.simulated_model import Model
 from benchmarks.simulation import Job
 from benchmarks.suite import Options, Results, Suite, Target, Timing
+
+T = TypeVar("T")
 
 FEWEST, MOST = 1024, 16384
 LAYOUTS = {"FSDP": (1, 1), "TP8 x PP8 x DP": (8, 8)}
@@ -90,7 +94,7 @@ def plan_with_dcp(model: Model) -> float:
     return seconds
 
 
-def _apart(function, model: Model):
+def _apart(function: Callable[[Model], T], model: Model) -> T:
     """In a new process, whose peak memory is this run's alone."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])

@@ -97,8 +97,8 @@ class Job:
         described = ((self._whole(rank, SHARDED), self._stages[rank].tree) for rank in self._ranks)
         census, answers = cost.scatter("planning", described, take_census)
         roles: list[Roles] = [own for own, _ in answers]
-        cohorts = ({role.cohort for boxes in own.values() for role in boxes.values()} - {None} for own in roles)
-        self._cohorts = [{cohort: bytes(8) for cohort in own} for own in cohorts]
+        cohorts = ({role.cohort for boxes in own.values() for role in boxes.values()} for own in roles)
+        self._cohorts = [{cohort: bytes(8) for cohort in own if cohort is not None} for own in cohorts]
         cost.agree("comparing replicas", self._cohorts)
         cost.agree("electing writers", [False] * self.model.ranks)
 
