@@ -19,13 +19,13 @@ SUITES: dict[str, Suite] = {
     "reshard": layouts.RESHARD,
     "growth": growth.SUITE,
     "reuse": reuse.SUITE,
+    "scale": scale.SUITE,
     "gpu": gpu.SUITE,
     "s3": s3.SUITE,
     "step": step.SUITE,
     "inspect": tree_view.SUITE,
     "megatron": megatron.SUITE,
     "sync": sync.SUITE,
-    "scale": scale.SUITE,
 }
 
 

@@ -60,7 +60,7 @@ class MegatronTorchDist(Contender):
 @contextmanager
 def _without_cuda() -> Iterator[None]:
     """It waits for the device, and keeps the flags that its ranks vote with there."""
-    make_tensor = torch.tensor
+    make_tensor: Any = torch.tensor
     with (
         mock.patch.object(torch.cuda, "synchronize", lambda: None),
         mock.patch.object(torch.cuda, "current_device", lambda: "cpu"),
