@@ -73,11 +73,11 @@ class SafetensorsCheckpoint(Checkpoint):
                 found = self._overlaps[form] = self._stored_in(entry, shard)
             shard.init_data()
             for stored in found:
-                name = stored.rank, (entry.tied_to or shard.key) + stored.suffix
-                if name in wanted:
-                    wanted[name][1].append(shard)
+                place = stored.rank, (entry.tied_to or shard.key) + stored.suffix
+                if place in wanted:
+                    wanted[place][1].append(shard)
                 else:
-                    wanted[name] = stored, [shard]
+                    wanted[place] = stored, [shard]
         ranks = sorted({rank for rank, _ in wanted})
         with ThreadPoolExecutor(self.storage.read_threads) as pool:
             files = dict(zip(ranks, pool.map(self._open_tensors, ranks), strict=True))
