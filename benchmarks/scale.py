@@ -71,7 +71,9 @@ def simulate(model: Model) -> dict[str, float]:
 def plan_with_dcp(model: Model) -> float:
     """DCP's global plan alone. Unlike ckpt's figure, this leaves out pickling, the commit check and the manifest."""
     gc.disable()
-    tensors, properties = model.tensors(0), TensorProperties(torch.bfloat16)
+    # DCP's best case: its check for overlaps is far slower unless a tensor is sharded along its longest side.
+    tensors = {key: (tuple(sorted(shape, reverse=True)), dim) for key, (shape, dim) in model.tensors(0).items()}
+    properties = TensorProperties(torch.bfloat16)
     plans = []
     for rank in range(model.ranks):
         written = {}
