@@ -72,7 +72,7 @@ class Inventory:
         alike: dict[object, Holding] = {}
         for shard in shards:
             box, shape = shard.box, tuple(shard.global_shape)
-            form = shard.dtype, shape, box.offset, box.shape, shard.replica_id
+            form = shard.dtype, shape, box.offset, box.shape, is_main_replica(shard.replica_id)
             if (holding := alike.get(form)) is None:
                 if shard.dtype not in DTYPE_NAME:
                     raise CheckpointError(

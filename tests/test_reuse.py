@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import ckpt
+from ckpt.core.errors import StorageError
 from ckpt.storage import open_storage
 from ckpt.storage.s3 import upload
 from ckpt.tools.main import main
@@ -98,9 +99,11 @@ def test_tensors_that_come_to_rest_are_found_without_a_hint_and_the_files_stay_f
     assert new_share(tmp_path / "9", tmp_path / "8") < 0.03
 
 
-@pytest.mark.parametrize("fault", ["flipped", "cut short", "grown", "deleted", "no links"])
+@pytest.mark.parametrize("fault", ["flipped", "cut short", "grown", "deleted", "no links", "store gives up"])
 def test_a_source_that_cannot_be_reused_is_written_afresh_and_left_as_it_is(tmp_path, monkeypatch, fault):
     def refuse(*_):
+        if fault == "store gives up":
+            raise StorageError("Gave up on the copy.")
         raise OSError(errno.EXDEV, "Invalid cross-device link")
 
     save(adapted(1), tmp_path / "a")
@@ -111,7 +114,7 @@ def test_a_source_that_cannot_be_reused_is_written_afresh_and_left_as_it_is(tmp_
     source.write_bytes(data)
     if fault == "deleted":
         source.unlink()
-    if fault == "no links":
+    if fault in ("no links", "store gives up"):
         monkeypatch.setattr(os, "link", refuse)
     save(adapted(2), tmp_path / "b")
 

@@ -54,12 +54,14 @@ class Baseline:
 
         try:
             tag = target.clone(file.name, self.storage, same.name, file.size, proof, report)
-            if proof is None:  # The clone is read rather than its source, which could change or go in between.
+            if proof is None or tag != proof:  # The clone is read rather than its source, which could change or go in between.
                 for _ in DataFile(target, file, BLOCK_BYTES).stream():
                     report()
-        except (OSError, CorruptCheckpointError) as error:
+        except (OSError, StorageError, CorruptCheckpointError) as error:
             if interrupted:  # Another rank's failure, which says nothing about this file.
                 raise
+            with contextlib.suppress(OSError, StorageError):
+                target.delete([file.name])
             level = logging.WARNING if isinstance(error, CorruptCheckpointError) else logging.INFO
             log.log(level, "Writing afresh, since %s cannot be reused: %s", self.storage.describe(same.name), error)
             return False

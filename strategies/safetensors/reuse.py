@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from string import ascii_lowercase
 
 import xxhash
@@ -15,6 +16,7 @@ from ckpt.strategies.safetensors.baseline import Baseline
 from ckpt.strategies.safetensors.file import file_head, shard_name
 from ckpt.strategies.safetensors.save import SafetensorsSaveStrategy, blocks_of, entries_of, write_tensors
 
+_SLIGHT_SHARE = 0.002
 _MAX_REUSED = 3  # With the three that a save may add, this bounds a rank's files, and so the manifest.
 
 
@@ -32,10 +34,11 @@ class ReusingSaveStrategy(SafetensorsSaveStrategy):
         left = {shard_name(shard.key, shard.box): shard for shard in shards}
         files: list[StoredFile] = []
         unchanged: dict[str, bool] = {}
+        parts = iter(["", *(f".{letter}" for letter in ascii_lowercase)])
 
         def next_name() -> str:
-            part = f".{ascii_lowercase[len(files)]}" if files else ""
-            return f"rank{destination.ranks.rank}-{destination.attempt}{part}.safetensors"
+            """Never one that a copy has been tried under, since that may still land."""
+            return f"rank{destination.ranks.rank}-{destination.attempt}{next(parts)}.safetensors"
 
         for stored, index in self.baseline.indexes():
             for name in index.extents.keys() & left.keys():
@@ -49,11 +52,20 @@ class ReusingSaveStrategy(SafetensorsSaveStrategy):
                         del left[name]
 
         groups: dict[str, list[ShardedTensor]] = {"frozen": [], "resting": [], "changing": []}
+        slight = _slight(shards)
         for name, shard in left.items():
             is_frozen = shard.key in self.frozen
-            kind = "changing" if not unchanged.get(name, is_frozen) else "frozen" if is_frozen else "resting"
+            stays = unchanged.get(name, is_frozen) and shard not in slight
+            kind = "changing" if not stays else "frozen" if is_frozen else "resting"
             groups[kind].append(shard)
         for group in filter(None, groups.values()):
             files.append(write_tensors(group, destination, next_name()))
         self.written = list(files)
         return files
+
+
+def _slight(shards: Sequence[ShardedTensor]) -> set[ShardedTensor]:
+    """The smallest shards. Writing them every time costs less than a large file that one of them spoils."""
+    ordered = sorted(shards, key=lambda shard: shard.nbytes)
+    totals = list(accumulate(shard.nbytes for shard in ordered))
+    return {shard for shard, total in zip(ordered, totals, strict=True) if total <= totals[-1] * _SLIGHT_SHARE}

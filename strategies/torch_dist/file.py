@@ -99,14 +99,14 @@ class DistcpFile:
             archives = _Index.model_validate_json(text).archives
         except ValidationError:
             raise CorruptCheckpointError(f"{storage.describe(index.name)} is malformed.") from None
-        self._extents: dict[str, Extent] = {}
+        self.extents: dict[str, Extent] = {}
         self._blocks: list[tuple[int, int, str, str]] = []
         self._heads: dict[int, tuple[int, str, str]] = {}
         self._tails: dict[int, tuple[int, str, str]] = {}
         offset = 0
         for name, archive in archives.items():
             key, offset = name.rpartition("@")[0], offset + archive.head
-            self._extents[name] = Extent(offset, archive.nbytes, len(self._blocks), (archive.nbytes,), 1)
+            self.extents[name] = Extent(offset, archive.nbytes, len(self._blocks), (archive.nbytes,), 1)
             self._heads[offset] = archive.head, archive.head_checksum, key
             for size, digest in archive.blocks:
                 self._blocks.append((offset, size, digest, key))
@@ -115,7 +115,7 @@ class DistcpFile:
             offset += archive.tail
 
     def extent(self, name: str, nbytes: int) -> Extent:
-        if (extent := self._extents.get(name)) is None or extent.nbytes != nbytes:
+        if (extent := self.extents.get(name)) is None or extent.nbytes != nbytes:
             raise CorruptCheckpointError(f"{self.url} does not hold {name!r} as the manifest describes it.")
         return extent
 
