@@ -50,7 +50,7 @@ class Overlap:
         self._marks = self._current_marks()
         self._hooks = [inner.register_step_pre_hook(self._wait) for inner in self._optimizers]
 
-    def finish(self) -> None:
+    def finish(self, call: str) -> None:
         """On the save's thread, before anything is written."""
         try:
             # Offloading frees a tensor's memory under it, after which reading it would crash the process.
@@ -60,8 +60,9 @@ class Overlap:
             self._copies.finish()
             if not is_in_place or self._current_addresses() != self._addresses or self._current_marks() != self._marks:
                 raise CheckpointError(
-                    "A parameter or the optimizer's state changed while overlap=True was still copying it, so nothing "
-                    "was committed. Change them only in optimizer.step(), or call manager.wait() first."
+                    "A parameter or the optimizer's state changed while overlap=True was still copying it for the "
+                    f"{call}, so nothing was committed. "
+                    "Change them only in optimizer.step(), or call manager.wait() first."
                 )
         finally:
             self._copies.sources, self._copies.slots, self._owners = [], [], []

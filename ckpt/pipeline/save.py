@@ -113,7 +113,7 @@ class Save:
     def _commit(self, stall: float | None, tidy: Callable[[Call], object], overlap: Overlap | None = None) -> Event:
         with self._ranks:
             if overlap is not None:
-                overlap.finish()
+                overlap.finish(self._ranks.call)
             nbytes = commit(self._strategy, self._contents, self._storage, self._ranks, keepers=self._keepers)
             if self._reusing:
                 self._reusing.baseline.advance(self._storage, self._reusing.written, self._ranks.rank)

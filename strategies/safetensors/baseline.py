@@ -62,8 +62,11 @@ class Baseline:
                 raise
             with contextlib.suppress(OSError, StorageError):
                 target.delete([file.name])
-            level = logging.WARNING if isinstance(error, CorruptCheckpointError) else logging.INFO
-            log.log(level, "Writing afresh, since %s cannot be reused: %s", self.storage.describe(same.name), error)
+            source = self.storage.describe(same.name)
+            if isinstance(error, CorruptCheckpointError):
+                log.warning("Writing afresh, since %s cannot be reused: it is damaged, as is any link to it.", source)
+            else:
+                log.info("Writing afresh, since %s cannot be reused: %s", source, error)
             return False
         if tag is not None:
             self._proofs[file.name] = tag
