@@ -9,7 +9,7 @@ import fcntl
 import mmap
 import os
 import sys
-import threading
+from collections import deque
 from collections.abc import Sequence
 
 from ckpt.core.buffers import copy_bytes, page_buffer
@@ -18,8 +18,6 @@ from ckpt.storage.chunks import ChunkWriter
 _CHUNK_BYTES = 4 << 20
 _IN_FLIGHT = 4
 _READ_BYTES = 4 << 20  # Whole huge pages, and still in the cache when they are copied out.
-
-_thread = threading.local()
 
 
 def stream_to(descriptor: int, size: int) -> ChunkWriter:
@@ -44,12 +42,18 @@ def stream_to(descriptor: int, size: int) -> ChunkWriter:
     return ChunkWriter(send, size, _CHUNK_BYTES, _IN_FLIGHT)
 
 
-def read_direct(descriptor: int, offset: int, buffers: Sequence[memoryview]) -> bool:
-    """Fill the buffers by way of an aligned one. False, for ordinary reads to take over, if that does not work."""
-    if not hasattr(_thread, "buffer"):
-        _thread.buffer = memoryview(page_buffer(_READ_BYTES))
+def read_direct(descriptor: int, offset: int, buffers: Sequence[memoryview], spare: deque[mmap.mmap]) -> bool:
+    """Fill the buffers by way of an aligned one. False, for ordinary reads to take over, if that does not work.
+
+    The aligned one comes from `spare` and goes back there, since a fresh one costs as much as a read.
+    """
+    try:
+        memory = spare.pop()
+    except IndexError:
+        memory = page_buffer(_READ_BYTES)
+    aligned = memoryview(memory)
     end = offset + sum(map(len, buffers))
-    arrived = _thread.buffer[:0]
+    arrived = aligned[:0]
     try:
         _set_direct(descriptor, True)
         for buffer in buffers:
@@ -57,7 +61,7 @@ def read_direct(descriptor: int, offset: int, buffers: Sequence[memoryview]) -> 
                 if not len(arrived):
                     skip = offset % mmap.PAGESIZE
                     length = min(_READ_BYTES, -(-(skip + end - offset) // mmap.PAGESIZE) * mmap.PAGESIZE)
-                    arrived = _thread.buffer[skip : os.preadv(descriptor, [_thread.buffer[:length]], offset - skip)]
+                    arrived = aligned[skip : os.preadv(descriptor, [aligned[:length]], offset - skip)]
                     if not len(arrived):
                         return False
                     offset += len(arrived)
@@ -69,6 +73,7 @@ def read_direct(descriptor: int, offset: int, buffers: Sequence[memoryview]) -> 
             raise
         return False
     finally:
+        spare.append(memory)
         _set_direct(descriptor, False)
     return True
 

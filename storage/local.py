@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import mmap
 import os
 import secrets
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ckpt.storage.base import FileInfo, Storage, Writer
@@ -23,6 +25,10 @@ class LocalStorage(Storage):
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.url = os.path.abspath(os.path.expanduser(path))
+        self._spare_buffers: deque[mmap.mmap] = deque()
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_spare_buffers": deque()}
 
     def child(self, name: str) -> LocalStorage:
         return LocalStorage(self._path(name))
@@ -47,7 +53,7 @@ class LocalStorage(Storage):
         with open(self._path(name), "rb", buffering=0) as file:
             size = sum(map(len, remaining))
             cold = size >= _DIRECT_BYTES and not is_cached(file.fileno(), offset, size)
-            if cold and read_direct(file.fileno(), offset, remaining):
+            if cold and read_direct(file.fileno(), offset, remaining, self._spare_buffers):
                 return
             done = 0
             while done < len(remaining):

@@ -131,7 +131,9 @@ def commit(
 
     cache = ranks.context.plans["layout"]
     _, layout = cache.get(ranks, "checking the shards", inventory, inventory.report_of_mains, plan)
-    tensors = _tensor_entries(layout, contents.outline) if layout else {}
+    if layout and cache.derived.get("outline") is not contents.outline:
+        cache.derived.update(outline=contents.outline, tensors=_tensor_entries(layout, contents.outline))
+    tensors: dict[str, TensorEntry] = cache.derived["tensors"] if layout else {}
     folders = tuple(strategy.folders(tensors))
 
     def seal(receipts: list[Receipt]) -> tuple[int, list[_Seal | None]]:

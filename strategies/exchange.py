@@ -19,7 +19,7 @@ from ckpt.core.shard import ShardedTensor
 
 BUCKET_BYTES = 16 << 20
 _ALONE_BYTES = 256 << 10  # From this size on, a message of its own costs less than being packed and unpacked.
-_IN_FLIGHT = 32
+_IN_FLIGHT = 64
 _TAG = 0x636B  # Keeps these messages apart from the training's own.
 
 
@@ -33,6 +33,30 @@ class Parcel(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.box.numel * self.dtype.itemsize
+
+
+_Message = Sequence[Parcel]
+
+
+class _Bucket:
+    """Memory for the messages that are under way, allocated when the first needs it."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self._size, self._used = size, 0
+        self._memory = torch.empty(0, dtype=torch.uint8, device=device)
+
+    def has_room(self, size: int) -> bool:
+        return self._used + size <= self._size
+
+    def take(self, size: int) -> torch.Tensor:
+        """Only an empty bucket may be asked for more than it has room for."""
+        if len(self._memory) < self._used + size:
+            self._memory = self._memory.new_empty(max(size, self._size))
+        start, self._used = self._used, self._used + aligned(size)
+        return self._memory[start : start + size]
+
+    def clear(self) -> None:
+        self._used = 0
 
 
 class Exchange:
@@ -54,7 +78,7 @@ class Exchange:
             self._device = device
         elif "cpu" not in device_types:
             self._device = torch.device(device_types[0], torch.accelerator.current_device_index())
-        self._buckets: dict[str, torch.Tensor] = {}
+        self._in, self._out = _Bucket(bucket_bytes, self._device), _Bucket(bucket_bytes, self._device)
         self._connected = self._device.type == "cpu"
 
     def swap(self, outgoing: Mapping[int, Sequence[Parcel]], incoming: Mapping[int, Sequence[Parcel]]) -> None:
@@ -75,65 +99,63 @@ class Exchange:
             target, source = (rank + step) % size, (rank - step) % size
             sends = _messages(outgoing.get(target, ()), self._bucket_bytes)
             receives = _messages(incoming.get(source, ()), self._bucket_bytes)
-            peers = f"rank {target}" if target == source else f"rank {target} and rank {source}"
-            works: list[dist.Work] = []
-            for send, receive in itertools.zip_longest(sends, receives):
-                operations = []
-                if receive:
-                    arriving = self._buffer(receive, "in")
-                    operations.append(dist.P2POp(dist.irecv, arriving, None, self._group, _TAG, source))
-                if send:
-                    leaving = self._pack(send, self._buffer(send, "out"))
-                    operations.append(dist.P2POp(dist.isend, leaving, None, self._group, _TAG, target))
-                try:
-                    works += dist.batch_isend_irecv(operations)
-                except RuntimeError as error:
-                    raise _failed(peers, error) from error
-                # A message between shards' own memory need not have arrived before the next one leaves.
-                to_unpack = receive and (len(receive[0].shards) > 1 or self._is_bucket(arriving))
-                if to_unpack or (send and self._is_bucket(leaving)) or len(works) >= _IN_FLIGHT:
-                    self._wait(works, peers)
-                    works = []
-                if to_unpack:
-                    self._unpack(receive, arriving)
-            self._wait(works, peers)
+            self._run_step(itertools.zip_longest(sends, receives), target, source)
 
     def broadcast(self, parcels: Iterable[tuple[int, Parcel]]) -> None:
         """One broadcast for each `(source, parcel)`. All ranks list them all, with no shards if they have no use."""
         self._deadline = time.monotonic() + self._timeout
         for source, parcel in parcels:
-            buffer = self._buffer([parcel], "in")
+            self._in.clear()
+            own = self._own_memory([parcel])
+            buffer = self._in.take(parcel.nbytes) if own is None else own
             if source == self._group.rank():
-                self._pack([parcel], buffer)
+                _pack([parcel], buffer)
             work = dist.broadcast(buffer, group=self._group, group_src=source, async_op=True)
             self._wait([work], f"rank {source}")
             if source != self._group.rank():
-                self._unpack([parcel], buffer)
+                _unpack([parcel], buffer)
 
-    def _buffer(self, message: Sequence[Parcel], bucket: str) -> torch.Tensor:
-        """The bytes that travel: a shard's own memory where that is possible, and otherwise a bucket."""
+    def _run_step(self, pairs: Iterable[tuple[_Message | None, _Message | None]], target: int, source: int) -> None:
+        """Messages are under way together until a bucket is full, since each wait costs a round trip."""
+        peers = f"rank {target}" if target == source else f"rank {target} and rank {source}"
+        works: list[dist.Work] = []
+        arriving: list[tuple[_Message, torch.Tensor]] = []
+
+        def settle() -> None:
+            self._wait(works, peers)
+            for message, buffer in arriving:
+                _unpack(message, buffer)
+            for emptied in (works, arriving, self._in, self._out):
+                emptied.clear()
+
+        settle()
+        for send, receive in pairs:
+            ends = [(m, self._own_memory(m), bucket) for m, bucket in ((receive, self._in), (send, self._out)) if m]
+            if len(works) >= _IN_FLIGHT or any(own is None and not b.has_room(_size(m)) for m, own, b in ends):
+                settle()
+            operations = []
+            for message, own, bucket in ends:
+                buffer = bucket.take(_size(message)) if own is None else own
+                if bucket is self._in:
+                    arriving += [(message, buffer)] if own is None or len(message[0].shards) > 1 else []
+                    operations.append(dist.P2POp(dist.irecv, buffer, None, self._group, _TAG, source))
+                else:
+                    leaving = _pack(message, buffer) if own is None else own
+                    operations.append(dist.P2POp(dist.isend, leaving, None, self._group, _TAG, target))
+            try:
+                works += dist.batch_isend_irecv(operations)
+            except RuntimeError as error:
+                raise _failed(peers, error) from error
+        settle()
+
+    def _own_memory(self, message: _Message) -> torch.Tensor | None:
+        """The bytes of a shard, if they can travel as they are."""
         box, dtype, shards = message[0]
         if len(message) == 1 and shards and shards[0].box.intersect(box) == box:
             view = shards[0].view(box)
             if view.dtype == dtype and view.device == self._device and is_dense(view):
                 return flat_bytes(view)
-        size = sum(aligned(parcel.nbytes) for parcel in message[:-1]) + message[-1].nbytes
-        if bucket not in self._buckets or len(self._buckets[bucket]) < size:
-            self._buckets.pop(bucket, None)
-            self._buckets[bucket] = torch.empty(size, dtype=torch.uint8, device=self._device)
-        return self._buckets[bucket][:size]
-
-    def _is_bucket(self, buffer: torch.Tensor) -> bool:
-        return any(buffer.data_ptr() == bucket.data_ptr() for bucket in self._buckets.values())
-
-    def _pack(self, message: Sequence[Parcel], buffer: torch.Tensor) -> torch.Tensor:
-        for parcel, slot in _slots(message, buffer):
-            copy(slot, parcel.shards[0].view(parcel.box))  # Costs nothing if the two are the same memory.
-        return buffer
-
-    def _unpack(self, message: Sequence[Parcel], buffer: torch.Tensor) -> None:
-        for parcel, slot in _slots(message, buffer):
-            deliver(parcel.box, slot, parcel.shards)
+        return None
 
     def _wait(self, works: Iterable[dist.Work | None], peers: str) -> None:
         try:
@@ -142,6 +164,21 @@ class Exchange:
                     work.wait(timedelta(seconds=max(self._deadline - time.monotonic(), 0.01)))
         except RuntimeError as error:
             raise _failed(peers, error) from error
+
+
+def _size(message: _Message) -> int:
+    return sum(aligned(parcel.nbytes) for parcel in message[:-1]) + message[-1].nbytes
+
+
+def _pack(message: _Message, buffer: torch.Tensor) -> torch.Tensor:
+    for parcel, slot in _slots(message, buffer):
+        copy(slot, parcel.shards[0].view(parcel.box))  # Costs nothing if the two are the same memory.
+    return buffer
+
+
+def _unpack(message: _Message, buffer: torch.Tensor) -> None:
+    for parcel, slot in _slots(message, buffer):
+        deliver(parcel.box, slot, parcel.shards)
 
 
 def deliver(box: Box, data: torch.Tensor, shards: Iterable[ShardedTensor], non_blocking: bool = False) -> None:

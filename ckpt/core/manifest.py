@@ -123,10 +123,15 @@ class Manifest(BaseModel):
         return sum(file.size for file in self.files) + sum(entry.nbytes for entry in unlisted if entry.tied_to is None)
 
     def to_bytes(self) -> bytes:
-        fields = {"format": self.format, "version": self.version, **self.model_dump(exclude_defaults=True)}
         # JSON has no NaN, and a metric may be one.
-        fields["metrics"] = {name: x if math.isfinite(x) else repr(x) for name, x in self.metrics.items()}
-        covered = json.dumps(fields, separators=(",", ":"), allow_nan=False).encode()[1:] + b"\n"
+        metrics = {name: x if math.isfinite(x) else repr(x) for name, x in self.metrics.items()}
+        first = json.dumps({"format": self.format, "version": self.version, "metrics": metrics}, separators=(",", ":"))
+        others: Any = {"exclude_defaults": True, "exclude": {"format", "version", "metrics"}}
+        try:
+            rest = self.model_dump_json(**others)
+        except ValueError:  # Text that is not Unicode, which only the slower writer escapes.
+            rest = json.dumps(self.model_dump(**others), separators=(",", ":"), allow_nan=False)
+        covered = f"{first[1:-1]},{rest[1:]}\n".encode()
         return _seal(covered) + covered
 
     @classmethod

@@ -7,6 +7,7 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 import xxhash
@@ -34,7 +35,12 @@ class Entry(NamedTuple):
 
 
 def shard_name(key: str, box: Box) -> str:
-    return f"{key}@{','.join(map(str, box.offset))}"
+    return key + _suffix(box.offset)
+
+
+@lru_cache(maxsize=1024)
+def _suffix(offset: Shape) -> str:
+    return f"@{','.join(map(str, offset))}"
 
 
 def _block_count(shape: Sequence[int], itemsize: int, block_bytes: int) -> int:

@@ -38,5 +38,8 @@ def entries_of(shards: Sequence[ShardedTensor]) -> list[Entry]:
 
 def blocks_of(shards: Sequence[ShardedTensor]) -> Iterator[memoryview]:
     for shard in shards:
+        if shard.data is not None and 0 < shard.data.nbytes <= BLOCK_BYTES:
+            yield bytes_of(shard.data)
+            continue
         for block in shard.box.blocks(BLOCK_BYTES // shard.dtype.itemsize):
             yield bytes_of(shard.view(block))
