@@ -6,8 +6,8 @@ import json
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import zip_longest
 from functools import lru_cache
+from itertools import zip_longest
 from typing import Literal, NamedTuple
 
 import xxhash
