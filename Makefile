@@ -9,13 +9,17 @@ VLLM := 0.32.0
 VLLM_VENV := .venv-vllm
 VLLM_INSTALL := $(VLLM_VENV)/bin/uv pip install --quiet --python $(VLLM_VENV)/bin/python
 
-.PHONY: demo test test-megatron-newest test-vllm lint bench
+.PHONY: demo test stress test-install test-megatron-newest test-vllm lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py $(if $(MODEL),--model $(MODEL))
 
 test: $(READY)
 	$(BIN)/python -m pytest $(ARGS)
+
+# The trials of the promises, at full length.
+stress: $(READY)
+	CKPT_STRESS=1 $(BIN)/python -m pytest -s --timeout 0 tests/promises $(ARGS)
 
 test-megatron-newest: $(READY) $(NEWEST)/.ready
 	PYTHONPATH=$(abspath $(NEWEST)) EXPECTED_MEGATRON=$(MEGATRON_NEWEST) $(BIN)/python -m pytest $(NEWEST_TESTS) $(ARGS)
