@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from ckpt.core.context import DEFAULT_TIMEOUT, Call, Timeout, context_for
 from ckpt.core.errors import CheckpointError, MissingRankError, StorageError
-from ckpt.core.manifest import Manifest, Path, StoredFile, TensorEntry, ValueEntry, checksum
+from ckpt.core.manifest import Manifest, Path, StoredFile, TensorEntry, ValueEntry, checksum, rank_ranges
 from ckpt.core.shard import ShardedTensor, is_main_replica
 from ckpt.core.values import Encoded
 from ckpt.storage import Storage, open_storage
@@ -202,7 +202,7 @@ def build_manifest(
     """Raises unless every rank's receipt matches the plan."""
     paths = contents.outline.paths
     values: dict[str, ValueEntry] = {}
-    owners: dict[str, list[tuple[int, int]]] = {}
+    owners: dict[str, list[int]] = {}
     for rank, (receipt, planned) in enumerate(zip_longest(receipts, layout.workloads)):
         if receipt.workload != (planned or (0, 0)):
             raise CheckpointError(
@@ -212,9 +212,8 @@ def build_manifest(
         values |= {key: ValueEntry(paths[key], tree) for key, tree in receipt.inline.items()}
         values |= {key: ValueEntry(paths[key], ranks=((rank, rank + 1),)) for key in receipt.stored}
         for key in receipt.own:
-            ranges = owners.setdefault(key, [])
-            ranges.append((ranges.pop()[0] if ranges and ranges[-1][1] == rank else rank, rank + 1))
-    values |= {key: ValueEntry(paths[key], ranks=tuple(ranges), per_rank=True) for key, ranges in owners.items()}
+            owners.setdefault(key, []).append(rank)
+    values |= {key: ValueEntry(paths[key], ranks=rank_ranges(own), per_rank=True) for key, own in owners.items()}
     if unwritten := [key for key in paths if key not in tensors and key not in values]:
         raise CheckpointError(f"No rank wrote {unwritten[0]!r}, so nothing was committed. Check the strategy.")
     return Manifest(

@@ -10,7 +10,7 @@ from typing import Any
 
 from ckpt.core.box import Box, BoxIndex
 from ckpt.core.errors import CheckpointError, CheckpointWarning, CorruptCheckpointError, enumerate_some
-from ckpt.core.manifest import Manifest, Path, TensorEntry, ValueEntry
+from ckpt.core.manifest import Manifest, Path, TensorEntry, ValueEntry, rank_ranges
 from ckpt.core.memory import DTYPE_NAME
 from ckpt.core.shard import ShardedTensor
 from ckpt.core.torch_private import WRAPPER_ATTRIBUTES
@@ -235,18 +235,15 @@ def _as_tensor(parts: Mapping[int, Any], what: str) -> Assembled | None:
 
 
 def _value_entry(path: Path, key: str, parts: Mapping[int, Any]) -> ValueEntry:
-    ranges: list[tuple[int, int]] = []
-    for rank in parts:
-        start = ranges.pop()[0] if ranges and ranges[-1][1] == rank else rank
-        ranges.append((start, rank + 1))
+    ranges = rank_ranges(parts)
     if path == ("rng",) or any(isinstance(part, StoredTensor) for part in parts.values()):
-        return ValueEntry(path, ranks=tuple(ranges), per_rank=True)
+        return ValueEntry(path, ranks=ranges, per_rank=True)
     try:
         encoded = [encode_value(materialize(part), key) for part in parts.values()]
     except CheckpointError:  # Not a plain value, so it cannot be compared. Whoever asks for it learns more.
-        return ValueEntry(path, ranks=tuple(ranges), per_rank=len(parts) > 1 and path != _GROUPS)
+        return ValueEntry(path, ranks=ranges, per_rank=len(parts) > 1 and path != _GROUPS)
     if any(each.to_bytes() != encoded[0].to_bytes() for each in encoded[1:]):
-        return ValueEntry(path, ranks=tuple(ranges), per_rank=True)
+        return ValueEntry(path, ranks=ranges, per_rank=True)
     return (
         ValueEntry(path, ranks=((ranges[0][0], ranges[0][0] + 1),))
         if encoded[0].raw

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -158,6 +159,14 @@ class Manifest(BaseModel):
         except ValidationError as error:
             first = error.errors()[0]
             raise damaged(f"is malformed at {'.'.join(map(str, first['loc']))!r} ({first['msg']})") from None
+
+
+def rank_ranges(ranks: Iterable[int]) -> tuple[tuple[int, int], ...]:
+    """Ascending ranks as `[start, stop)` ranges."""
+    ranges: list[tuple[int, int]] = []
+    for rank in ranks:
+        ranges.append((ranges.pop()[0] if ranges and ranges[-1][1] == rank else rank, rank + 1))
+    return tuple(ranges)
 
 
 def checksum(data: bytes) -> str:

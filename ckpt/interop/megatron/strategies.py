@@ -12,7 +12,6 @@ import importlib.util
 import io
 import json
 import os
-import re
 import tempfile
 import time
 from collections.abc import Callable
@@ -30,6 +29,7 @@ from ckpt.core.memory import TORCH_DTYPE
 from ckpt.core.values import encode_value
 from ckpt.pipeline.load import LoadOptions, load_state
 from ckpt.pipeline.save import Annotations, Save, SaveOptions
+from ckpt.state.megatron.leaves import CHUNK_NAME
 from ckpt.state.tree import Whole
 from ckpt.storage import Location, Storage, open_storage
 from ckpt.storage.folder import fixed_names
@@ -43,7 +43,6 @@ from ckpt.strategies.torch_dist.megatron import COMMON_OBJECT, OBJECT_KEY, Commo
 
 T = TypeVar("T")
 
-_MODEL = re.compile(r"model\d*")
 _OTHER_LEAVES = "sharded leaves"
 
 _unfinalized: set[str] = set()
@@ -96,7 +95,7 @@ class SaveStrategy:
                 if _key(leaf) == COMMON_OBJECT:
                     common = leaf.data
                 else:
-                    place = "model" if _MODEL.fullmatch(str(name)) else _OTHER_LEAVES
+                    place = "model" if CHUNK_NAME.fullmatch(str(name)) else _OTHER_LEAVES
                     state.setdefault(place, []).append(_detached(leaf))
 
         def annotate() -> Annotations:
@@ -106,7 +105,7 @@ class SaveStrategy:
             data, entries = _take_common_file(open_storage(checkpoint_dir)) if common is None else _pickled(common)
             taken = {_OTHER_LEAVES, *(_key(leaf) for leaves in state.values() for leaf in leaves)}
             for name, value in entries.items():
-                if type(name) is str and name not in taken and not _MODEL.fullmatch(name) and _is_encodable(value):
+                if type(name) is str and name not in taken and not CHUNK_NAME.fullmatch(name) and _is_encodable(value):
                     state[name] = Whole(value)
             config = json.dumps(asdict(_megatron("core").CheckpointingConfig(self.backend, self.version)))
             step = entries.get("iteration")

@@ -22,7 +22,7 @@ from ckpt.state.tree import Placed, Whole
 if TYPE_CHECKING:
     from ckpt.state.target import Place, Target
 
-_CHUNK = re.compile(r"model\d*")
+CHUNK_NAME = re.compile(r"model\d*")
 _MODEL_PARTS = ("embedding", "decoder", "output_layer", "mtp")
 
 
@@ -136,7 +136,7 @@ def _prepare_factory(factory: Any, target: Target, parent: Path, chosen: bool) -
 
 
 def _parent(path: Path) -> Path:
-    return ("model",) if len(path) > 1 and isinstance(path[0], str) and _CHUNK.fullmatch(path[0]) else ()
+    return ("model",) if len(path) > 1 and isinstance(path[0], str) and CHUNK_NAME.fullmatch(path[0]) else ()
 
 
 def _key(parent: Path, name: str) -> str:
