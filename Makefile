@@ -21,6 +21,9 @@ test: $(READY)
 stress: $(READY)
 	CKPT_STRESS=1 $(BIN)/python -m pytest -s --timeout 0 tests/promises $(ARGS)
 
+test-install: $(READY)
+	$(BIN)/python -m pytest tests/packaging/check_install.py $(ARGS)
+
 test-megatron-newest: $(READY) $(NEWEST)/.ready
 	PYTHONPATH=$(abspath $(NEWEST)) EXPECTED_MEGATRON=$(MEGATRON_NEWEST) $(BIN)/python -m pytest $(NEWEST_TESTS) $(ARGS)
 
