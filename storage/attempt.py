@@ -14,6 +14,7 @@ from ckpt.core.manifest import MANIFEST, Manifest
 from ckpt.storage import folder
 from ckpt.storage.base import Storage
 from ckpt.storage.folder import Marker
+from ckpt.storage.run import misnamed
 
 CLAIM_LIFETIME = 60.0
 _REFRESHES_PER_LIFETIME = 20
@@ -117,6 +118,8 @@ class Attempt:
             return None
         if previous.attempt == self.id:  # An upload that is made again must not delete its own files.
             return None
+        if problem := misnamed(self.storage, previous):  # Somebody put it here, and it may be the last of its step.
+            raise CheckpointError(f"This save would delete another step. {problem}")
         # A run that has fallen back from a damaged step must be able to save that step again.
         if self._claim and not folder.known_damaged(previous, self.storage.files()):
             raise CheckpointError(

@@ -65,8 +65,8 @@ class Run:
             raise
         except CheckpointError as error:
             return Step(number, "unreadable", str(error))
-        if manifest.step not in (None, number):
-            return Step(number, "damaged", f"{storage.url} holds step {manifest.step}: it is a renamed copy.", manifest)
+        if problem := misnamed(storage, manifest):
+            return Step(number, "damaged", problem, manifest)
         if MANIFEST not in files:  # It was committed just now, after the listing.
             return Step(number, "committed", "", manifest)
         for file in () if self._partial else manifest.files:
@@ -74,7 +74,9 @@ class Run:
                 return Step(number, "damaged", f"{storage.describe(file.name)} is missing or cut short.", manifest)
         if (note := _note_name(manifest)) in files:
             problem = f"{storage.describe(note)} says that a load failed."
-            with contextlib.suppress(FileNotFoundError, ValueError, LookupError, TypeError):
+            with contextlib.suppress(
+                FileNotFoundError, ValueError, LookupError, TypeError, RecursionError, CheckpointError
+            ):
                 problem = str(json.loads(storage.get(note))["problem"])
             return Step(number, "damaged", problem, manifest)
         tidy = not any(name.endswith(TEMPORARY_SUFFIX) for name in files) and not folder.markers_in(files)
@@ -82,7 +84,7 @@ class Run:
 
     def note_damage(self, step: Step, problem: str | None) -> None:
         """Record that a load found damage, so that no later job counts the step as kept; with None, that it did not."""
-        if step.manifest is None:
+        if step.manifest is None or misnamed(self.folder(step.number), step.manifest):  # A new name mends that.
             return
         storage, note = self.folder(step.number), _note_name(step.manifest)
         with contextlib.suppress(OSError, StorageError):  # A run may be read-only.
@@ -102,6 +104,17 @@ class Run:
 
     def forget(self, number: int) -> None:
         self._summaries.pop(number, None)
+
+
+def misnamed(storage: Storage, manifest: Manifest) -> str | None:
+    """What is wrong and what to do, if this folder has the name of another step than the one that it holds."""
+    match = _STEP.fullmatch(storage.url.rpartition("/")[2])
+    if match is None or manifest.step in (None, int(match[1])):
+        return None
+    return (
+        f"{storage.url} holds step {manifest.step}: it is a renamed copy. Rename it to step_{manifest.step:08d}, "
+        "or to a name that is not a step's."
+    )
 
 
 def _note_name(manifest: Manifest) -> str:
