@@ -85,6 +85,10 @@ class Storage(ABC):
         """Whether reading the file would be no more than a copy from this host's memory."""
         return False
 
+    def is_link(self) -> bool:
+        """Whether the folder is a symbolic link to one that lies elsewhere."""
+        return False
+
     def prune(self) -> None:  # noqa: B027
         """Remove the folder itself if it is empty, on stores that have real folders."""
 
@@ -95,8 +99,9 @@ class Storage(ABC):
         return f"{self.url.rstrip('/')}/{name}"
 
     def walk(self) -> dict[str, FileInfo]:
-        """The files at any depth."""
+        """The files at any depth, but for those behind a link to a folder."""
         found = self.files()
         for folder in self.folders():
-            found |= {f"{folder}/{name}": info for name, info in self.child(folder).walk().items()}
+            if not (child := self.child(folder)).is_link():
+                found |= {f"{folder}/{name}": info for name, info in child.walk().items()}
         return found

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping
 
 from pydantic import BaseModel, ValidationError
 
-from ckpt.core.errors import CheckpointError, CorruptCheckpointError, NoCheckpointError
+from ckpt.core.errors import CheckpointError, CorruptCheckpointError, NoCheckpointError, StorageError
 from ckpt.core.manifest import MANIFEST, FileName, Manifest
 from ckpt.storage.base import FileInfo, Storage
 from ckpt.storage.local import TEMPORARY_SUFFIX
@@ -35,7 +35,9 @@ class Marker(BaseModel):
     def read(cls, storage: Storage, name: str) -> Marker:
         try:
             return cls.model_validate(json.loads(storage.get(name)))
-        except (FileNotFoundError, ValueError, ValidationError, RecursionError):
+        except StorageError:
+            raise
+        except (FileNotFoundError, ValueError, ValidationError, RecursionError, CheckpointError):
             return cls()
 
     def write(self, storage: Storage, name: str) -> None:
@@ -102,7 +104,10 @@ def files_of(storage: Storage, attempt: str, owns: Iterable[str], files: Mapping
     names = [name for name, writer in data_in(files).items() if writer == attempt]
     folders = set(storage.folders()) if owns else set()
     for name in owns:
-        names += [f"{name}/{inner}" for inner in storage.child(name).walk()] if name in folders else [name]
+        if name in folders and not (child := storage.child(name)).is_link():
+            names += [f"{name}/{inner}" for inner in child.walk()]
+        elif not _DATA.fullmatch(name):  # Such a name says itself whose it is.
+            names.append(name)
     return names
 
 

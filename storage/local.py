@@ -7,15 +7,19 @@ import errno
 import mmap
 import os
 import secrets
+import stat
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from ckpt.core import limits
+from ckpt.storage import links
 from ckpt.storage.base import FileInfo, Storage, Writer
 from ckpt.storage.direct_io import read_direct, stream_to
 from ckpt.storage.page_cache import is_cached
 
 TEMPORARY_SUFFIX = ".ckpt-tmp"
 _DIRECT_BYTES = 256 << 10
+_MAX_OFFSET = 1 << 62  # Beyond any file, and near where the system takes an offset for an error.
 _MAX_BUFFERS = 1024  # IOV_MAX
 
 
@@ -45,12 +49,15 @@ class LocalStorage(Storage):
         return found
 
     def get(self, name: str) -> bytes:
-        with open(self._path(name), "rb") as file:
+        with open(links.readable(self.url, name), "rb") as file:
+            limits.check(os.fstat(file.fileno()).st_size, limits.FILE_BYTES, self.describe(name), "bytes")
             return file.read()
 
     def read_into(self, name: str, offset: int, buffers: Sequence[memoryview]) -> None:
         remaining = [buffer for buffer in buffers if len(buffer)]
-        with open(self._path(name), "rb", buffering=0) as file:
+        if offset >= _MAX_OFFSET:
+            raise EOFError(f"{self.describe(name)} ends before byte {offset + 1}")
+        with open(links.readable(self.url, name), "rb", buffering=0) as file:
             size = sum(map(len, remaining))
             cold = size >= _DIRECT_BYTES and not is_cached(file.fileno(), offset, size)
             if cold and read_direct(file.fileno(), offset, remaining, self._spare_buffers):
@@ -69,15 +76,16 @@ class LocalStorage(Storage):
 
     def in_memory(self, name: str) -> bool:
         try:
-            with open(self._path(name), "rb", buffering=0) as file:
+            with open(links.readable(self.url, name), "rb", buffering=0) as file:
                 return is_cached(file.fileno(), 0, os.fstat(file.fileno()).st_size)
         except OSError:
             return False
 
     def put(self, name: str, data: bytes, *, exclusive: bool = False) -> None:
-        path = self._path(name)
-        temporary = f"{path}.{secrets.token_hex(4)}{TEMPORARY_SUFFIX}"
-        _make_folder(os.path.dirname(path))
+        path = links.writable(self.url, name)
+        # Never in a folder further down, where no clean-up would look for it after a crash.
+        temporary = self._path(f"{os.path.basename(name)}.{secrets.token_hex(4)}{TEMPORARY_SUFFIX}")
+        _make_folder(os.path.dirname(path), adopt=True)
         try:
             with _naming(path), open(temporary, "xb") as file:
                 file.write(data)
@@ -91,10 +99,11 @@ class LocalStorage(Storage):
 
     @contextlib.contextmanager
     def create(self, name: str, size: int) -> Iterator[Writer]:
-        path = self._path(name)
+        path = links.writable(self.url, name)
         _make_folder(os.path.dirname(path))
         with contextlib.suppress(FileNotFoundError):
-            if os.stat(path).st_nlink > 1:  # Writing in place would cut another checkpoint's file short.
+            # Writing in place would cut another checkpoint's file short, or whatever a link leads to.
+            if (found := os.lstat(path)).st_nlink > 1 or not stat.S_ISREG(found.st_mode):
                 os.unlink(path)
         with _naming(path), open(path, "wb", buffering=0) as file:
             with stream_to(file.fileno(), size) as writer:
@@ -107,9 +116,11 @@ class LocalStorage(Storage):
     ) -> str | None:
         if not isinstance(source, LocalStorage):
             return super().clone(name, source, original, size, tag, on_progress)
-        path = self._path(name)
+        path = links.writable(self.url, name)
         _make_folder(os.path.dirname(path))
-        os.link(source._path(original), path)
+        if os.path.islink(linked := links.readable(source.url, original)):
+            raise OSError(f"{linked} is a symbolic link")
+        os.link(linked, path)
         with open(path, "rb", buffering=0) as file:
             if os.fstat(file.fileno()).st_size != size:
                 raise OSError(f"{source.describe(original)} is no longer {size} bytes long")
@@ -120,6 +131,8 @@ class LocalStorage(Storage):
     def delete(self, names: Iterable[str]) -> None:
         folders = set()
         for name in names:
+            if links.behind_link(self.url, name):
+                continue
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self._path(name))
                 folders.add(os.path.dirname(self._path(name)))
@@ -128,6 +141,9 @@ class LocalStorage(Storage):
                 folder = os.path.dirname(folder)
             with contextlib.suppress(FileNotFoundError):
                 _sync_folder(folder)
+
+    def is_link(self) -> bool:
+        return os.path.islink(self.url)
 
     def prune(self) -> None:
         _remove_if_empty(self.url)
@@ -138,9 +154,25 @@ class LocalStorage(Storage):
     def _entries(self) -> list[os.DirEntry[str]]:
         try:
             with os.scandir(self.url) as entries:
-                return list(entries)
+                # A link that leads nowhere, or in a circle, is neither a file nor a folder.
+                return [entry for entry in entries if not entry.is_symlink() or os.path.exists(entry.path)]
         except FileNotFoundError:
             return []
+
+
+class LinkedFile(LocalStorage):
+    """The folder of a link that the caller named. That one link is followed wherever it leads."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(os.path.dirname(path))
+        self._name = os.path.basename(path)
+        self._target = os.path.split(os.path.realpath(path))
+
+    def read_into(self, name: str, offset: int, buffers: Sequence[memoryview]) -> None:
+        if name == self._name:
+            LocalStorage(self._target[0]).read_into(self._target[1], offset, buffers)
+        else:
+            super().read_into(name, offset, buffers)
 
 
 @contextlib.contextmanager
@@ -154,17 +186,23 @@ def _naming(path: str) -> Iterator[None]:
         raise
 
 
-def _make_folder(path: str) -> None:
-    """Like `makedirs`, but a power loss cannot take the new folders away with the files in them."""
+def _make_folder(path: str, adopt: bool = False) -> None:
+    """Like `makedirs`, but a power loss cannot take the new folders away with the files in them.
+
+    With `adopt`, nor the innermost one that was there already: its maker, a user or a killed job, may not have synced.
+    """
     if not os.path.isdir(path):
         parent = os.path.dirname(path)
-        _make_folder(parent)
+        _make_folder(parent, adopt)
         try:
             os.mkdir(path)
         except FileExistsError:
             if not os.path.isdir(path):
                 raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), path) from None
         _sync_folder(parent)
+    elif adopt:
+        with contextlib.suppress(OSError):  # The folder above need not be ours to read.
+            _sync_folder(os.path.dirname(path))
 
 
 def _sync_folder(path: str) -> None:

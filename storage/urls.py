@@ -10,7 +10,7 @@ from ckpt.core.errors import CheckpointError
 from ckpt.core.extras import import_extra
 from ckpt.core.manifest import MANIFEST
 from ckpt.storage.base import Storage
-from ckpt.storage.local import LocalStorage
+from ckpt.storage.local import LinkedFile, LocalStorage
 
 Location = str | os.PathLike[str] | Storage
 StorageOptions = Mapping[str, Any] | None
@@ -75,5 +75,7 @@ def open_source(location: Location, options: StorageOptions = None, timeout: flo
     is_index = name in (MANIFEST, ".metadata") or name.endswith(".safetensors.index.json")
     if not is_index and not name.endswith(".safetensors"):
         return Source(storage)
+    if storage.is_local and not is_index and os.path.isfile(text) and os.path.islink(text):
+        return Source(storage, LinkedFile(text))
     parent = open_storage(folder or "/", options, timeout)
     return Source(parent) if is_index else Source(storage, parent)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import xxhash
 
+from ckpt.core import limits
 from ckpt.core.errors import CorruptCheckpointError
 from ckpt.core.manifest import StoredFile
 from ckpt.storage.base import Storage
@@ -19,10 +20,18 @@ def committed(storage: Storage, name: str) -> Iterator[None]:
     """Around a read of a file that a manifest lists: there, absence is damage."""
     try:
         yield
-    except (FileNotFoundError, IsADirectoryError):
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
         raise CorruptCheckpointError(f"{storage.describe(name)} is missing.") from None
     except EOFError:
         raise CorruptCheckpointError(f"{storage.describe(name)} is cut short.") from None
+
+
+def buffer_for(storage: Storage, name: str, offset: int, size: int) -> bytearray:
+    """Memory for a range whose size a checkpoint states. A large one must first show that its last byte is there."""
+    if size > limits.UNBACKED_BYTES:
+        with committed(storage, name):
+            storage.read_into(name, offset + size - 1, [memoryview(bytearray(1))])
+    return bytearray(size)
 
 
 def describe_whole_file(storage: Storage, name: str, size: int, rank: int) -> StoredFile:

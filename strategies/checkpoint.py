@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from ckpt.core.box import Box
+from ckpt.core import limits
+from ckpt.core.box import Box, BoxIndex, Shape
 from ckpt.core.errors import CheckpointError, CorruptCheckpointError
 from ckpt.core.manifest import MANIFEST, Manifest, StoredFile, checksum
-from ckpt.core.placement import Placement
+from ckpt.core.placement import Placement, expand
 from ckpt.core.shard import ShardedTensor
 from ckpt.core.values import Encoded, decode_value
 from ckpt.storage import Storage
@@ -33,6 +35,12 @@ class Checkpoint:
         self.local_to: Mapping[str, Sequence[int]] = {}
         """For each file that is on some node's own disk, the ranks that can read it there."""
         self._open: dict[tuple[str, int], DataFile] = {}
+        self._owners: dict[tuple[int, Shape], tuple[BoxIndex, list[int]]] = {}
+
+    @property
+    def expansion(self) -> int:
+        """The most bytes of tensors that one stored byte can stand for. A backend may compress."""
+        return limits.EXPANSION
 
     def blocks(self, key: str) -> Sequence[Box] | None:
         return None
@@ -83,6 +91,25 @@ class Checkpoint:
                 f"a tensor of shape {shard.global_shape} is wanted. Check the model's configuration."
             )
 
+    def check_stored(self, nbytes: int, what: str) -> None:
+        """Call it before allocating, or cutting up, tensors whose shapes come from the checkpoint alone."""
+        if nbytes > limits.UNBACKED_BYTES and nbytes > self._stored_bytes * self.expansion:
+            raise CorruptCheckpointError(
+                f"{self.storage.url} claims {nbytes:,} bytes for {what}, but its files hold {self._stored_bytes:,}: "
+                "some are missing or cut short."
+            )
+
+    def owners(self, number: int, shape: Shape) -> tuple[BoxIndex, list[int]]:
+        """The boxes of a placement, for a tensor of this shape, and the rank that wrote each."""
+        if (number, shape) not in self._owners:
+            placement, where = self.placement(number), self.storage.describe(MANIFEST)
+            limits.check(sum(abs(run.length) for run in placement), limits.BOXES, where, "shards of one tensor")
+            if not all(run.fits(shape) for run in placement) or sum(run.numel for run in placement) > math.prod(shape):
+                raise CorruptCheckpointError(f"{where} has shards that do not fit into their tensor of shape {shape}.")
+            owners = list(expand(placement))
+            self._owners[number, shape] = BoxIndex([box for box, _ in owners]), [rank for _, rank in owners]
+        return self._owners[number, shape]
+
     def data_file(self, role: str, rank: int) -> DataFile:
         if (role, rank) not in self._open:
             if (role, rank) not in self._files:
@@ -96,6 +123,10 @@ class Checkpoint:
         if (number := number - len(self.manifest.placements)) >= len(self._irregular_placements):
             raise CorruptCheckpointError(f"{self.storage.describe(MANIFEST)} refers to a placement that it lacks.")
         return self._irregular_placements[number]
+
+    @cached_property
+    def _stored_bytes(self) -> int:
+        return sum(info.size for info in self.storage.walk().values())
 
     @cached_property
     def _files(self) -> dict[tuple[str, int], StoredFile]:

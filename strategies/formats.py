@@ -12,7 +12,7 @@ from ckpt.storage import FileInfo, Storage
 from ckpt.storage.folder import data_in, markers_in
 from ckpt.storage.urls import Source
 from ckpt.strategies.checkpoint import Checkpoint
-from ckpt.strategies.foreign import Found
+from ckpt.strategies.foreign import Found, parsing
 
 
 class _Format(NamedTuple):
@@ -73,5 +73,7 @@ def open_foreign(source: Source, recognised: Recognised, allow_pickle: bool) -> 
     module, _, name = FORMATS[recognised.format].reader.rpartition(".")
     storage = source.parent if recognised.in_parent and source.parent else source.storage
     reader = getattr(importlib.import_module(f"ckpt.strategies.{module}"), name)
-    checkpoint: Checkpoint = reader(Found(storage, recognised.files, allow_pickle, recognised.in_parent))
+    with parsing(storage.url):
+        checkpoint: Checkpoint = reader(Found(storage, recognised.files, allow_pickle, recognised.in_parent))
+    checkpoint.manifest.check_limits(storage.url)
     return checkpoint

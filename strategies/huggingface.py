@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from ckpt.core import limits
 from ckpt.core.box import Box, Shape
 from ckpt.core.dtypes import ITEMSIZE, SAFETENSORS_CODE
 from ckpt.core.errors import CheckpointError, CorruptCheckpointError, enumerate_some
@@ -26,7 +27,6 @@ DTYPE_OF_CODE = {code: name for name, code in SAFETENSORS_CODE.items()} | {
     "F8_E8M0": "float8_e8m0fnu",
     "C64": "complex64",
 }
-_MAX_HEADER_BYTES = 100_000_000  # The limit of safetensors itself.
 _COMPANION = re.compile(r".*\.(json|txt|model|model\.v\d+|spm|codes|vocab|jinja|tiktoken|py)")
 _TEMPLATES = "additional_chat_templates"
 
@@ -34,7 +34,8 @@ _TEMPLATES = "additional_chat_templates"
 def companions_in(storage: Storage, names: Iterable[str]) -> list[str]:
     """Of a model's files, those that go with its weights: the config, the tokenizer, the chat templates."""
     found = [name for name in names if _COMPANION.fullmatch(name) and not name.endswith(".index.json")]
-    return sorted([*found, *(f"{_TEMPLATES}/{name}" for name in storage.child(_TEMPLATES).files())])
+    templates = storage.child(_TEMPLATES).files() if _TEMPLATES in storage.folders() else ()
+    return sorted([*found, *(f"{_TEMPLATES}/{name}" for name in templates)])
 
 
 class HuggingFaceCheckpoint(ForeignCheckpoint):
@@ -109,7 +110,7 @@ class HuggingFaceCheckpoint(ForeignCheckpoint):
         file, size = PlainFile(self._found.storage, name), self._found.files[name].size
         prefix = bytearray(8)
         file.read_into(0, [memoryview(prefix)])
-        if (length := int.from_bytes(prefix, "little")) > min(size - 8, _MAX_HEADER_BYTES):
+        if (length := int.from_bytes(prefix, "little")) > min(size - 8, limits.HEADER_BYTES):
             raise CorruptCheckpointError(f"{file.url} is not a safetensors file, or is cut short.")
         text = bytearray(length)
         file.read_into(8, [memoryview(text)])
@@ -124,10 +125,10 @@ class HuggingFaceCheckpoint(ForeignCheckpoint):
                     )
                 dtype, shape, (start, stop) = (
                     DTYPE_OF_CODE[entry["dtype"]],
-                    tuple(entry["shape"]),
+                    limits.checked_shape(entry["shape"]),
                     entry["data_offsets"],
                 )
-                sound = all(type(n) is int and n >= 0 for n in (*shape, start, stop))
+                sound = all(type(n) is int and n >= 0 for n in (start, stop))
                 if not sound or start != end or stop - start != math.prod(shape) * ITEMSIZE[dtype]:
                     raise ValueError(f"the place of {tensor!r} does not match its shape")
                 entries[tensor], end = (dtype, shape, 8 + length + start), stop

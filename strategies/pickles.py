@@ -19,9 +19,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from ckpt.core import limits
 from ckpt.core.errors import CheckpointError, CorruptCheckpointError
 from ckpt.core.memory import TORCH_DTYPE
-from ckpt.strategies.foreign import PlainFile
+from ckpt.strategies.foreign import PlainFile, parsing
+from ckpt.strategies.pickle_scan import check_claims
 from ckpt.strategies.stored_tensor import StoredTensor
 
 __all__ = [
@@ -120,31 +122,45 @@ def open_archive(
         # The byte order is only ever "little" or "big", so its length tells which, and saves a request.
         if "byteorder" in records and records["byteorder"].nbytes != len(sys.byteorder):
             raise CheckpointError(f"{file.url} has another byte order than this machine. Save it again with torch.")
+        limits.check(records["data.pkl"].nbytes, limits.FILE_BYTES, file.url, "bytes in its pickle")
+        start = records["data.pkl"].offset  # Finding it shows that the file holds so many bytes.
         data = bytearray(records["data.pkl"].nbytes)
-        file.read_into(records["data.pkl"].offset, [memoryview(data)])
+        file.read_into(start, [memoryview(data)])
         return _Unpickler(data, file.url, allowed or {}, allow_pickle, records, defer_refusals).load()
 
 
 def materialize(tree: Any) -> Any:
     """An unpickled tree as the value that was saved: its tensors read, and its NumPy arrays made plain ones."""
+    made: dict[int, Any] = {}
+
+    def make(item: Any) -> Any:
+        if id(item) not in made:  # A few lists that each hold the next one twice would otherwise take for ever.
+            made[id(item)] = item, _made(item, make)
+        return made[id(item)][1]
+
+    with parsing("A pickled value"):
+        return make(tree)
+
+
+def _made(tree: Any, make: Callable[[Any], Any]) -> Any:
     if isinstance(tree, StoredTensor):
         return tree.load()
     if isinstance(tree, _Array):
         return np.array(tree)
-    if isinstance(tree, _Dtype):
+    if isinstance(tree, _Dtype | _Range):
         return tree.resolve()
     if isinstance(tree, dict):
         result = tree.copy()
         for name, item in tree.items():
-            result[name] = materialize(item)
+            result[name] = make(item)
         return result
     if type(tree) is deque:
-        return deque(map(materialize, tree), tree.maxlen)
+        return deque(map(make, tree), tree.maxlen)
     if isinstance(tree, list | tuple) and not isinstance(tree, torch.Size):
-        return getattr(type(tree), "_make", type(tree))(map(materialize, tree))
+        return getattr(type(tree), "_make", type(tree))(map(make, tree))
     if not callable(tree) and not isinstance(tree, StandIn | Enum) and hasattr(tree, "__dict__"):
         tree = copy.copy(tree)  # An object that `allow_pickle` let in.
-        vars(tree).update(materialize(vars(tree)))
+        vars(tree).update(make(vars(tree)))
     return tree
 
 
@@ -177,10 +193,12 @@ class _Unpickler(pickle.Unpickler):
         records: Mapping[str, _Record] | None = None,
         defer_refusals: bool = False,
     ) -> None:
+        check_claims(data)
         super().__init__(io.BytesIO(data))
         self._defer_refusals = defer_refusals
         self._where, self._allow_pickle, self._records = where, allow_pickle, records or {}
-        self._allowed = {**_COMMON, **allowed}
+        real_ranges = {("builtins", "range"): range, ("builtins", "xrange"): range} if allow_pickle else {}
+        self._allowed = {**_COMMON, **real_ranges, **allowed}
 
     def find_class(self, module: str, name: str) -> Any:
         known = "builtins" if module == "__builtin__" else module, name
@@ -271,6 +289,20 @@ class _Dtype(StandIn):
         return dtype.newbyteorder(self.state[1])
 
 
+class _Range(StandIn):
+    """A real one could be handed to `list`, which would fill the memory from a few bytes."""
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def resolve(self) -> range:
+        return range(*self.args)
+
+
+def _bytes(data: Any = b"", encoding: Any = None) -> bytes:
+    """Python's own also takes a length."""
+    return bytes(memoryview(data)) if encoding is None else str.encode(data, "latin1")
+
+
 class _Array(np.ndarray[Any, Any]):
     def __setstate__(self, state: Any) -> None:
         version, shape, dtype, fortran, data = state
@@ -318,9 +350,12 @@ _NUMPY = {
 }
 _COMMON: Allowed = {
     **{("builtins", kind.__name__): kind for kind in (bool, int, float, complex, list, tuple, dict, set, frozenset)},
-    **{("builtins", kind.__name__): kind for kind in (bytes, bytearray, range, slice)},
+    ("builtins", "slice"): slice,
+    ("builtins", "bytes"): _bytes,
+    ("builtins", "bytearray"): lambda *args: bytearray(_bytes(*args)),
+    ("builtins", "range"): _Range,
     ("builtins", "long"): int,  # Protocol 2 writes Python 2's names.
-    ("builtins", "xrange"): range,
+    ("builtins", "xrange"): _Range,
     ("_codecs", "encode"): lambda text, _encoding: str.encode(text, "latin1"),
     **{("collections", kind.__name__): kind for kind in (OrderedDict, defaultdict, deque)},
     ("collections", "Counter"): lambda counts: Counter(counts),

@@ -10,6 +10,7 @@ from typing import Protocol
 
 import torch
 
+from ckpt.core import limits
 from ckpt.core.box import Box, Shape
 from ckpt.core.buffers import page_buffer
 from ckpt.core.manifest import BLOCK_BYTES
@@ -45,10 +46,13 @@ class StoredTensor:
     """In elements, like the strides."""
 
     def __post_init__(self) -> None:
-        if any(type(n) is not int or n < 0 for n in (*self.shape, *self.strides, self.start)):
+        limits.checked_shape(self.shape)
+        if any(type(n) is not int or not 0 <= n < 2**63 for n in (*self.strides, self.start)):
             raise ValueError("a tensor's shape, strides or offset are not counts")
         if self.span and (self.start + self.span) * self.dtype.itemsize > self.storage.nbytes:
             raise ValueError(f"a tensor of shape {self.shape} reaches beyond its storage")
+        if self.nbytes > max(self.storage.nbytes, limits.UNBACKED_BYTES):  # A stride of 0 repeats one element.
+            raise ValueError(f"a tensor of shape {self.shape} claims more bytes than its storage holds")
 
     @property
     def nbytes(self) -> int:

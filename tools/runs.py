@@ -59,6 +59,8 @@ def collect_garbage(root: Storage, delete: bool) -> Report:
         raise NoCheckpointError(f"There is no run at {root.url}. Check the path.")
     found: list[tuple[str, int]] = []
     for storage in folders:
+        if storage is not root and storage.is_link():  # Its files are another run's to clean up.
+            continue
         if names := folder.leftovers(storage):
             sizes = storage.walk()
             names = folder.sweep(storage) if delete else names

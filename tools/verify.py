@@ -149,9 +149,8 @@ def _scan_tensors(checkpoint: Checkpoint, findings: _Findings, finite: bool) -> 
         """As stored, so that each is read once, and a bad one hides no other."""
         for key in stored:
             with findings.noting(key):
-                yield from [unread(checkpoint, key, box) for box in checkpoint.blocks(key) or ()] or [
-                    unread(checkpoint, key)
-                ]
+                whole = unread(checkpoint, key)
+                yield from [unread(checkpoint, key, box) for box in checkpoint.blocks(key) or ()] or [whole]
 
     with progress(checkpoint.storage.url, sum(entry.nbytes for entry in stored.values())) as checkpoint.on_progress:
         for batch in batches(blocks()):

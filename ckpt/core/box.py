@@ -8,6 +8,8 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from ckpt.core import limits
+
 Shape = tuple[int, ...]
 
 
@@ -60,6 +62,8 @@ class Box:
             return [self] if numel else []
         dim = next(d for d in range(len(self.shape)) if math.prod(self.shape[d + 1 :]) <= max_numel)
         step = max_numel // math.prod(self.shape[dim + 1 :])
+        count = math.prod(self.shape[:dim]) * -(-self.shape[dim] // step)
+        limits.check(count, limits.BOXES, f"A tensor of shape {self.shape}", "blocks")
         outer = [range(start, start + size) for start, size in zip(self.offset[:dim], self.shape, strict=False)]
         stop = self.offset[dim] + self.shape[dim]
         return [

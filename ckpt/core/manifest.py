@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -11,6 +12,7 @@ from typing import Annotated, Any, Literal
 import xxhash
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
+from ckpt.core import limits
 from ckpt.core.dtypes import ITEMSIZE
 from ckpt.core.errors import CheckpointError, CorruptCheckpointError
 from ckpt.core.placement import Placement
@@ -27,6 +29,10 @@ Path = tuple[Name, ...]
 def _inside_folder(name: str) -> str:
     if any(part in ("", ".", "..") for part in name.split("/")) or "\\" in name or "\0" in name:
         raise ValueError(f"{name!r} is not a name inside the checkpoint's folder")
+    if name == MANIFEST:
+        raise ValueError(f"{name!r} is the manifest's own name")
+    if len(encoded := os.fsencode(name)) > limits.NAME_BYTES or max(map(len, encoded.split(b"/"))) > 255:
+        raise ValueError(f"a name is over the limit of {limits.NAME_BYTES} bytes, or of 255 between slashes")
     return name
 
 
@@ -99,12 +105,12 @@ class Manifest(BaseModel):
     version: int = FORMAT_VERSION
     backend: str
     backend_version: int = 1
-    attempt: Annotated[str, Field(pattern=r"^[0-9a-f]*$")] = ""
+    attempt: Annotated[str, Field(pattern=r"^[0-9a-f]{0,64}$")] = ""
     created: float = 0.0
     world_size: Annotated[int, Field(ge=1)] = 1
     step: int | None = None
     metrics: dict[str, float] = {}
-    block_bytes: Annotated[int, Field(ge=16, le=1 << 28)] = BLOCK_BYTES
+    block_bytes: Annotated[int, Field(ge=16, le=limits.BLOCK_BYTES)] = BLOCK_BYTES
     tensors: dict[str, TensorEntry] = {}
     values: dict[str, ValueEntry] = {}
     tuples: tuple[Path, ...] = ()
@@ -123,7 +129,27 @@ class Manifest(BaseModel):
         unlisted = self.tensors.values() if self.folders or not self.files else ()
         return sum(file.size for file in self.files) + sum(entry.nbytes for entry in unlisted if entry.tied_to is None)
 
+    def check_limits(self, where: str) -> None:
+        """Also when writing, so that nothing is committed that could not be read."""
+        tensors, values = self.tensors.values(), self.values.values()
+        limits.check(self.world_size, limits.RANKS, where, "ranks")
+        limits.check(max(len(tensors), len(values), len(self.files)), limits.KEYS, where, "tensors, values or files")
+        depths = [len(entry.path) for entry in tensors] + [len(entry.path) for entry in values]
+        limits.check(max(depths, default=0), limits.DEPTH, where, "levels of nesting")
+        for ranges in {entry.ranks for entry in values}:
+            limits.check(sum(abs(stop - start) for start, stop in ranges), limits.RANKS, where, "ranks for one value")
+        try:
+            for shape in {entry.shape for entry in tensors}:
+                limits.checked_shape(shape)
+        except ValueError as error:
+            raise CorruptCheckpointError(f"In {where}, {error}.") from None
+        for entry in [entry for entry in tensors if entry.tied_to is not None]:
+            stored = self.tensors.get(str(entry.tied_to))
+            if stored is None or (stored.dtype, stored.shape) != (entry.dtype, entry.shape):
+                raise CorruptCheckpointError(f"{where} ties a tensor to {entry.tied_to!r}, which is not like it.")
+
     def to_bytes(self) -> bytes:
+        self.check_limits("The state to save")
         # JSON has no NaN, and a metric may be one.
         metrics = {name: x if math.isfinite(x) else repr(x) for name, x in self.metrics.items()}
         first = json.dumps({"format": self.format, "version": self.version, "metrics": metrics}, separators=(",", ":"))
@@ -133,7 +159,9 @@ class Manifest(BaseModel):
         except ValueError:  # Text that is not Unicode, which only the slower writer escapes.
             rest = json.dumps(self.model_dump(**others), separators=(",", ":"), allow_nan=False)
         covered = f"{first[1:-1]},{rest[1:]}\n".encode()
-        return _seal(covered) + covered
+        data = _seal(covered) + covered
+        limits.check(len(data), limits.FILE_BYTES, "The manifest of the state to save", "bytes")
+        return data
 
     @classmethod
     def from_bytes(cls, data: bytes, where: str) -> Manifest:
@@ -155,10 +183,12 @@ class Manifest(BaseModel):
         if is_newer:
             raise CheckpointError(f"{where} {newer}.")
         try:
-            return cls.model_validate(fields)
+            manifest = cls.model_validate(fields)
         except ValidationError as error:
             first = error.errors()[0]
             raise damaged(f"is malformed at {'.'.join(map(str, first['loc']))!r} ({first['msg']})") from None
+        manifest.check_limits(where)
+        return manifest
 
 
 def rank_ranges(ranks: Iterable[int]) -> tuple[tuple[int, int], ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -18,6 +19,17 @@ class Run(NamedTuple):
     length: int
     rank_step: int
     offset_step: Shape
+
+    @property
+    def numel(self) -> int:
+        return self.length * math.prod(self.shape)
+
+    def fits(self, shape: Shape) -> bool:
+        """Whether all its boxes lie inside a tensor of this shape, which the first and the last tell."""
+        if self.length < 1 or len(self.offset_step) != len(shape) or not Box(self.offset, self.shape).fits(shape):
+            return False
+        last = (start + (self.length - 1) * step for start, step in zip(self.offset, self.offset_step, strict=True))
+        return Box(tuple(last), self.shape).fits(shape)
 
 
 Placement = tuple[Run, ...]

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from ckpt.core import torch_private
+from ckpt.core import limits, torch_private
 from ckpt.core.errors import CheckpointError, CorruptCheckpointError
 from ckpt.core.memory import DTYPE_NAME, TORCH_DTYPE, bytes_of, flat_bytes
 
@@ -116,8 +116,10 @@ def encode_value(value: object, key: str) -> Encoded:
 
 def decode_value(encoded: Encoded, key: str) -> Any:
     raw = memoryview(encoded.raw)
+    unused = len(raw)
 
     def visit(node: Any) -> object:
+        nonlocal unused
         if type(node) is list:
             return [visit(item) for item in node]
         if type(node) is not dict:
@@ -133,7 +135,10 @@ def decode_value(encoded: Encoded, key: str) -> Any:
             case "pairs":
                 return {visit(name): visit(item) for name, item in payload}
             case "raw":
-                return raw[payload[0] : payload[0] + payload[1]]
+                part = raw[payload[0] : payload[0] + payload[1]]
+                if (unused := unused - len(part)) < 0:
+                    raise ValueError("it uses its bytes more than once")
+                return part
         if tag not in _BY_TAG:
             raise CheckpointError(
                 f"{key!r} was saved with the codec {tag.removeprefix('codec:')!r}, which is not registered here. "
@@ -149,8 +154,17 @@ def decode_value(encoded: Encoded, key: str) -> Any:
 
     try:
         return visit(encoded.tree)
-    except (ValueError, TypeError, LookupError, AttributeError, RuntimeError, OverflowError) as error:
+    except (CheckpointError, MemoryError):
+        raise
+    except Exception as error:  # NumPy and torch refuse bad arguments with all kinds of errors.
         raise CorruptCheckpointError(f"The value {key!r} is malformed ({error}). Load another checkpoint.") from error
+
+
+def _only(kind: type[T], payload: object) -> T:
+    """A range is a few bytes in a file, and would fill the memory of a container that is made from it."""
+    if not isinstance(payload, kind):
+        raise ValueError(f"a {type(payload).__name__} stands in the place of a {kind.__name__}")
+    return payload
 
 
 def _pairs(mapping: dict[object, object]) -> list[list[object]]:
@@ -176,8 +190,8 @@ def _encode_array(value: Any) -> list[object]:
 
 
 def _decode_array(parts: list[Any]) -> Any:
-    dtype, shape, data = np.lib.format.descr_to_dtype(parts[0]), parts[1], parts[2]
-    if dtype.hasobject or math.prod(shape) * dtype.itemsize != len(data):
+    dtype, shape, data = np.lib.format.descr_to_dtype(parts[0]), limits.checked_shape(parts[1]), parts[2]
+    if dtype.hasobject or math.prod(shape) * dtype.itemsize != len(_only(memoryview, data)):
         raise ValueError("an array does not match its bytes")
     return np.ndarray(shape, dtype, bytearray(data))
 
@@ -204,41 +218,50 @@ def _encode_tensor(value: torch.Tensor) -> list[object]:
 
 
 def _decode_tensor(parts: list[Any]) -> torch.Tensor:
-    match parts:
+    match _only(list, parts):
         case ["per_tensor", *arguments]:
             return torch_private.quantized_per_tensor(*arguments)
         case ["per_channel", *arguments]:
             return torch_private.quantized_per_channel(*arguments)
         case ["packed_per_tensor", values, scale, zero_point, dtype]:
-            return torch.quantize_per_tensor(torch.as_tensor(values), float(scale), int(zero_point), dtype)
+            return torch.quantize_per_tensor(_only(torch.Tensor, values), float(scale), int(zero_point), dtype)
         case ["packed_per_channel", *arguments]:
             return torch.quantize_per_channel(*arguments)
         case ["sparse_coo", indices, values, shape]:
+            indices, values, shape = (
+                _only(torch.Tensor, indices),
+                _only(torch.Tensor, values),
+                limits.checked_shape(shape),
+            )
             return torch.sparse_coo_tensor(indices, values, shape, check_invariants=True).coalesce()
-        case ["dense", dtype, shape, data] if math.prod(shape) * TORCH_DTYPE[dtype].itemsize == len(data):
+        case ["dense", dtype, shape, memoryview() as data] if math.prod(limits.checked_shape(shape)) * TORCH_DTYPE[
+            dtype
+        ].itemsize == len(data):
             tensor = torch.empty(shape, dtype=TORCH_DTYPE[dtype], device="cpu")
             flat_bytes(tensor).numpy()[:] = np.frombuffer(data, np.uint8)
             return tensor
     raise ValueError("a tensor does not match its bytes")
 
 
-_register(tuple, "tuple", list, tuple)
-_register(set, "set", _members, set)
-_register(frozenset, "frozenset", _members, frozenset)
+_register(tuple, "tuple", list, lambda items: tuple(_only(list, items)))
+_register(set, "set", _members, lambda items: set(_only(list, items)))
+_register(frozenset, "frozenset", _members, lambda items: frozenset(_only(list, items)))
 _register(bytes, "bytes", memoryview, memoryview.tobytes)
 _register(bytearray, "bytearray", memoryview, lambda data: bytearray(data.tobytes()))
-_register(complex, "complex", lambda z: [z.real, z.imag], lambda parts: complex(*parts))
-_register(range, "range", lambda r: [r.start, r.stop, r.step], lambda parts: range(*parts))
-_register(deque, "deque", lambda d: [list(d), d.maxlen], lambda parts: deque(*parts))
-_register(OrderedDict, "OrderedDict", _pairs, OrderedDict)
-_register(Counter, "Counter", dict, Counter)
-_register(defaultdict, "defaultdict", _encode_defaultdict, lambda p: defaultdict(p[0] and _FACTORIES[p[0]], p[1]))
+_register(complex, "complex", lambda z: [z.real, z.imag], lambda parts: complex(*_only(list, parts)))
+_register(range, "range", lambda r: [r.start, r.stop, r.step], lambda parts: range(*_only(list, parts)))
+_register(deque, "deque", lambda d: [list(d), d.maxlen], lambda parts: deque(_only(list, parts[0]), parts[1]))
+_register(OrderedDict, "OrderedDict", _pairs, lambda pairs: OrderedDict((name, item) for name, item in pairs))
+_register(Counter, "Counter", dict, lambda counts: Counter(_only(dict, counts)))
+_register(
+    defaultdict, "defaultdict", _encode_defaultdict, lambda p: defaultdict(p[0] and _FACTORIES[p[0]], _only(dict, p[1]))
+)
 _register(np.ndarray, "ndarray", _encode_array, _decode_array)
 for _scalar in set(np.sctypeDict.values()) - {np.object_}:
     _register(_scalar, "numpy_scalar", _encode_array, lambda parts: _decode_array(parts)[()])
 _register(torch.nn.Parameter, "tensor", _encode_tensor, _decode_tensor)
 _register(torch.Tensor, "tensor", _encode_tensor, _decode_tensor)
-_register(torch.Size, "torch.Size", list, torch.Size)
+_register(torch.Size, "torch.Size", list, lambda sizes: torch.Size(_only(list, sizes)))
 _register(torch.device, "torch.device", str, torch.device)
 _register(
     torch.dtype,

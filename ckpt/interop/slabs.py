@@ -24,6 +24,7 @@ def model_prefix(manifest: Manifest) -> str:
 
 def unread(checkpoint: Checkpoint, key: str, box: Box | None = None) -> ShardedTensor:
     entry = checkpoint.manifest.tensors[key]
+    checkpoint.check_stored(entry.nbytes, repr(key))
     return ShardedTensor(key, None, TORCH_DTYPE[entry.dtype], entry.shape, box or Box.whole(entry.shape))
 
 

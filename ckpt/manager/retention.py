@@ -46,26 +46,30 @@ class Retention:
         kept = self.lasting({step: metrics_of[step] for step in steps})
         return [step for step in steps[: -(self.keep_last or 1)] if step not in kept]
 
-    def apply(self, run: Run, newest: int, spare: Collection[int] = ()) -> None:
-        """Delete surplus steps and what dead attempts left. The save has succeeded, so a failure here only warns."""
+    def apply(self, run: Run, newest: int, spare: Collection[int] = (), *, saving: bool = False) -> None:
+        """Delete surplus steps and what dead attempts left. The save has succeeded, so a failure here only warns.
+
+        `saving` says that this job may itself be committing a step after `newest` meanwhile.
+        """
         try:
             run.forget(newest)
             steps = self._survey(run, newest)
             committed = {s.number: s.manifest for s in steps if s.state == "committed" and s.manifest is not None}
             if newest not in committed:
                 return
-            if max(committed) > newest:
+            if max(committed) > newest and not saving:
                 log.warning(
                     "%s holds step %d, which is after the step %d just saved, and is what resume() will pick. "
                     "Give each run a root of its own.",
                     *(run.storage.url, max(committed), newest),
                 )
+            # A step that is a link belongs to another run, or to whoever put it elsewhere.
             for number in self.surplus({number: m.metrics for number, m in committed.items()}, newest):
-                if number not in spare:
+                if number not in spare and not run.folder(number).is_link():
                     folder.retire(run.folder(number), folder.read_manifest(run.folder(number)))
                     run.forget(number)
             for step in steps:
-                if not step.tidy and step.number not in spare:
+                if not step.tidy and step.number not in spare and not run.folder(step.number).is_link():
                     folder.sweep(run.folder(step.number))
         except (OSError, CheckpointError) as error:
             log.warning("Could not delete old checkpoints in %s, and will try again: %s", run.storage.url, error)

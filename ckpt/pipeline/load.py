@@ -150,6 +150,8 @@ def read_state(path: Location, options: LoadOptions) -> Any:
         def keep(key: str) -> bool:
             return selection.covers(key) or (key in manifest.values and selection.reaches_into(key))
 
+        wanted = {entry.tied_to or key: entry.nbytes for key, entry in manifest.tensors.items() if keep(key)}
+        checkpoint.check_stored(sum(wanted.values()), "the tensors to read")
         tree = SavedTree(manifest).build((), tensor, lambda key: pruned(checkpoint.value(key), key), keep)
         check_selection(selection, [*manifest.tensors, *manifest.values], storage.url, found)
         checkpoint.read(list(shards.values()))

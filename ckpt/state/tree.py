@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from ckpt.core.errors import CheckpointError
+from ckpt.core.errors import CheckpointError, CorruptCheckpointError
 from ckpt.core.manifest import Name, Path
 from ckpt.core.values import MAX_DEPTH, Encoded, decode_value, encode_value, has_codec
 from ckpt.state.adapters import Adapter
@@ -88,8 +88,12 @@ def index_of(name: Name) -> Any:
     """The dict key or sequence index that a name stands for."""
     if not isinstance(name, tuple):
         return name
-    tree, raw = json.loads(name[0])
-    return decode_value(Encoded(tree, bytes.fromhex(raw)), "a key")
+    try:
+        tree, raw = json.loads(name[0])
+        hash(index := decode_value(Encoded(tree, bytes.fromhex(raw)), "a key"))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise CorruptCheckpointError(f"The key {name[0]:.80} is malformed ({error}).") from None
+    return index
 
 
 class Selection:

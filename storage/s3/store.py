@@ -12,6 +12,7 @@ from typing import Any
 from botocore.exceptions import ClientError
 from s3fs import S3FileSystem
 
+from ckpt.core import limits
 from ckpt.core.errors import CheckpointError
 from ckpt.core.manifest import MANIFEST
 from ckpt.storage.base import FileInfo, Storage, Writer
@@ -61,6 +62,7 @@ class S3Storage(Storage):
             response = await this.send("get_object", Key=self._prefix + name)
             if "ContentLength" not in response:  # A proxy has sent it in chunks.
                 return bytes(await response["Body"].read())
+            limits.check(response["ContentLength"], limits.FILE_BYTES, self.describe(name), "bytes")
             data = bytearray(response["ContentLength"])
             await receive(response, [memoryview(data)], this.on_progress)
             return bytes(data)

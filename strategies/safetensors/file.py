@@ -12,19 +12,19 @@ from typing import Literal, NamedTuple
 
 import xxhash
 
+from ckpt.core import limits
 from ckpt.core.box import Box, Shape
 from ckpt.core.buffers import page_buffer
 from ckpt.core.dtypes import ITEMSIZE, SAFETENSORS_CODE
 from ckpt.core.errors import CorruptCheckpointError
 from ckpt.core.manifest import BLOCK_BYTES, StoredFile, checksum
 from ckpt.storage import Storage
-from ckpt.storage.whole_files import committed
+from ckpt.storage.whole_files import buffer_for, committed
 
 log = logging.getLogger("ckpt")
 
 CHECKSUMS = "checksums"
 _DIGEST_BYTES = 8
-_MAX_INDEX_BYTES = 1 << 30
 _ITEMSIZE_OF_CODE = {code: ITEMSIZE[name] for name, code in SAFETENSORS_CODE.items()}
 
 
@@ -119,9 +119,10 @@ class DataFile:
     def __init__(self, storage: Storage, stored: StoredFile, block_bytes: int) -> None:
         self._storage, self._name, self._block_bytes = storage, stored.name, block_bytes
         self.url = storage.describe(stored.name)
-        if stored.head + stored.tail > min(stored.size, _MAX_INDEX_BYTES):
+        if stored.head + stored.tail > min(stored.size, limits.FILE_BYTES):
             raise CorruptCheckpointError(f"{self.url} has an index of an impossible size.")
-        head, table = bytearray(stored.head), bytearray(stored.tail)
+        head = buffer_for(storage, stored.name, 0, stored.head)
+        table = buffer_for(storage, stored.name, stored.size - stored.tail, stored.tail)
         parts = [(stored.size - stored.tail, memoryview(table)), (0, memoryview(head))]
         for offset, part in parts:
             self.read_into(offset, [part])
@@ -133,9 +134,12 @@ class DataFile:
             for name, entry in json.loads(head[8:]).items():
                 if name not in ("__metadata__", CHECKSUMS):
                     (start, stop), itemsize = entry["data_offsets"], _ITEMSIZE_OF_CODE[entry["dtype"]]
-                    if not 0 <= start <= stop <= stored.size or stop - start != math.prod(entry["shape"]) * itemsize:
+                    nbytes = math.prod(limits.checked_shape(entry["shape"])) * itemsize
+                    if type(start) is not int or not 0 <= start <= stop <= stored.size or stop - start != nbytes:
                         raise ValueError(name)
-                    self.extents[name] = Extent(stored.head + start, stop - start, block, entry["shape"], itemsize)
+                    if nbytes > block_bytes * (len(table) // _DIGEST_BYTES - block):
+                        raise ValueError(f"{name} has more blocks than there are checksums")
+                    self.extents[name] = Extent(stored.head + start, nbytes, block, entry["shape"], itemsize)
                     block += _block_count(entry["shape"], itemsize, block_bytes)
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             raise CorruptCheckpointError(f"{self.url} has a malformed header ({error!r}).") from None
@@ -165,7 +169,7 @@ class DataFile:
     def read_whole(self, name: str) -> bytes:
         """A one-dimensional entry of bytes."""
         extent = self.extent(name)
-        data = memoryview(bytearray(extent.nbytes))
+        data = memoryview(buffer_for(self._storage, self._name, extent.offset, extent.nbytes))
         self.read_into(extent.offset, [data])
         for block, start in enumerate(range(0, extent.nbytes, self._block_bytes), extent.first_block):
             self.verify(block, extent.offset + start, data[start : start + self._block_bytes], name.partition(":")[2])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -9,12 +10,12 @@ from typing import NamedTuple
 
 import torch
 
-from ckpt.core.box import Box, BoxIndex
+from ckpt.core import limits
+from ckpt.core.box import Box, tiling_fault
 from ckpt.core.dtypes import ITEMSIZE
 from ckpt.core.errors import CorruptCheckpointError
 from ckpt.core.manifest import MANIFEST, Manifest, StoredFile, TensorEntry
 from ckpt.core.memory import TORCH_DTYPE
-from ckpt.core.placement import expand
 from ckpt.core.shard import ShardedTensor
 from ckpt.storage import Storage
 from ckpt.strategies.block_reads import BlockRead, read_blocks
@@ -35,17 +36,21 @@ class _Stored(NamedTuple):
 class SafetensorsCheckpoint(Checkpoint):
     def __init__(self, storage: Storage, manifest: Manifest) -> None:
         super().__init__(storage, manifest)
-        self._owners: dict[int, tuple[BoxIndex, list[int]]] = {}
         self._overlaps: dict[object, list[_Stored]] = {}
         self._blocks: dict[tuple[int, int], list[Box]] = {}
         self._several: dict[int, list[DataFile]] = {}
+
+    @property
+    def expansion(self) -> int:
+        return 1
 
     def blocks(self, key: str) -> Sequence[Box] | None:
         if (entry := self.manifest.tensors.get(key)) is None:
             return None
         max_numel = self.manifest.block_bytes // ITEMSIZE[entry.dtype]
         if (entry.placement, max_numel) not in self._blocks:
-            stored = self._owners_of(entry.placement)[0].boxes
+            limits.check(entry.nbytes // self.manifest.block_bytes, limits.BOXES, repr(key), "blocks")
+            stored = self.owners(entry.placement, entry.shape)[0].boxes
             self._blocks[entry.placement, max_numel] = [block for box in stored for block in box.blocks(max_numel)]
         return self._blocks[entry.placement, max_numel]
 
@@ -53,7 +58,7 @@ class SafetensorsCheckpoint(Checkpoint):
         if not self.local_to or (entry := self.manifest.tensors.get(key)) is None:
             return None
         max_numel = self.manifest.block_bytes // ITEMSIZE[entry.dtype]
-        index, ranks = self._owners_of(entry.placement)
+        index, ranks = self.owners(entry.placement, entry.shape)
         files = [self._tensor_files.get(rank) for rank in ranks]
         return [
             self.local_to.get(own[0].name) if own else None
@@ -110,17 +115,13 @@ class SafetensorsCheckpoint(Checkpoint):
             self._several[rank] = [DataFile(self.storage, file, self.manifest.block_bytes) for file in stored]
         return self._several[rank]
 
-    def _owners_of(self, placement: int) -> tuple[BoxIndex, list[int]]:
-        if placement not in self._owners:
-            owners = list(expand(self.placement(placement)))
-            self._owners[placement] = BoxIndex([box for box, _ in owners]), [rank for _, rank in owners]
-        return self._owners[placement]
-
     def _stored_in(self, entry: TensorEntry, shard: ShardedTensor) -> list[_Stored]:
         """The stored boxes that overlap a wanted shard."""
-        index, ranks = self._owners_of(entry.placement)
+        index, ranks = self.owners(entry.placement, entry.shape)
         overlaps = list(index.overlaps(shard.box))
-        if sum(common.numel for _, common in overlaps) != shard.box.numel:
+        # Sizes that add up are not enough: an overlap could hide a gap, where the target would keep what it held.
+        parts = [Box(tuple(map(operator.sub, part.offset, shard.box.offset)), part.shape) for _, part in overlaps]
+        if tiling_fault(parts, shard.box.shape):
             raise CorruptCheckpointError(f"{self.storage.describe(MANIFEST)} leaves a gap in {shard.key!r}.")
         dtype, found = TORCH_DTYPE[entry.dtype], []
         for position, _ in overlaps:

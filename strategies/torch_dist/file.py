@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import zlib
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import xxhash
-from pydantic import BaseModel, NonNegativeInt, ValidationError
+from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
+from ckpt.core import limits
 from ckpt.core.box import Box
 from ckpt.core.errors import CorruptCheckpointError
 from ckpt.core.manifest import BLOCK_BYTES, StoredFile, checksum
@@ -38,13 +39,16 @@ class Chunk(NamedTuple):
     length: int
 
 
+_PartBytes = Annotated[int, Field(ge=0, le=limits.BLOCK_BYTES)]
+
+
 class _Archive(NamedTuple):
-    head: NonNegativeInt
+    head: _PartBytes
     nbytes: NonNegativeInt
-    tail: NonNegativeInt
+    tail: _PartBytes
     head_checksum: str
     tail_checksum: str
-    blocks: list[tuple[NonNegativeInt, str]]
+    blocks: list[tuple[_PartBytes, str]]
     """The size and the checksum of each."""
 
 
@@ -132,7 +136,7 @@ class DistcpFile:
             self._on_start()
 
     def verify(self, block: int, offset: int, data: memoryview, key: str) -> None:
-        self._check(data, self._blocks[block][2], key)
+        self._check(data, self._blocks[block][2] if block < len(self._blocks) else "", key)
 
     def verify_all(self) -> None:
         buffer = memoryview(bytearray(max((size for _, size, _, _ in self._blocks), default=0)))

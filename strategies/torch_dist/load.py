@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from ckpt.core import limits
 from ckpt.core.box import Box, BoxIndex, tiling_fault
 from ckpt.core.dtypes import ITEMSIZE
 from ckpt.core.errors import CorruptCheckpointError
-from ckpt.core.manifest import Manifest, TensorEntry, ValueEntry
+from ckpt.core.manifest import BLOCK_BYTES, Manifest, TensorEntry, ValueEntry
 from ckpt.core.memory import TORCH_DTYPE
 from ckpt.core.shard import ShardedTensor
 from ckpt.strategies.block_reads import BlockRead, read_blocks
@@ -57,6 +59,10 @@ class DcpCheckpoint(ForeignCheckpoint):
         manifest = Manifest(backend="dcp", created=created, world_size=size, tensors=tensors, values=values)
         super().__init__(storage, manifest)
 
+    @property
+    def expansion(self) -> int:
+        return 1
+
     def blocks(self, key: str) -> Sequence[Box] | None:
         return self._layout(key)[1] if key in self.manifest.tensors else None
 
@@ -86,6 +92,7 @@ class DcpCheckpoint(ForeignCheckpoint):
         if item.dtype is None:
             return _without_streams(materialize(self._archive(item.places[0])))
         whole = ShardedTensor(key, None, TORCH_DTYPE[item.dtype], item.shape, Box.whole(item.shape))
+        self.check_stored(whole.nbytes, repr(key))
         tensor = whole.init_data()
         for number, box in enumerate(self._layout(key)[0].boxes):
             whole.view(box).copy_(self._chunk(key, number).load())
@@ -94,6 +101,7 @@ class DcpCheckpoint(ForeignCheckpoint):
     def _layout(self, key: str) -> tuple[BoxIndex, Sequence[Box]]:
         _, _, dtype, shape, boxes = self._items[key]
         if (dtype, shape, boxes) not in self._layouts:
+            limits.check(math.prod(shape) * ITEMSIZE[str(dtype)] // BLOCK_BYTES, limits.BOXES, repr(key), "blocks")
             if fault := tiling_fault(boxes, shape):
                 raise CorruptCheckpointError(f"In {key!r} of {self._url}, {fault}.")
             self._layouts[dtype, shape, boxes] = BoxIndex(boxes), row_blocks(boxes, shape, ITEMSIZE[str(dtype)])

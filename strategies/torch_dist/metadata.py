@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from ckpt.core import limits
 from ckpt.core.box import Box, Shape
 from ckpt.core.errors import CheckpointError
 from ckpt.core.memory import DTYPE_NAME
@@ -63,7 +64,7 @@ def read_items(data: bytes, url: str, allow_pickle: bool) -> dict[str, Item]:
             if "chunks" not in (fields := _fields(entry)):
                 items[key] = Item(path, [places[key, ()]])
                 continue
-            shape = _counts(fields["size"])
+            shape = limits.checked_shape(fields["size"])
             chunks = (Box(_counts(c["offsets"]), _counts(c["sizes"])) for c in map(_fields, fields["chunks"]))
             boxes = tuple(dict.fromkeys(box for box in chunks if box.numel))
             if not all(box.fits(shape) for box in boxes):

@@ -38,8 +38,10 @@ class Grid:
     def chunks(self, within: Box | None = None) -> Iterator[Box]:
         """The chunks that meet a box, or all. They have their stored shape, so they may overhang the array."""
         box = within or Box.whole(self.shape)
+        if 0 in box.shape:  # Its other sides may be of any length, and `product` would list them.
+            return iter(())
         starts = (
-            range(start - start % step, start + size if size else 0, step)
+            range(start - start % step, start + size, step)
             for start, size, step in zip(box.offset, box.shape, self.chunk, strict=True)
         )
         return (Box(offset, self.chunk) for offset in itertools.product(*starts))

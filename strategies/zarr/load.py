@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import re
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -11,14 +12,14 @@ from functools import cached_property
 import xxhash
 from pydantic import TypeAdapter, ValidationError
 
-from ckpt.core.box import Box, BoxIndex
+from ckpt.core import limits
+from ckpt.core.box import Box
 from ckpt.core.errors import CorruptCheckpointError
 from ckpt.core.manifest import MANIFEST, Manifest, Size, StoredFile, checksum
 from ckpt.core.memory import TORCH_DTYPE
-from ckpt.core.placement import expand
 from ckpt.core.shard import ShardedTensor
 from ckpt.storage import Storage
-from ckpt.storage.whole_files import check_whole_file, committed
+from ckpt.storage.whole_files import buffer_for, check_whole_file, committed
 from ckpt.strategies.block_reads import BlockRead, read_blocks
 from ckpt.strategies.checkpoint import Checkpoint
 from ckpt.strategies.zarr.compression import zstd
@@ -28,6 +29,7 @@ from ckpt.strategies.zarr.save import index_name
 
 log = logging.getLogger("ckpt")
 
+_NODE_NAME = re.compile(r"[A-Za-z0-9_.~-]{1,255}")
 _INDEX = TypeAdapter(dict[str, tuple[Size, str]])
 
 
@@ -36,8 +38,11 @@ class ZarrCheckpoint(Checkpoint):
         super().__init__(storage, manifest)
         self._listed = {file.name: file for file in manifest.files}
         self._indexes: dict[int, dict[str, tuple[int, str]]] = {}
-        self._writers: dict[int, tuple[BoxIndex, list[int]]] = {}
         self._chunks: dict[Grid, list[Box]] = {}
+
+    @property
+    def expansion(self) -> int:
+        return limits.EXPANSION if any(array.zstd_level is not None for array in self._group[0].values()) else 1
 
     def blocks(self, key: str) -> Sequence[Box] | None:
         if key not in self.manifest.tensors:
@@ -84,7 +89,7 @@ class ZarrCheckpoint(Checkpoint):
         arrays, files = {}, {}
         try:
             for name, document in json.loads(data)["consolidated_metadata"]["metadata"].items():
-                if "/" in name or name in ("", ".", ".."):
+                if not _NODE_NAME.fullmatch(name) or name in (".", ".."):
                     raise ValueError(f"{name!r} is not a node name")
                 array, text = Array.from_document(name, document), serialize(document)
                 arrays[array.key] = array
@@ -115,11 +120,7 @@ class ZarrCheckpoint(Checkpoint):
         return [_whole_file(name, rank, *self._indexes[rank][name]) for name, rank in located]
 
     def _writer(self, array: Array, chunk: Box) -> int:
-        placement = self.manifest.tensors[array.key].placement
-        if placement not in self._writers:
-            owners = list(expand(self.placement(placement)))
-            self._writers[placement] = BoxIndex([box for box, _ in owners]), [rank for _, rank in owners]
-        index, ranks = self._writers[placement]
+        index, ranks = self.owners(self.manifest.tensors[array.key].placement, array.grid.shape)
         for position, _ in index.overlaps(chunk):
             return ranks[position]
         raise CorruptCheckpointError(f"{self.storage.describe(MANIFEST)} leaves a gap in {array.key!r}.")
@@ -165,7 +166,8 @@ def _whole_file(name: str, rank: int, size: int, digest: str) -> StoredFile:
 
 
 def _fetch(storage: Storage, file: StoredFile, where: str = "") -> bytearray:
-    data = bytearray(file.size)
+    limits.check(file.size, limits.FILE_BYTES, storage.describe(file.name), "bytes")
+    data = buffer_for(storage, file.name, 0, file.size)
     _fetch_into(storage, file, memoryview(data), where)
     return data
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ckpt.core import limits
 from ckpt.core.box import Box
 from ckpt.core.dtypes import ITEMSIZE
+from ckpt.strategies.zarr.compression import LEVELS
 from ckpt.strategies.zarr.grid import Grid
 
 METADATA = "zarr.json"
@@ -60,11 +63,19 @@ class Array:
 
     @classmethod
     def from_document(cls, name: str, document: Any) -> Array:
-        grid = Grid(tuple(document["shape"]), tuple(document["chunk_grid"]["configuration"]["chunk_shape"]))
-        if len(grid.chunk) != len(grid.shape) or not all(type(step) is int and step > 0 for step in grid.chunk):
+        chunk, dtype = document["chunk_grid"]["configuration"]["chunk_shape"], document["attributes"]["dtype"]
+        grid = Grid(limits.checked_shape(document["shape"]), limits.checked_shape(chunk))
+        if len(grid.chunk) != len(grid.shape) or 0 in grid.chunk:
             raise ValueError(f"{name} has the chunk shape {grid.chunk}")
+        if grid.count:
+            limits.check(grid.count, limits.BOXES, f"The array {name}", "chunks")
+            limits.check(
+                math.prod(chunk) * ITEMSIZE[dtype], limits.BLOCK_BYTES, f"The array {name}", "bytes in a chunk"
+            )
         level = next((codec["configuration"]["level"] for codec in document["codecs"] if codec["name"] == "zstd"), None)
-        return cls(document["attributes"]["key"], name, document["attributes"]["dtype"], grid, level)
+        if level is not None and (type(level) is not int or level not in LEVELS):
+            raise ValueError(f"{name} has the zstd level {level!r}")
+        return cls(document["attributes"]["key"], name, dtype, grid, level)
 
 
 def group_document(arrays: Iterable[Array], ties: Mapping[str, str]) -> dict[str, Any]:

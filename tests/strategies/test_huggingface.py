@@ -66,9 +66,11 @@ def test_a_single_file_keeps_every_dtype_and_shape(tmp_path):
 
 
 def test_the_links_of_a_hub_cache_are_followed(sharded, tmp_path):
-    (snapshot := tmp_path / "snapshot").mkdir()
-    for file in sharded.iterdir():
-        (snapshot / file.name).symlink_to(file)
+    (snapshot := tmp_path / "models--a--b/snapshots/0123").mkdir(parents=True)
+    (blobs := tmp_path / "models--a--b/blobs").mkdir()
+    for number, file in enumerate(sharded.iterdir()):
+        (blobs / str(number)).write_bytes(file.read_bytes())
+        (snapshot / file.name).symlink_to(f"../../blobs/{number}")
     assert_same(ckpt.read(snapshot)["model"], tiny_qwen().state_dict())
 
 
