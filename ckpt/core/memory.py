@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from ckpt.core import torch_private
 from ckpt.core.buffers import page_buffer
@@ -56,6 +57,15 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
     if tensor.dtype in _IN_NUMPY and tensor.numel():  # A third of the cost, which counts for small tensors.
         return tensor.numpy().data.cast("B")
     return flat_bytes(tensor).numpy().data
+
+
+def storage_address(tensor: torch.Tensor) -> int:
+    """Equal for all views of one allocation. 0 for a sparse tensor, or a subclass with no memory of its own."""
+    local = torch_private.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
+    try:
+        return local.untyped_storage().data_ptr()
+    except RuntimeError:
+        return 0
 
 
 def first_bytes(tensor: torch.Tensor) -> bytes:

@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
 from ckpt.core import torch_private
 from ckpt.core.errors import CheckpointError
-from ckpt.core.memory import first_bytes
+from ckpt.core.memory import first_bytes, storage_address
 from ckpt.core.snapshot import Copies
 
 
@@ -33,16 +32,16 @@ class Overlap:
             stepped += [parameter for group in inner.param_groups for parameter in group["params"]]
             fields = (item for state in inner.state.values() for item in state.values())
             stepped += [item for item in fields if isinstance(item, torch.Tensor) and item.ndim]
-        changing = {_memory(tensor) for module in modules for tensor in _changed_by_forward(module)}
+        changing = {storage_address(tensor) for module in modules for tensor in _changed_by_forward(module)}
         owners = {id(tensor): tensor for tensor in (*weights, *stepped)}
-        memory = {number: _memory(tensor) for number, tensor in owners.items()}
+        memory = {number: storage_address(tensor) for number, tensor in owners.items()}
         self._memory = {memory[id(tensor)] for tensor in stepped} - changing - {0}
         self._owners = [tensor for number, tensor in owners.items() if memory[number] in self._memory]
         self._copied = threading.Event()
         self._hooks: list[RemovableHandle] = []
 
     def can_wait(self, tensor: torch.Tensor) -> bool:
-        return _memory(tensor) in self._memory
+        return storage_address(tensor) in self._memory
 
     def guard(self, copies: Copies) -> None:
         self._copies = copies
@@ -114,11 +113,3 @@ def _changed_by_forward(module: nn.Module) -> Iterator[torch.Tensor]:
     yield from (parameter for parameter in torch_private.own_parameters(module) if not parameter.requires_grad)
     if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
         yield module.weight
-
-
-def _memory(tensor: torch.Tensor) -> int:
-    local = torch_private.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
-    try:
-        return local.untyped_storage().data_ptr()
-    except RuntimeError:  # A sparse tensor, or a subclass with no memory of its own.
-        return 0
