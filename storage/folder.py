@@ -162,8 +162,9 @@ def _dead(storage: Storage) -> tuple[list[str], dict[str, list[str]]]:
     names, attempts = [], {}
     for marker, attempt in dead.items():
         if current is None or attempt != current.attempt:
-            owns = attempts[attempt] = [name for name in Marker.read(storage, marker).owns if name not in in_use]
-            names += files_of(storage, attempt, owns, files)
+            claimed = Marker.read(storage, marker).owns
+            owns = attempts[attempt] = [name for name in claimed if in_use.isdisjoint((name, name.partition("/")[0]))]
+            names += [name for name in files_of(storage, attempt, owns, files) if name not in in_use]
     return [*names, *temporary, *dead], attempts
 
 

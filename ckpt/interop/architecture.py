@@ -15,6 +15,7 @@ import torch
 from ckpt.core.box import Shape
 from ckpt.core.errors import CheckpointError, enumerate_some
 
+_KERNEL = re.compile(r"(attn|experts)_implementation")
 _ADAPTER = re.compile(r"(^|\.)(lora_\w+|base_layer|modules_to_save|ia3_l|prompt_encoder|parametrizations)(\.|$)")
 
 
@@ -81,7 +82,8 @@ def _build(text: str) -> Architecture:
         raise UnknownArchitectureError("transformers is not installed")
     import transformers
 
-    config = json.loads(text)
+    # These settings change no shape, and can name a repository from which transformers would fetch and run a kernel.
+    config = json.loads(text, object_hook=lambda fields: {k: v for k, v in fields.items() if not _KERNEL.search(k)})
     name = next(iter(config.get("architectures") or ()), None)
     architecture = getattr(transformers, name, None) if isinstance(name, str) else None
     if not (isinstance(architecture, type) and issubclass(architecture, transformers.PreTrainedModel)):
