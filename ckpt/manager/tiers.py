@@ -167,13 +167,13 @@ class Tiers(Steps):
             if (step := self.run.inspect(event.step or 0)).state == "damaged":  # It has just been repaired.
                 self.run.note_damage(step, None)
             self._retention.apply(self.run, self._newest_shared)
-        self._tidy_local()
+        self._tidy_local(saving=True)
         self._announce(event)
 
-    def _tidy_local(self) -> None:
+    def _tidy_local(self, saving: bool = False) -> None:
         if self._context.rank in self.keepers and self._newest_local >= 0:
             with self._tidying:
-                self._retention.apply(self.local, self._newest_local, spare=self.uploader.needed())
+                self._retention.apply(self.local, self._newest_local, spare=self.uploader.needed(), saving=saving)
 
 
 def _group_by_node(identities: list[str]) -> tuple[dict[int, list[int]], str]:
