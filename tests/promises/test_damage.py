@@ -1,7 +1,5 @@
 """Whatever happens to a checkpoint's files, a load raises or gives the exact state, and `verify` finds the damage."""
 
-import contextlib
-import io
 import random
 import re
 import shutil
@@ -17,7 +15,9 @@ from torch import nn
 
 import ckpt
 from ckpt.core.box import Box
-from ckpt.tools.main import DAMAGED_OR_DIFFERENT, GOOD, main
+from ckpt.storage.urls import open_source
+from ckpt.strategies.backends import open_checkpoint
+from ckpt.tools.verify import verify_checkpoint
 from tests.support.ranks import run_ranks
 from tests.support.states import assert_same, distributed, mesh_of, noise
 from tests.support.stress import STRESS, trials
@@ -91,7 +91,7 @@ class Victim:
         shutil.copytree(run / f"step_{STEP:08d}", self.folder)
         self.files = files_in(self.folder)
         self.outcomes = Counter()
-        assert (self.load(), self.verify()) == ("exact", GOOD)
+        assert (self.load(), self.verify()) == ("exact", "good")
 
     def load(self):
         target = state_at(0) | {"constant": torch.zeros(4, 4), "cursor": ckpt.PerRank(None)}
@@ -103,8 +103,9 @@ class Victim:
         return "exact"
 
     def verify(self):
-        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-            return main(["verify", str(self.folder), "--json"])
+        """What `ckpt-inspect verify` does, less parsing its arguments, which would take most of the time."""
+        source = open_source(self.folder)
+        return verify_checkpoint(source.storage.url, lambda: open_checkpoint(source, None, False), False).data["state"]
 
     def suffer(self, name, content, what):
         """With this content in place of the file's, or with None no such file."""
@@ -112,7 +113,7 @@ class Victim:
         file.unlink() if content is None else file.write_bytes(content)
         try:
             self.outcomes[self.load()] += 1
-            assert self.verify() == DAMAGED_OR_DIFFERENT
+            assert self.verify() == "damaged"
         except Exception as error:
             error.add_note(f"{name}: {what}")
             raise
