@@ -122,9 +122,8 @@ class _Job:
 
     def was_premature(self):
         """On a crowded machine a short timeout can run out before the fault, and then nothing has been tried."""
-        if self.outcome.case.fault is None:
-            return False
-        return self.outcome.struck is None
+        outcome = self.outcome
+        return outcome.case.fault is not None and outcome.struck is None and len(outcome.ended) == WORLD_SIZE
 
     def stop(self):
         for process in self._processes:
