@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from ckpt.core import limits
 from ckpt.core.box import Box, BoxIndex
 from ckpt.core.errors import CheckpointError, CheckpointWarning, CorruptCheckpointError, enumerate_some
 from ckpt.core.manifest import Manifest, Path, TensorEntry, ValueEntry, rank_ranges
@@ -142,6 +143,7 @@ def _rank_files(found: Found) -> tuple[int, list[str]]:
         raise CheckpointError(
             f"{found.storage.url} holds files of the world sizes {sizes}, and so not of one save. Keep one set there."
         )
+    limits.check(sizes[0], limits.RANKS, found.storage.url, "ranks")
     kinds = [
         kind
         for kind in ("model", "optim", "extra_state")

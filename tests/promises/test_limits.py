@@ -89,6 +89,7 @@ CASES = {
     ),
     "manifest nesting": (forged(lambda folder: seal(folder, b'{"a":' + b"[" * 10**6)), "not valid JSON"),
     "ranks": (manifest(lambda m: m.update(world_size=2**40)), "ranks, and ckpt's limit"),
+    "ranks in a name": (only_file(f"model_world_size_{2**40}_rank_0.pt", b""), "ranks, and ckpt's limit"),
     "holders": (manifest(lambda m: m["values"]["n"].update(ranks=[[0, 2**40]])), "ranks for one value"),
     "block size": (manifest(lambda m: m.update(block_bytes=HUGE)), "block_bytes"),
     "name": (manifest(lambda m: m.update(attachments=["a" * 300])), "over the limit"),
