@@ -152,6 +152,7 @@ class OverwriteOfDamage(Crash):
             yield manager
 
 
+@dataclass
 class Upload(Crash):
     def __post_init__(self):
         self.settings = self.settings | {"local_dir": self.local}
