@@ -10,7 +10,7 @@ import os
 import stat
 from pathlib import Path
 
-from ckpt.core.errors import CheckpointError, CorruptCheckpointError
+from ckpt.core.errors import CheckpointError, CorruptCheckpointError, StorageError
 
 
 def behind_link(folder: str, name: str) -> bool:
@@ -34,14 +34,22 @@ def readable(folder: str, name: str) -> str:
     if stat.S_ISLNK(mode) or behind_link(folder, name):
         mode = os.stat(path).st_mode
         target = Path(os.path.realpath(path))
-        if not any(map(target.is_relative_to, _homes(Path(os.path.realpath(folder))))):
+        is_inside = any(map(target.is_relative_to, _homes(Path(os.path.realpath(folder)))))
+        if not is_inside and os.environ.get("CKPT_FOLLOW_LINKS") != "1":
             raise CheckpointError(
-                f"{path} leads out of its folder by a symbolic link, to {target}. If you trust that, copy the "
-                "folder with `cp -rL`, or make hard links."
+                f"{path} leads out of its folder by a symbolic link, to {target}. If you trust that, set "
+                "CKPT_FOLLOW_LINKS=1, or copy the folder with `cp -rL`."
             )
     if not stat.S_ISREG(mode) and not stat.S_ISDIR(mode):  # Opening a FIFO would wait for ever.
         raise CorruptCheckpointError(f"{path} is not a regular file.")
     return path
+
+
+def check_unbroken(path: str) -> None:
+    """What lies behind a broken link, as on a volume that is not mounted, is not known to be absent."""
+    for part in (Path(path), *Path(path).parents):
+        if part.is_symlink() and not part.exists():
+            raise StorageError(f"{part} is a broken link to {os.readlink(part)}. Mount or restore that, or remove it.")
 
 
 def _homes(folder: Path) -> list[Path]:

@@ -28,7 +28,9 @@ class LocalStorage(Storage):
     read_threads = 6  # A thread spends a third of its time copying and hashing, with no read in flight.
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.url = os.path.abspath(os.path.expanduser(path))
+        path = os.path.expanduser(path)
+        # After a link, ".." is the parent of its target, which the text of the path does not say.
+        self.url = os.path.realpath(path) if os.pardir in path.split(os.sep) else os.path.abspath(path)
         self._spare_buffers: deque[mmap.mmap] = deque()
 
     def __getstate__(self) -> dict[str, object]:

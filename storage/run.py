@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import re
 from dataclasses import dataclass
 from typing import Literal
 
 from ckpt.core.errors import CheckpointError, CorruptCheckpointError, NoCheckpointError, StorageError
 from ckpt.core.manifest import MANIFEST, Manifest
-from ckpt.storage import folder
+from ckpt.storage import folder, links
 from ckpt.storage.base import FileInfo, Storage
 from ckpt.storage.local import TEMPORARY_SUFFIX
 
@@ -40,6 +41,7 @@ class Run:
     def __init__(self, storage: Storage, partial: bool = False) -> None:
         """`partial` is for one node's disk, which has only some of each step's files."""
         self.storage, self._partial = storage, partial
+        self._target = ""
         self._summaries: dict[int, tuple[FileInfo, Manifest]] = {}
 
     def folder(self, step: int) -> Storage:
@@ -48,6 +50,19 @@ class Run:
     def numbers(self) -> list[int]:
         """The steps that have a folder, ascending. Anything else under the root is not ours."""
         return sorted(int(match[1]) for name in self.storage.folders() if (match := _STEP.fullmatch(name)))
+
+    def check_links(self) -> None:
+        """Raises if a broken link may hide the run, or the root leads elsewhere than it did at the first call."""
+        if not self.storage.is_local:
+            return
+        root = self.storage.url
+        links.check_unbroken(root)
+        self._target = self._target or os.path.realpath(root)
+        if (target := os.path.realpath(root)) != self._target:
+            raise StorageError(f"{root} led to {self._target} and now leads to {target}. Pass the real folder as root.")
+        if os.path.isdir(root) and not self.numbers():
+            for name in filter(_STEP.fullmatch, os.listdir(root)):
+                links.check_unbroken(os.path.join(root, name))
 
     def steps(self) -> list[Step]:
         return [self.inspect(number) for number in self.numbers()]

@@ -76,6 +76,9 @@ class HuggingFaceCheckpoint(ForeignCheckpoint):
             reads += row_major_reads(*self._places[shard.key], Box.whole(entry.shape), TORCH_DTYPE[entry.dtype], shard)
         read_blocks(reads, self.storage.read_threads, self.on_progress)
 
+    def check_stored(self, nbytes: int, what: str) -> None:
+        """Each header has been checked against its file. Listing the folder could mean a whole home folder."""
+
     def attachment(self, name: str) -> bytes:
         return self.storage.get(name.removeprefix(f"{FOLDER}/"))
 

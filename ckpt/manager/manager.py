@@ -273,6 +273,8 @@ class CheckpointManager:
 
     def _save(self, step: int, metrics: Metrics, last: bool = False) -> None:
         def annotate() -> Annotations:
+            if self._context.rank == 0 and not tiers:
+                run.check_links()
             if tiers and not last:
                 tiers.uploader.check()
             return self._annotations(step, metrics)

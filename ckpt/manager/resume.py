@@ -64,6 +64,8 @@ def resume_run(steps: Steps, context: Context, timeout: float, load: Callable[[O
     while True:
         with context.ranks(f"resume from {root.url}", timeout) as ranks:
             context.wait()
+            if ranks.rank == 0:
+                steps.run.check_links()
             step = steps.next_candidate(ranks, tried)
             if step is None and not tried and ranks.broadcast("checking the root", lambda: MANIFEST in root.files()):
                 raise CheckpointError(

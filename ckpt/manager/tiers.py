@@ -20,6 +20,7 @@ from ckpt.pipeline.save import NodeLocal
 from ckpt.storage import Storage
 from ckpt.storage.run import Run, Step
 from ckpt.storage.tiered import TieredStorage
+from ckpt.storage.whole_files import committed
 
 _IDENTITY = "local-tier.json"
 
@@ -120,7 +121,7 @@ class Tiers(Steps):
         verdict, mine = ranks.scatter("locating", None, locate)
         uploaded, to_upload = verdict
         # Any rank may need any other's values, and there is no shared copy yet.
-        small = {name: local.get(name) for name in mine}
+        small = {name: _whole(local, name) for name in mine}
         at_hand = ranks.decide("sharing values", small, lambda all: {n: d for files in all for n, d in files.items()})
         opened = Opened(TieredStorage(shared.url, local, shared if uploaded else None, at_hand), local_to)
         self._opened = opened, to_upload
@@ -174,6 +175,15 @@ class Tiers(Steps):
         if self._context.rank in self.keepers and self._newest_local >= 0:
             with self._tidying:
                 self._retention.apply(self.local, self._newest_local, spare=self.uploader.needed(), saving=saving)
+
+
+def _whole(storage: Storage, name: str) -> bytes:
+    """A values file may be larger than `get` allows."""
+    with committed(storage, name):
+        listed = storage.files().get(name)
+        data = bytearray(listed.size if listed else 1)
+        storage.read_into(name, 0, [memoryview(data)])
+    return bytes(data)
 
 
 def _group_by_node(identities: list[str]) -> tuple[dict[int, list[int]], str]:

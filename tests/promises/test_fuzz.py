@@ -6,14 +6,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-import pytest
-
 from tests.promises.fuzz.harnesses import HARNESSES
 from tests.support.stress import STRESS, trials
 
 
 def test_only_checkpoint_errors_escape_the_parsers():
-    pytest.importorskip("atheris")
     with tempfile.TemporaryDirectory(dir="/dev/shm" if Path("/dev/shm").is_dir() else None) as name:
         folder, length = Path(name), trials("-runs=1000", "-max_total_time=140")
         command = [sys.executable, "-m", "tests.promises.fuzz", name, "-seed=1", "-verbosity=0", length]
