@@ -15,6 +15,7 @@ from torch import nn
 
 import ckpt
 from ckpt.core.box import Box
+from ckpt.core.manifest import MANIFEST
 from ckpt.storage.urls import open_source
 from ckpt.strategies.backends import open_checkpoint
 from ckpt.tools.verify import verify_checkpoint
@@ -120,6 +121,14 @@ class Victim:
         finally:
             file.write_bytes(self.files[name])
 
+    def refuse_as_manifest(self, content):
+        """Sound JSON of another kind may be another program's manifest, so it is refused, and not called damage."""
+        (self.folder / MANIFEST).write_bytes(content)
+        for call in (self.load, self.verify):
+            with pytest.raises(ckpt.CheckpointError, match="not written by ckpt"):
+                call()
+        (self.folder / MANIFEST).write_bytes(self.files[MANIFEST])
+
     def report(self, trial):
         assert self.outcomes["raised"]
         if STRESS:
@@ -176,6 +185,8 @@ def test_a_file_of_another_step_or_another_rank_never_gives_wrong_state(victim):
         counterparts = {n: data for n, data in others.items() if without_attempt(n) == without_attempt(name)}
         siblings = {f"this step's {n}": data for n, data in victim.files.items()}
         for source, replacement in trials(counterparts, others | siblings).items():
-            if replacement != content:
+            if name == MANIFEST and source.endswith(".json") and not source.endswith(MANIFEST):
+                victim.refuse_as_manifest(replacement)
+            elif replacement != content:
                 victim.suffer(name, replacement, f"replaced by {source}")
     victim.report("swaps")
