@@ -14,8 +14,9 @@ VLLM_INSTALL := $(VLLM_VENV)/bin/uv pip install --quiet --python $(VLLM_VENV)/bi
 demo: $(READY)
 	$(BIN)/python examples/demo.py $(if $(MODEL),--model $(MODEL))
 
+# Many tests wait for ranks, servers and deadlines, so more workers than cores pay.
 test: $(READY)
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 # The trials of the promises, at full length.
 stress: $(READY)

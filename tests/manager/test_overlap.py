@@ -205,7 +205,7 @@ def test_memory_that_is_freed_before_its_copy_fails_the_save_and_not_the_process
     model = nn.Linear(40, 40)
     manager = CheckpointManager(model, torch.optim.SGD(model.parameters()), root=path, overlap=True)
     freed, finish = threading.Event(), Overlap.finish
-    with mock.patch.object(Overlap, "finish", lambda self: freed.wait(60) and finish(self)):
+    with mock.patch.object(Overlap, "finish", lambda self, call: freed.wait(60) and finish(self, call)):
         manager.save(1)
         model.weight.untyped_storage().resize_(0)
         freed.set()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ from ckpt.state.tree import is_container, items_of
 class MegatronObjects:
     def __init__(self, state: object) -> None:
         self._state = state
-        self._masters = Masters(self._wrapped_chunks)
+        self._masters = Masters(partial(_wrapped_chunks, state))  # No cycle, which would keep the state alive.
         self._models: dict[int, ModelAdapter] = {}
 
     def adapter(self, value: Any) -> Adapter | None:
@@ -53,13 +53,11 @@ class MegatronObjects:
     def _models_at(self) -> dict[Path, ModelAdapter]:
         if "megatron.core" not in sys.modules:
             return {}
-        return {path: model for path, value in self._walk(self._state, ()) if (model := self._model(value))}
+        return {path: model for path, value in _walk(self._state, ()) if (model := self._model(value))}
 
     def _model(self, value: Any) -> ModelAdapter | None:
-        chunks = _listed(value)
-        if not (chunks and all(map(is_model, chunks))):
-            return None
-        return self._models.setdefault(id(value), ModelAdapter(chunks, self._masters))
+        chunks = _chunks(value)
+        return self._models.setdefault(id(value), ModelAdapter(chunks, self._masters)) if chunks else None
 
     def _steps_a_model(self, value: object) -> bool:
         if not isinstance(value, torch.optim.Optimizer) or not self.models:
@@ -67,16 +65,23 @@ class MegatronObjects:
         own = {id(parameter) for group in value.param_groups for parameter in group["params"]}
         return any(id(p) in own for model in self.models for chunk in model.chunks for p in chunk.parameters())
 
-    def _wrapped_chunks(self) -> Iterator[nn.Module]:
-        yield from (chunk for model in self.models for chunk in model.chunks)
-        for _, value in self._walk(self._state, ()):
-            yield from getattr(value, "model_chunks", ()) if is_a(value, "MegatronOptimizer") else ()
 
-    def _walk(self, value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
-        yield path, value
-        if is_container(value) and len(path) < MAX_DEPTH and not self._model(value):
-            for name, item in items_of(value):
-                yield from self._walk(item, (*path, name))
+def _wrapped_chunks(state: object) -> Iterator[nn.Module]:
+    for _, value in _walk(state, ()):
+        yield from getattr(value, "model_chunks", ()) if is_a(value, "MegatronOptimizer") else _chunks(value)
+
+
+def _walk(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    yield path, value
+    if is_container(value) and len(path) < MAX_DEPTH and not _chunks(value):
+        for name, item in items_of(value):
+            yield from _walk(item, (*path, name))
+
+
+def _chunks(value: Any) -> list[nn.Module]:
+    """Empty unless it is a Megatron model, or a list of its chunks."""
+    chunks = _listed(value)
+    return chunks if all(map(is_model, chunks)) else []
 
 
 def _listed(value: Any) -> list[Any]:
