@@ -20,6 +20,7 @@ from ckpt.core.shard import ShardedTensor
 BUCKET_BYTES = 16 << 20
 _ALONE_BYTES = 256 << 10  # From this size on, a message of its own costs less than being packed and unpacked.
 _IN_FLIGHT = 64
+_TIME_TO_REPORT = 10.0
 _TAG = 0x636B  # Keeps these messages apart from the training's own.
 
 
@@ -70,7 +71,9 @@ class Exchange:
         bucket_bytes: int = BUCKET_BYTES,
     ) -> None:
         """`device` is where the data mostly is. It travels from there if the group can send it."""
-        self._group, self._timeout, self._bucket_bytes = group, timeout, bucket_bytes
+        self._group, self._bucket_bytes = group, bucket_bytes
+        # A rank that waits here for a stalled one must report before the others count it as missing too.
+        self._timeout = timeout - min(timeout / 3, _TIME_TO_REPORT)
         self._deadline = 0.0
         device_types = torch_private.device_types_of(group)
         self._device = torch.device("cpu")
