@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Iterable, Mapping
 
+from ckpt.core.compat.threads import start_thread
 from ckpt.core.errors import CheckpointError, CorruptCheckpointError, StorageError
 from ckpt.core.manifest import MANIFEST, Manifest
 from ckpt.storage import folder
@@ -41,13 +42,12 @@ class Attempt:
         self._refreshed, self._longest_lapse = time.time(), 0.0
         self._writing_marker = threading.Lock()
         self._stopped = threading.Event()
-        self._heartbeat = threading.Thread(target=self._beat, name="ckpt-marker", daemon=True)
         self._may_be_committed = False
 
     def begin(self) -> None:
         self._replaced()
         self._refresh()
-        self._heartbeat.start()
+        start_thread("ckpt-marker", self._beat)
         if self._claim:
             self._wait_for_rivals()
             if (damaged := self._replaced()) is not None:
@@ -154,6 +154,8 @@ class Attempt:
 
     def _refresh(self) -> None:
         with self._writing_marker:
+            if self._stopped.is_set():
+                return
             started = time.time()
             self._marker.write(self.storage, self._name)
             self._longest_lapse = max(self._longest_lapse, time.time() - self._refreshed)
@@ -166,5 +168,5 @@ class Attempt:
 
     def _stop(self) -> None:
         self._stopped.set()
-        if self._heartbeat.is_alive():
-            self._heartbeat.join()
+        with self._writing_marker:  # A refresh that is under way must not land after the marker has been deleted.
+            pass

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from types import TracebackType
 
 from ckpt.core.buffers import copy_bytes, page_buffer
+from ckpt.core.compat.threads import ThreadPool
 
 
 class ChunkWriter:
@@ -26,7 +27,7 @@ class ChunkWriter:
         on_failure: Callable[[], object] = lambda: None,
     ) -> None:
         self._send, self._size, self._in_flight, self._on_failure = send, size, in_flight, on_failure
-        self._pool = ThreadPoolExecutor(max(in_flight, 1), thread_name_prefix="ckpt-write")
+        self._pool = ThreadPool(max(in_flight, 1), thread_name_prefix="ckpt-write")
         self._sent: deque[tuple[Future[object], memoryview]] = deque()
         self._chunk = memoryview(page_buffer(min(chunk_bytes, size)))
         self._offset = self._filled = 0

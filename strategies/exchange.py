@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from ckpt.core import torch_private
 from ckpt.core.box import Box
+from ckpt.core.compat.runtime import device_types_of
 from ckpt.core.errors import TransferError
 from ckpt.core.memory import aligned, carve, copy, flat_bytes, is_dense
 from ckpt.core.shard import ShardedTensor
@@ -75,7 +75,7 @@ class Exchange:
         # A rank that waits here for a stalled one must report before the others count it as missing too.
         self._timeout = timeout - min(timeout / 3, _TIME_TO_REPORT)
         self._deadline = 0.0
-        device_types = torch_private.device_types_of(group)
+        device_types = device_types_of(group)
         self._device = torch.device("cpu")
         if device is not None and device.type in device_types and dist.get_backend(group) != "gloo":
             self._device = device

@@ -10,11 +10,11 @@ from typing import Any
 
 from ckpt.core import limits
 from ckpt.core.box import Box, BoxIndex
+from ckpt.core.compat.tensors import WRAPPER_ATTRIBUTES
 from ckpt.core.errors import CheckpointError, CheckpointWarning, CorruptCheckpointError, enumerate_some
 from ckpt.core.manifest import Manifest, Path, TensorEntry, ValueEntry, rank_ranges
 from ckpt.core.memory import DTYPE_NAME
 from ckpt.core.shard import ShardedTensor
-from ckpt.core.torch_private import WRAPPER_ATTRIBUTES
 from ckpt.core.values import encode_value
 from ckpt.strategies.block_reads import BlockRead, read_blocks
 from ckpt.strategies.foreign import ForeignCheckpoint, Found, PlainFile, parsing, row_blocks

@@ -106,7 +106,12 @@ def _dtensor_pieces(parts: Mapping[int, Wrapper], shape: Shape, what: str) -> li
     mesh_shape = [max(axis) + 1 for axis in zip(*(coordinate for *_, coordinate in held), strict=True)]
     pieces = []
     for rank, local, spec, coordinate in held:
-        local_shape, places = _local_layout(shape, _cuts(spec, mesh_shape, coordinate, what))
+        local_shape, places = _local_layout(shape, cuts := _cuts(spec, mesh_shape, coordinate, what))
+        if "shard_order" not in spec and places != _local_layout(shape, cuts, True)[1]:  # From before torch 2.10.
+            raise CheckpointError(
+                f"{what} is an uneven strided shard, which the torch that saved it lays out in two ways, and the files "
+                "do not say in which. Load them with their own trainer, and save the model there with ckpt."
+            )
         if local.shape != local_shape and (places or local.nbytes):
             raise CorruptCheckpointError(
                 f"{what} has a part of shape {local.shape} on rank {rank}, where its placements imply {local_shape}. "

@@ -7,7 +7,6 @@ save. `release` frees them. A forked child starts with no contexts, and so never
 from __future__ import annotations
 
 import atexit
-import concurrent.futures.thread  # noqa: F401  (see the end of the file)
 import contextlib
 import logging
 import math
@@ -25,8 +24,9 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from ckpt.core import torch_private
 from ckpt.core.agreement import Ranks
+from ckpt.core.compat.runtime import store_of
+from ckpt.core.compat.threads import before_pools_shut_down, reserve_threads, start_thread
 from ckpt.core.errors import CheckpointError, StorageError
 from ckpt.core.mailbox import Mailbox
 from ckpt.core.snapshot import Snapshot
@@ -49,17 +49,21 @@ class PendingSave(Future[None]):
         self.progress = 0
         """Work that counts this up is waited for as long as it does."""
         # A daemon, so that a write which never returns cannot keep the process alive. The exit hook waits for it.
-        self.thread = threading.Thread(target=self._run, args=(work,), name="ckpt-save", daemon=True)
+        self._work = work
+        self.thread: threading.Thread | None = None
         self._call = call
         # Long enough for the save to name a missing rank itself, which says more than our giving up would.
         self._patience = 2 * timeout + 5
 
     def start(self) -> PendingSave:
         _unreported.add(self)
-        self.thread.start()
+        reserve_threads()
+        start_thread("ckpt-save", self._run)
         return self
 
-    def _run(self, work: Callable[[], object]) -> None:
+    def _run(self) -> None:
+        self.thread, work = threading.current_thread(), self._work
+        del self._work
         try:
             work()
         except BaseException as error:
@@ -132,7 +136,7 @@ class Context:
         self._group = None if group is None else weakref.ref(group)
         self.mailbox: Mailbox | None = None
         if group is not None and group.size() > 1:
-            self.mailbox = Mailbox(torch_private.store_of(group), group.rank(), group.size())
+            self.mailbox = Mailbox(store_of(group), group.rank(), group.size())
             weakref.finalize(self, self.mailbox.close).atexit = False
         self.plans: defaultdict[str, PlanCache] = defaultdict(PlanCache)
         self.snapshot = Snapshot()
@@ -280,7 +284,5 @@ def _report_lost_failures() -> None:
 
 
 os.register_at_fork(after_in_child=_forget_parent)
-# Thread pools refuse work before `atexit` handlers run, and a save needs them. Hooks of this kind run in reverse
-# order, so ours comes before the one that importing concurrent.futures.thread has registered.
-threading._register_atexit(_finish_saves)  # type: ignore[attr-defined]
+before_pools_shut_down(_finish_saves)
 atexit.register(_report_lost_failures)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 # The types that safetensors names. Any other is stored as U8, with its bytes as a last dimension.
 SAFETENSORS_CODE = {
     "bool": "BOOL",
@@ -13,15 +15,17 @@ SAFETENSORS_CODE = {
     "float8_e5m2": "F8_E5M2",
 }
 
-ITEMSIZE = {
-    "bool": 1,
-    **{f"{kind}{bits}": 1 for kind in ("int", "uint") for bits in range(1, 8)},
-    **{f"{kind}{bits}": bits // 8 for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
-    **{f"float{bits}": bits // 8 for bits in (16, 32, 64)},
-    "bfloat16": 2,
-    **{f"float8_{kind}": 1 for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")},
-    "float4_e2m1fn_x2": 1,
-    **{f"complex{bits}": bits // 8 for bits in (32, 64, 128)},
-    **{f"bits{kind}": 1 for kind in ("1x8", "2x4", "4x2", "8")},
-    "bits16": 2,
-}
+_NAME = re.compile(r"[a-z]+(8|16|32|64|128|[1-7])(?:[x_][a-z0-9_]{1,32})?")
+
+
+class _ItemSizes(dict[str, int]):
+    """The bytes in one element. A name says how many bits that is, so a dtype that is newer than ckpt is known too."""
+
+    def __missing__(self, name: str) -> int:
+        if (match := _NAME.fullmatch(name)) is None:
+            raise KeyError(name)
+        return -(-int(match[1]) // 8)
+
+
+ITEMSIZE = _ItemSizes(bool=1)
+"""Once `core.memory` has been imported, this holds the installed torch's own figures."""

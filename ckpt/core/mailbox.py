@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import queue
 import secrets
 import threading
@@ -12,6 +13,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from ckpt.core.compat.threads import start_thread
 from ckpt.core.errors import MissingRankError, name_ranks
 
 T = TypeVar("T")
@@ -46,7 +48,7 @@ class Mailbox:
         with self._starting:
             if self._jobs is None:
                 self._jobs = queue.SimpleQueue()
-                threading.Thread(target=_serve, args=(self._jobs,), name="ckpt-store", daemon=True).start()
+                start_thread("ckpt-store", functools.partial(_serve, self._jobs))
             self._jobs.put((lambda: call(store), future))
         return future
 

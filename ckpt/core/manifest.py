@@ -37,8 +37,10 @@ def _inside_folder(name: str) -> str:
 
 
 def _known_dtype(name: str) -> str:
-    if name not in ITEMSIZE:
-        raise ValueError(f"{name!r} is not a dtype")
+    try:
+        ITEMSIZE[name]
+    except KeyError:
+        raise ValueError(f"{name!r} is not a dtype") from None
     return name
 
 

@@ -9,12 +9,28 @@ from functools import lru_cache
 import torch
 from torch.distributed.tensor import DTensor
 
-from ckpt.core import torch_private
 from ckpt.core.buffers import page_buffer
+from ckpt.core.compat.tensors import foreach_copy, local_part
 from ckpt.core.dtypes import ITEMSIZE
+from ckpt.core.errors import CheckpointError
 
-TORCH_DTYPE: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ITEMSIZE if hasattr(torch, name)}
-DTYPE_NAME = {dtype: name for name, dtype in TORCH_DTYPE.items()}
+
+class _Dtypes(dict[str, torch.dtype]):
+    def __missing__(self, name: str) -> torch.dtype:
+        ITEMSIZE[name]  # A KeyError, unless a newer torch may know the name.
+        raise CheckpointError(
+            f"The checkpoint holds the dtype {name}, which torch {torch.__version__} lacks. Upgrade torch, or leave "
+            "those keys out with select=."
+        )
+
+
+_ALL_DTYPES = {
+    dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)
+}
+DTYPE_NAME = {dtype: name for dtype, name in _ALL_DTYPES.items() if not name.startswith(("qint", "quint"))}
+"""Every dtype of the installed torch whose tensors are plain memory."""
+TORCH_DTYPE = _Dtypes({name: dtype for dtype, name in DTYPE_NAME.items()})
+ITEMSIZE.update({name: dtype.itemsize for name, dtype in TORCH_DTYPE.items()})
 
 _SAMPLES = 509  # A prime, so that the samples do not fall in step with a tensor's rows.
 _IN_NUMPY = frozenset({torch.float32, torch.float64, torch.int32, torch.int64, torch.uint8})
@@ -61,7 +77,7 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
 
 def storage_address(tensor: torch.Tensor) -> int:
     """Equal for all views of one allocation. 0 for a sparse tensor, or a subclass with no memory of its own."""
-    local = torch_private.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
+    local = local_part(tensor)[0] if isinstance(tensor, DTensor) else tensor
     try:
         return local.untyped_storage().data_ptr()
     except RuntimeError:
@@ -102,7 +118,7 @@ def copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False)
 
 def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], non_blocking: bool = False) -> None:
     try:
-        torch_private.foreach_copy(targets, sources, non_blocking)
+        foreach_copy(targets, sources, non_blocking)
     except NotImplementedError:
         for target, source in zip(targets, sources, strict=True):
             copy(target, source, non_blocking)

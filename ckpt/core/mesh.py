@@ -21,12 +21,19 @@ class Cut(NamedTuple):
     """A strided shard first splits into this many groups, and keeps its chunk of each."""
 
 
-def local_layout(shape: Shape, cuts: Iterable[Cut]) -> tuple[Shape, list[tuple[Box, Box]]]:
-    """The local shape, and each global box with its place in the local tensor. None of them is empty."""
+def local_layout(shape: Shape, cuts: Iterable[Cut], dealt: bool = False) -> tuple[Shape, list[tuple[Box, Box]]]:
+    """The local shape, and each global box with its place in the local tensor. None of them is empty.
+
+    `dealt` is the rule of `distribute_tensor` before torch 2.10: a strided shard is cut once, into as many pieces as
+    there are groups times chunks, and those are dealt out in turn. It differs only for uneven sizes.
+    """
     spans: list[list[Span]] = [[(0, size)] for size in shape]
     for dim, count, index, split_factor in cuts:
-        groups = [_chunk(spans[dim], split_factor, i) for i in range(split_factor)]
-        spans[dim] = [span for group in groups for span in _chunk(group, count, index)]
+        if dealt:
+            kept = [_chunk(spans[dim], count * split_factor, index + i * count) for i in range(split_factor)]
+        else:
+            kept = [_chunk(_chunk(spans[dim], split_factor, i), count, index) for i in range(split_factor)]
+        spans[dim] = [span for part in kept for span in part]
     axes = [_with_local_positions(held) for held in spans]
     pieces = []
     for combination in itertools.product(*axes):

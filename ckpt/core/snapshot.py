@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from ckpt.core.box import Shape
+from ckpt.core.compat.runtime import empty_pinned_cache
 from ckpt.core.memory import aligned, carve, copy_each, host_bytes
 from ckpt.core.shard import ShardedTensor, is_main_replica
 
@@ -82,7 +83,7 @@ class Snapshot:
     def free(self) -> None:
         self._buffer, self._layout, self._slots = None, [], []
         if self._pinned:
-            torch.accelerator.empty_host_cache()
+            empty_pinned_cache()
         self._pinned = False
 
     @torch.inference_mode(False)

@@ -16,7 +16,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from ckpt.core import limits, torch_private
+from ckpt.core import limits
+from ckpt.core.compat.tensors import quantized
 from ckpt.core.errors import CheckpointError, CorruptCheckpointError
 from ckpt.core.memory import DTYPE_NAME, TORCH_DTYPE, bytes_of, flat_bytes
 
@@ -219,10 +220,8 @@ def _encode_tensor(value: torch.Tensor) -> list[object]:
 
 def _decode_tensor(parts: list[Any]) -> torch.Tensor:
     match _only(list, parts):
-        case ["per_tensor", *arguments]:
-            return torch_private.quantized_per_tensor(*arguments)
-        case ["per_channel", *arguments]:
-            return torch_private.quantized_per_channel(*arguments)
+        case ["per_tensor" | "per_channel" as scheme, *arguments]:
+            return quantized(scheme, *arguments)
         case ["packed_per_tensor", values, scale, zero_point, dtype]:
             return torch.quantize_per_tensor(_only(torch.Tensor, values), float(scale), int(zero_point), dtype)
         case ["packed_per_channel", *arguments]:
@@ -241,6 +240,11 @@ def _decode_tensor(parts: list[Any]) -> torch.Tensor:
             flat_bytes(tensor).numpy()[:] = np.frombuffer(data, np.uint8)
             return tensor
     raise ValueError("a tensor does not match its bytes")
+
+
+def _decode_dtype(text: str) -> torch.dtype:
+    found = vars(torch).get(name := text.removeprefix("torch."))
+    return found if isinstance(found, torch.dtype) else TORCH_DTYPE[name]
 
 
 _register(tuple, "tuple", list, lambda items: tuple(_only(list, items)))
@@ -263,9 +267,4 @@ _register(torch.nn.Parameter, "tensor", _encode_tensor, _decode_tensor)
 _register(torch.Tensor, "tensor", _encode_tensor, _decode_tensor)
 _register(torch.Size, "torch.Size", list, lambda sizes: torch.Size(_only(list, sizes)))
 _register(torch.device, "torch.device", str, torch.device)
-_register(
-    torch.dtype,
-    "torch.dtype",
-    str,
-    {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}.__getitem__,
-)
+_register(torch.dtype, "torch.dtype", str, _decode_dtype)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils import data
 
-from ckpt.core import torch_private
+from ckpt.core.compat import loaders
 from ckpt.core.errors import CheckpointError
 from ckpt.core.manifest import Path
 from ckpt.manager.sampler import STATE_TAG, ElasticSampler
@@ -75,7 +75,7 @@ class LoaderPosition(OwnPosition):
             raise CheckpointError("A dataloader with in_order=False has no position to restore. Pass in_order=True.")
 
     def export(self, path: Path) -> PerRank[Any]:
-        begun = torch_private.loader_has_begun(self._loader)
+        begun = loaders.has_begun(self._loader)
         return PerRank(
             {
                 "loader": self._loader.state_dict() if begun else self._loader.next_iter_state,
@@ -88,12 +88,12 @@ class LoaderPosition(OwnPosition):
 
     def _prepare(self, target: Target, saved: Any) -> Restore:
         state, settings = saved["loader"], self._settings()
-        if torch_private.loader_has_begun(self._loader):
+        if loaders.has_begun(self._loader):
             log.warning("The dataloader's position applies to its next iter(). An iterator made earlier ignores it.")
         elastic = None
         if isinstance(self._sampler, ElasticSampler) and saved["sampler"] is not None:
             # A loader with workers remembers the sampler as of its last batch, which is before a dropped remainder.
-            in_pass = state is not None and not torch_private.loader_has_finished(state)
+            in_pass = state is not None and not loaders.has_finished(state)
             elastic = (_sampler_state_in(state) if in_pass else None) or saved["sampler"]
             self._sampler.check_state(elastic)
         if target.same_ranks and saved["settings"] == settings:
@@ -103,8 +103,8 @@ class LoaderPosition(OwnPosition):
                     "saved position. That is right only if it gives the same order again."
                 )
             return partial(self._continue, saved, elastic)
-        if elastic is not None and not (state and torch_private.loader_batches_to_replay(state)):
-            return partial(self._deal_again, elastic, state is None or torch_private.loader_has_finished(state))
+        if elastic is not None and not (state and loaders.batches_to_replay(state)):
+            return partial(self._deal_again, elastic, state is None or loaders.has_finished(state))
         if elastic is not None:
             raise CheckpointError(
                 "The dataloader was saved between two of its snapshots, so it can only go on with the same ranks and "
@@ -143,7 +143,7 @@ class LoaderPosition(OwnPosition):
                     "The save came after the last batch of a pass, so the next loop over the dataloader ends at once, "
                     "as it did then. A loop that takes its epoch from the step count must allow for that."
                 )
-            if isinstance(sampler, ElasticSampler) and torch_private.loader_has_finished(state):
+            if isinstance(sampler, ElasticSampler) and loaders.has_finished(state):
                 sampler.end_restored_pass()
         for generator, generator_state in zip(self._generators(), saved["generators"], strict=True):
             generator.set_state(generator_state)
@@ -156,10 +156,10 @@ class LoaderPosition(OwnPosition):
             self._sampler.end_restored_pass()
 
     def _is_spent(self, state: dict[str, Any]) -> bool:
-        if isinstance(self._loader.dataset, data.IterableDataset) or torch_private.loader_has_finished(state):
+        if isinstance(self._loader.dataset, data.IterableDataset) or loaders.has_finished(state):
             return False
         with contextlib.suppress(TypeError):  # A sampler need not have a length.
-            return torch_private.loader_batches_taken(self._loader) >= len(self._loader)
+            return loaders.batches_taken(self._loader) >= len(self._loader)
         return False
 
     def _knows_its_place(self) -> bool:
@@ -193,7 +193,7 @@ class LoaderPosition(OwnPosition):
 
 def _skip_restored_pass(reference: weakref.ref[Any]) -> None:
     if (loader := reference()) is not None:
-        torch_private.skip_restored_pass(loader)
+        loaders.skip_restored_pass(loader)
 
 
 def _sampler_state_in(state: object) -> dict[str, Any] | None:

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from ckpt.core import torch_private
+from ckpt.core.compat.loaders import is_loader_worker
 
 SIGNALS = frozenset({signal.SIGTERM, signal.SIGUSR1})
 
@@ -60,7 +60,7 @@ class SignalWatch:
 
     def _in_child(self) -> None:
         self._restore_handlers()
-        if torch_private.is_loader_worker(multiprocessing.current_process()):
+        if is_loader_worker(multiprocessing.current_process()):
             shield_worker()
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from ckpt.core import torch_private
+from ckpt.core.compat.tensors import own_tensors, versions
 from ckpt.core.errors import CheckpointError
 from ckpt.core.memory import first_bytes, storage_address
 from ckpt.core.snapshot import Copies
@@ -23,7 +23,7 @@ class Overlap:
         self._timeout = timeout
         self._optimizers = torch_optimizers(optimizer)
         modules = [module for chunk in _listed(model) if isinstance(chunk, nn.Module) for module in chunk.modules()]
-        weights = [tensor for module in modules for tensor in torch_private.own_parameters(module)]
+        weights = [tensor for module in modules for tensor in own_tensors(module)[0]]
         # Nothing holds back whoever updates a weight outside the optimizer. But Megatron's wrappers step copies of the
         # weights, and write the weights themselves after that.
         is_wrapped = not all(isinstance(part, torch.optim.Optimizer) for part in _listed(optimizer))
@@ -78,9 +78,7 @@ class Overlap:
     def _current_marks(self) -> tuple[list[int], list[bytes]]:
         """Torch counts in-place changes, but not those through `.data`, and only once they are done."""
         watched = (*self._owners, *self._copies.sources)
-        return torch_private.versions(watched), [
-            first_bytes(source) for source in self._copies.sources if source.is_cpu
-        ]
+        return versions(watched), [first_bytes(source) for source in self._copies.sources if source.is_cpu]
 
     def _wait(self, *_: object) -> None:
         if not self._copied.wait(self._timeout):
@@ -109,7 +107,8 @@ def _listed(parts: Any) -> Sequence[Any]:
 
 def _changed_by_forward(module: nn.Module) -> Iterator[torch.Tensor]:
     """A frozen parameter counts as a buffer, since that is how some models keep running statistics."""
-    yield from torch_private.own_buffers(module)
-    yield from (parameter for parameter in torch_private.own_parameters(module) if not parameter.requires_grad)
+    parameters, buffers = own_tensors(module)
+    yield from buffers
+    yield from (parameter for parameter in parameters if not parameter.requires_grad)
     if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
         yield module.weight

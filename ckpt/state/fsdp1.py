@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ckpt.core import torch_private
 from ckpt.core.box import Shape
+from ckpt.core.compat import fsdp1
 from ckpt.core.errors import CheckpointError
 from ckpt.state.parameters import FlatRange
 
@@ -23,7 +23,7 @@ class FlatModule:
         self._prefixes: dict[nn.Module, list[str]] = {}
         for name, child in module.named_modules(remove_duplicate=False):
             self._prefixes.setdefault(child, []).append(f"{name}." if name else "")
-        self._slices = [part for child in self._prefixes for part in torch_private.flat_slices(child)]
+        self._slices = [part for child in self._prefixes for part in fsdp1.flat_slices(child)]
         for part in self._slices:
             if not part.is_plain:
                 raise CheckpointError(
@@ -50,14 +50,14 @@ class FlatModule:
             state |= dict.fromkeys(self._names(part), local)
         managed = self._managed()
         for child, prefixes in self._prefixes.items():
-            for name, item in torch_private.own_state(child).items():
+            for name, item in fsdp1.own_state(child).items():
                 if (child, name) not in managed:
                     state |= {prefix + name: item for prefix in prefixes}
         return state
 
     def reshard(self) -> None:
         for child in self._prefixes:
-            torch_private.drop_gathered_parameters(child)
+            fsdp1.drop_gathered_parameters(child)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The tensors have been filled in place."""
@@ -65,9 +65,9 @@ class FlatModule:
             if type(child).set_extra_state is not nn.Module.set_extra_state:
                 child.set_extra_state(state[prefixes[0] + _EXTRA_STATE])
 
-    def _names(self, part: torch_private.FlatSlice) -> list[str]:
+    def _names(self, part: fsdp1.FlatSlice) -> list[str]:
         return [prefix + attribute for owner, attribute in part.owners for prefix in self._prefixes[owner]]
 
     def _managed(self) -> set[tuple[nn.Module, str]]:
-        flat = {(child, torch_private.FLAT_PARAMETER) for child in self._prefixes}
+        flat = {(child, fsdp1.FLAT_PARAMETER) for child in self._prefixes}
         return flat | {owner for part in self._slices for owner in part.owners}

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import FullyShardedDataParallel
 
 from ckpt.core.box import Shape
+from ckpt.core.compat.fsdp1 import FullyShardedDataParallel
+from ckpt.core.compat.tensors import WRAPPER_ATTRIBUTES
 from ckpt.core.errors import CheckpointError
 from ckpt.core.manifest import Path
-from ckpt.core.torch_private import WRAPPER_ATTRIBUTES
 from ckpt.state.adapters import Adapter, Restore
 from ckpt.state.fsdp1 import FlatModule
 from ckpt.state.parameters import FlatRange

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import xxhash
 
+from ckpt.core.compat.runtime import accelerator
 from ckpt.core.manifest import Path
 from ckpt.core.values import encode_value
 from ckpt.state.adapters import Adapter, Restore
@@ -107,8 +108,3 @@ def _same_layout(state: dict[str, Any], target: Target) -> bool:
             "They stay as this job seeded them."
         )
     return same
-
-
-def accelerator() -> str | None:
-    device = torch.accelerator.current_accelerator(check_available=True)
-    return None if device is None else device.type

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, Replicate
 
-from ckpt.core import torch_private
 from ckpt.core.box import Box, Shape
+from ckpt.core.compat import tensors as compat
+from ckpt.core.compat.tensors import TorchShardedTensor
 from ckpt.core.errors import CheckpointError
 from ckpt.core.memory import DTYPE_NAME
 from ckpt.core.mesh import Cut, local_layout
 from ckpt.core.shard import ShardedTensor
-from ckpt.core.torch_private import StridedShard, TorchShardedTensor
 
 SMALL_BYTES = 64 << 10
 """Up to this size a plain tensor may differ between ranks, as BatchNorm statistics do."""
@@ -57,7 +59,9 @@ class LocalTensor:
 class TensorDescriber:
     """Describes the tensors of one state. Most share their layout with others, so it remembers the layouts."""
 
-    def __init__(self) -> None:
+    def __init__(self, modules: Callable[[], Iterable[torch.nn.Module]] = tuple) -> None:
+        """`modules` gives those of the state. They are asked for only where a layout depends on who made it."""
+        self._modules = modules
         self._layouts: dict[object, tuple[Shape, Shape, _Pieces | None]] = {}
         self._wholes: dict[Shape, Box] = {}
 
@@ -79,10 +83,10 @@ class TensorDescriber:
         return LocalTensor(data.dtype, shape, [] if 0 in shape else [(whole, data)], False, whole)
 
     def _describe_dtensor(self, tensor: DTensor, key: str) -> LocalTensor:
-        local = memory(torch_private.local_tensor(tensor), key)
-        signature = torch_private.layout_signature(tensor)
+        local, signature = compat.local_part(tensor)
+        local = memory(local, key)
         if (layout := self._layouts.get(signature)) is None:
-            layout = self._layouts[signature] = tuple(tensor.shape), *_dtensor_layout(tensor, key)
+            layout = self._layouts[signature] = tuple(tensor.shape), *self._dtensor_layout(tensor, key)
         shape, local_shape, pieces = layout
         if pieces is None or (not pieces and not local.numel()):
             return LocalTensor(local.dtype, shape, [])
@@ -95,6 +99,39 @@ class TensorDescriber:
             return LocalTensor(local.dtype, shape, [(pieces[0][0], local)], True, layout)
         views = [(box, local if at is None else local[at]) for box, at in pieces]
         return LocalTensor(local.dtype, shape, views, True, layout)
+
+    def _dtensor_layout(self, tensor: DTensor, key: str) -> tuple[Shape, _Pieces | None]:
+        """The local shape, and each global box with its place in the local tensor. No boxes outside the mesh."""
+        mesh, shape, cuts = tensor.device_mesh, tuple(tensor.shape), []
+        coordinate = mesh.get_coordinate()
+        placement: Any
+        for mesh_dim, placement in enumerate(tensor.placements):
+            if isinstance(placement, Replicate):
+                continue
+            if (factor := compat.split_factor(placement)) is None or not compat.is_cut_in_mesh_order(tensor):
+                raise CheckpointError(
+                    f"{key!r} has the placement {placement!r}, of which ckpt cannot tell that a rank holds true "
+                    "values, or which. Redistribute it to Shard or Replicate first."
+                )
+            if coordinate is not None:
+                cuts.append(Cut(placement.dim, mesh.size(mesh_dim), coordinate[mesh_dim], factor))
+        if coordinate is None:
+            return (), None
+        local_shape, pieces = local_layout(shape, cuts)
+        is_in_doubt = compat.HAS_TWO_STRIDED_RULES and pieces != local_layout(shape, cuts, dealt=True)[1]
+        if is_in_doubt and (mesh, tensor.placements, shape) not in self._made_by_fsdp:
+            raise CheckpointError(
+                f"{key!r} is an uneven strided shard, which torch {torch.__version__} lays out in one way for FSDP2 "
+                "and in another elsewhere. Put the FSDP2 model itself in the state, or use torch 2.10 or later."
+            )
+        local = Box.whole(local_shape)
+        return local_shape, [(box, None if at == local else at.slices(local)) for box, at in pieces]
+
+    @cached_property
+    def _made_by_fsdp(self) -> set[object]:
+        sharded = {child for module in self._modules() for child in module.modules() if isinstance(child, FSDPModule)}
+        parameters = (p for module in sharded for p in module.parameters() if isinstance(p, DTensor))
+        return {(p.device_mesh, p.placements, tuple(p.shape)) for p in parameters}
 
 
 def find_ties(tensors: Mapping[str, LocalTensor]) -> dict[str, str]:
@@ -126,33 +163,10 @@ def memory(tensor: torch.Tensor, key: str) -> torch.Tensor:
     if type(tensor) is not torch.Tensor:
         if torch.nn.parameter.is_lazy(tensor):
             raise CheckpointError(f"{key!r} belongs to a lazy module that has not run yet. Run one forward pass first.")
-        if torch_private.has_own_storage_format(tensor):
+        if compat.has_own_storage_format(tensor):
             raise CheckpointError(f"{key!r} is a {type(tensor).__name__}, whose memory ckpt cannot read. Convert it.")
     if tensor.is_meta:
         raise CheckpointError(f"{key!r} is on the meta device and has no memory. Call to_empty(device=...) first.")
     if tensor.dtype not in DTYPE_NAME or tensor.is_nested:
         raise CheckpointError(f"{key!r} is nested or has the unknown dtype {tensor.dtype}. Convert it.")
     return tensor.detach() if tensor.requires_grad else tensor
-
-
-def _dtensor_layout(tensor: DTensor, key: str) -> tuple[Shape, _Pieces | None]:
-    """The local shape, and each global box with its place in the local tensor. No boxes on a rank outside the mesh."""
-    mesh = tensor.device_mesh
-    coordinate = mesh.get_coordinate()
-    cuts = []
-    for mesh_dim, placement in enumerate(tensor.placements):
-        if isinstance(placement, Replicate):
-            continue
-        if not isinstance(placement, Shard | StridedShard):
-            raise CheckpointError(
-                f"{key!r} has the placement {placement!r}, so no rank holds its true values. "
-                "Redistribute it to Shard or Replicate first."
-            )
-        if coordinate is not None:
-            factor = int(placement.split_factor) if isinstance(placement, StridedShard) else 1
-            cuts.append(Cut(placement.dim, mesh.size(mesh_dim), coordinate[mesh_dim], factor))
-    if coordinate is None:
-        return (), None
-    local_shape, pieces = local_layout(tuple(tensor.shape), cuts)
-    local = Box.whole(local_shape)
-    return local_shape, [(box, None if at == local else at.slices(local)) for box, at in pieces]

@@ -23,6 +23,8 @@ import fsspec.config
 from fsspec.utils import tokenize
 from s3fs import S3FileSystem
 
+from ckpt.core.compat.threads import ThreadPool, start_thread
+
 T = TypeVar("T")
 
 _CONNECTIONS = 64
@@ -60,16 +62,14 @@ class Client:
             if self._loop is None:
                 # Not epoll, whose registrations a forked child shares and can remove.
                 loop = asyncio.SelectorEventLoop(selectors.PollSelector())
-                threading.Thread(target=self._serve, args=(loop,), name="ckpt-s3", daemon=True).start()
+                loop.set_default_executor(ThreadPool(thread_name_prefix="ckpt-s3"))  # Names are resolved there.
+                start_thread("ckpt-s3", loop.run_forever)
                 self._loop = loop
         future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
         try:
             return future.result()
         finally:
             future.cancel()  # After an interrupt.
-
-    def _serve(self, loop: asyncio.AbstractEventLoop) -> None:
-        loop.run_forever()
 
     async def connect(self) -> None:
         async with self._connecting:

@@ -9,11 +9,11 @@ import math
 import secrets
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from botocore.exceptions import ClientError
 
+from ckpt.core.compat.threads import ThreadPool
 from ckpt.core.errors import StorageError
 from ckpt.storage.base import Writer
 from ckpt.storage.chunks import ChunkWriter
@@ -103,7 +103,7 @@ def copy(
     part_bytes = max(COPY_PART_BYTES, plan_parts(size)[0])
     if size <= part_bytes:
         return str(bucket.retry(key, lambda this: _copied(this, "copy_object", Key=key, **origin))["ETag"])
-    upload, pool = _Multipart(bucket, key, part_bytes), ThreadPoolExecutor(_IN_FLIGHT)
+    upload, pool = _Multipart(bucket, key, part_bytes), ThreadPool(_IN_FLIGHT)
     try:
         for _ in pool.map(lambda offset: upload.copy(offset, size, origin), range(0, size, part_bytes)):
             on_progress()

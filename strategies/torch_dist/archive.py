@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
-from ckpt.core import torch_private
 from ckpt.core.box import Shape
+from ckpt.core.compat.dcp import tensor_reduction
 
 _ZIP64_VERSION, _SEE_ZIP64 = 45, 0xFFFFFFFF
 _CRC_FOLLOWS_DATA = 8
@@ -78,7 +78,7 @@ def _pickled(dtype: torch.dtype, shape: Shape, nbytes: int) -> bytes:
 
     class Tensor:
         def __reduce__(self) -> Any:
-            return torch_private.tensor_reduction(storage, tuple(shape), strides, dtype)
+            return tensor_reduction(storage, tuple(shape), strides, dtype)
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, value: object) -> object:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint import metadata as dcp
 
-from ckpt.core import torch_private
 from ckpt.core.box import Box, Shape
+from ckpt.core.compat.dcp import empty_metadata, storage_info
 from ckpt.core.errors import CheckpointError
 from ckpt.core.manifest import Path, StoredFile, TensorEntry
 from ckpt.core.memory import TORCH_DTYPE
@@ -68,7 +68,7 @@ class _Contents:
     """DCP's metadata, and the file of plain values that it refers to."""
 
     def __init__(self) -> None:
-        self.metadata = dcp.Metadata({}, planner_data={}, storage_data={}, version="1.0.0")
+        self.metadata = empty_metadata()
         self.values = io.BytesIO()
 
     def add_tensors(self, tensors: Mapping[str, TensorEntry], chunks_by_rank: Sequence[Sequence[Chunk]]) -> None:
@@ -76,7 +76,7 @@ class _Contents:
         for rank, chunks in enumerate(chunks_by_rank):
             name = data_name(rank)
             for key, box, offset, length in chunks:
-                stored.setdefault(key, []).append((box, torch_private.dcp_storage_info(name, offset, length)))
+                stored.setdefault(key, []).append((box, storage_info(name, offset, length)))
         for key, entry in tensors.items():
             self.metadata.planner_data[key] = _dcp_path(entry.path, key)
             self._add_tensor(key, TORCH_DTYPE[entry.dtype], entry.shape, stored.get(entry.tied_to or key, []))
@@ -93,7 +93,7 @@ class _Contents:
                 raise CheckpointError(
                     f"Cannot save {name!r} for DCP, which pickles values: {error}. Use another backend."
                 ) from error
-            place = torch_private.dcp_storage_info(VALUES, start, self.values.write(archive.getbuffer()))
+            place = storage_info(VALUES, start, self.values.write(archive.getbuffer()))
             self.metadata.planner_data[name] = (*_dcp_path(path, key), *steps)
             if isinstance(leaf, torch.Tensor):
                 self._add_tensor(name, leaf.dtype, tuple(leaf.shape), [(Box.whole(leaf.shape), place)])

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import xxhash
 
 from ckpt.core.box import Box
+from ckpt.core.compat.threads import ThreadPool
 from ckpt.core.context import Call
 from ckpt.core.dtypes import ITEMSIZE
 from ckpt.core.errors import CheckpointError
@@ -71,7 +71,7 @@ class ZarrSaveStrategy(CommittingSaveStrategy):
         # The threads copy on their own streams, which must not overtake work that the caller has queued.
         for device in {shard.data.device for shard in shards if shard.data is not None and not shard.data.is_cpu}:
             torch.accelerator.synchronize(device)
-        with ThreadPoolExecutor(_THREADS, thread_name_prefix="ckpt-write") as pool:
+        with ThreadPool(_THREADS, thread_name_prefix="ckpt-write") as pool:
             index = {file.name: (file.size, file.checksum) for file in pool.map(write_chunk, tasks)}
             list(pool.map(write_metadata, described))
         files = []

@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
+from ckpt.core.compat.runtime import accelerator, empty_device_cache, free_device_bytes
 from ckpt.core.context import DEFAULT_TIMEOUT, Timeout, context_for, seconds
 from ckpt.core.errors import CheckpointError
 from ckpt.core.values import Encoded, decode_value, encode_value
 from ckpt.interop.vllm.batches import Batches
 from ckpt.interop.vllm.engine import Engine
 from ckpt.interop.vllm.sync import SyncOptions, sync
-from ckpt.state.rng import accelerator, get_rng_state, set_rng_state
+from ckpt.state.rng import get_rng_state, set_rng_state
 from ckpt.strategies.gather import BUCKET_BYTES
 
 _FIRST_SEED = 1000
@@ -66,12 +67,10 @@ class FSDPVLLMShardingManager:
         training = get_rng_state()
         try:
             with context_for().ranks("sync of weights", self._timeout) as ranks:
-                if accelerator():
-                    torch.accelerator.empty_cache()  # The engine's allocator cannot use what torch's has cached.
+                empty_device_cache()  # The engine's allocator cannot use what torch's has cached.
                 self._engine.wake_weights()
                 sync(self._engine, self.module, ranks, self._options)
-                if accelerator():
-                    torch.accelerator.empty_cache()
+                empty_device_cache()
                 self._engine.wake_cache()
                 self._engine.forget_prefixes()
         except BaseException:
@@ -123,15 +122,11 @@ class FSDPVLLMShardingManager:
     def _back_to_training(self, training: dict[str, Any]) -> None:
         try:
             if self._engine.can_sleep:
-                before = _free_bytes()
+                before = free_device_bytes()
                 self._engine.sleep(self._sleep_level)
-                self.freed_bytes = _free_bytes() - before
+                self.freed_bytes = free_device_bytes() - before
         finally:
             for chunk in self.module if isinstance(self.module, list | tuple) else [self.module]:
                 if isinstance(chunk, torch.nn.Module):
                     chunk.train()
             set_rng_state(training)
-
-
-def _free_bytes() -> int:
-    return int(torch.accelerator.get_memory_info()[0]) if accelerator() else 0

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ckpt.core.torch_private import WRAPPER_ATTRIBUTES
+from ckpt.core.compat.tensors import WRAPPER_ATTRIBUTES
 
 PARALLEL_LAYERS = ("ColumnParallelLinear", "RowParallelLinear", "VocabParallelEmbedding")
 

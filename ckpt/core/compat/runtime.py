@@ -1,0 +1,40 @@
+"""Process groups and accelerators."""
+
+from __future__ import annotations
+
+import torch
+import torch.distributed as dist
+
+from ckpt.core.compat import private
+
+
+@private("A call on several ranks")
+def store_of(group: dist.ProcessGroup) -> dist.Store:
+    return dist.distributed_c10d._get_process_group_store(group)
+
+
+@private("Sending tensors between ranks")
+def device_types_of(group: dist.ProcessGroup) -> list[str]:
+    """The kinds of device whose tensors the group can send."""
+    return [device.type for device in group._device_types]
+
+
+def accelerator() -> str | None:
+    device = torch.accelerator.current_accelerator(check_available=True)
+    return None if device is None else device.type
+
+
+def empty_device_cache() -> None:
+    if device := accelerator():
+        torch.get_device_module(device).empty_cache()  # torch 2.8 lacks this function in `torch.accelerator`.
+
+
+def free_device_bytes() -> int:
+    device = accelerator()
+    return int(torch.get_device_module(device).mem_get_info()[0]) if device else 0
+
+
+def empty_pinned_cache() -> None:
+    """Give pinned memory back to the system. A torch without either function keeps it for its next allocation."""
+    if empty := getattr(torch.accelerator, "empty_host_cache", None) or getattr(torch._C, "_host_emptyCache", None):
+        empty()

@@ -1,0 +1,76 @@
+"""The insides of tensors, DTensors and modules."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Shard
+
+from ckpt.core.compat import gone, optional_class, private
+
+TorchShardedTensor = optional_class("torch.distributed._shard.sharded_tensor:ShardedTensor")
+StridedShard = optional_class("torch.distributed.tensor.placement_types:_StridedShard")
+HAS_TWO_STRIDED_RULES = issubclass(StridedShard, Shard)
+"""True before torch 2.10, where FSDP2 cuts an uneven strided shard in one way and `distribute_tensor` in another."""
+
+WRAPPER_ATTRIBUTES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+"""Where torch.compile, activation checkpointing and FSDP1 keep the module that they wrap."""
+
+
+def local_part(tensor: DTensor) -> tuple[torch.Tensor, object]:
+    """The local tensor, and a signature that is equal for DTensors that are laid out alike.
+
+    `to_local()` and the public properties cost more than copying a small tensor, and so would `private` here.
+    """
+    try:
+        spec = tensor._spec
+        return tensor._local_tensor, (id(spec.mesh), spec.placements, tensor.shape)
+    except AttributeError as error:
+        raise gone("A DTensor", error) from error
+
+
+def split_factor(placement: object) -> int | None:
+    """The number of groups in a strided shard, 1 for a plain shard, and None for a placement of any other rule."""
+    if isinstance(placement, StridedShard):
+        return int(placement.split_factor)
+    return 1 if isinstance(placement, Shard) and not hasattr(placement, "split_factor") else None
+
+
+def is_cut_in_mesh_order(tensor: DTensor) -> bool:
+    order = getattr(tensor._spec, "shard_order", None) or ()  # New in torch 2.10.
+    return all(list(mesh_dims) == sorted(mesh_dims) for _, mesh_dims in order)
+
+
+def foreach_copy(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], non_blocking: bool) -> None:
+    """Raises NotImplementedError if torch cannot copy these tensors in one call."""
+    if not hasattr(torch, "_foreach_copy_"):
+        raise NotImplementedError
+    if targets:
+        torch._foreach_copy_(list(targets), list(sources), non_blocking)
+
+
+@private("overlap=True")
+def versions(tensors: Iterable[torch.Tensor]) -> list[int]:
+    """How often each has been changed in place."""
+    return [tensor._version for tensor in tensors if not tensor.is_inference()]
+
+
+@private("overlap=True")
+def own_tensors(module: torch.nn.Module) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """`parameters(recurse=False)` and `buffers(recurse=False)`, at a tenth of the cost."""
+    parameters: list[torch.Tensor] = [parameter for parameter in module._parameters.values() if parameter is not None]
+    return parameters, [buffer for buffer in module._buffers.values() if buffer is not None]
+
+
+def has_own_storage_format(tensor: torch.Tensor) -> bool:
+    """Whether this is a subclass that intercepts operations, so that its memory need not be its values."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+@private("A quantized tensor")
+def quantized(scheme: str, *arguments: Any) -> torch.Tensor:
+    """A tensor that is quantized "per_tensor" or "per_channel", from its codes and its parameters."""
+    tensor: torch.Tensor = getattr(torch, f"_make_{scheme}_quantized_tensor")(*arguments)
+    return tensor
