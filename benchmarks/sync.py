@@ -17,7 +17,7 @@ from benchmarks.ranks import interleave, run_on_ranks, timed
 from benchmarks.suite import Options, Results, Suite, Target, Timing
 from benchmarks.workloads import Shapes, weight_shapes
 from ckpt.interop.weights import stream_weights
-from ckpt.strategies.gather import BUCKET_BYTES
+from ckpt.interop.weights.gather import BUCKET_BYTES
 
 Stream = Iterator[tuple[str, torch.Tensor]]
 

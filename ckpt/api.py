@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 
-from ckpt.core.context import DEFAULT_TIMEOUT, Timeout
-from ckpt.pipeline.load import LoadOptions, load_state, read_state
+from ckpt.distributed.context import DEFAULT_TIMEOUT, Timeout
+from ckpt.pipeline.load import LoadOptions, load_state
 from ckpt.pipeline.matching import LoadReport
-from ckpt.pipeline.save import Save, SaveOptions
+from ckpt.pipeline.read import read_state
+from ckpt.pipeline.save import SaveOptions, save_state
 from ckpt.storage import Location, StorageOptions
 from ckpt.strategies import LoadShardedStrategy, SaveShardedStrategy
 
@@ -45,8 +46,16 @@ def save(
     Raises:
         CheckpointError: On every rank, if any fails.
     """
-    options = SaveOptions(backend, strategy, group, timeout, check_replicas, storage_options, reuse_unchanged)
-    Save(state, path, options).now()
+    options = SaveOptions(
+        backend=backend,
+        strategy=strategy,
+        group=group,
+        timeout=timeout,
+        check_replicas=check_replicas,
+        reuse_unchanged=reuse_unchanged,
+        storage_options=storage_options,
+    )
+    save_state(state, path, options)
 
 
 def async_save(
@@ -63,11 +72,19 @@ def async_save(
 ) -> Future[None]:
     """Like `save`, but return as soon as this rank's share has been copied. The future is done once it is committed.
 
-    The next call on the group waits for it. A failure that nobody takes from the future is raised by that call,
-    or at exit.
+    The next call on the group waits for it, unless that is a background save of another state to another folder.
+    A failure that nobody takes from the future is raised by a later call, or at exit.
     """
-    options = SaveOptions(backend, strategy, group, timeout, check_replicas, storage_options, reuse_unchanged)
-    return Save(state, path, options).in_background()
+    options = SaveOptions(
+        backend=backend,
+        strategy=strategy,
+        group=group,
+        timeout=timeout,
+        check_replicas=check_replicas,
+        reuse_unchanged=reuse_unchanged,
+        storage_options=storage_options,
+    )
+    return cast(Future[None], save_state(state, path, options, in_background=True))
 
 
 def load(
@@ -95,9 +112,16 @@ def load(
         CorruptCheckpointError: On every rank, if stored data is damaged. `state` may then be partly overwritten.
         CheckpointError: On every rank, for any other failure.
     """
-    return load_state(
-        state, path, LoadOptions(select, strict, strategy, group, timeout, storage_options, allow_pickle=allow_pickle)
-    )[0]
+    options = LoadOptions(
+        select=select,
+        strict=strict,
+        strategy=strategy,
+        group=group,
+        timeout=timeout,
+        storage_options=storage_options,
+        allow_pickle=allow_pickle,
+    )
+    return load_state(state, path, options)[0]
 
 
 def read(
@@ -110,5 +134,5 @@ def read(
 ) -> Any:
     """The saved state as nested dicts of whole CPU tensors and plain values. Needs no template and no other rank."""
     return read_state(
-        path, LoadOptions(select, timeout=timeout, storage_options=storage_options, allow_pickle=allow_pickle)
+        path, LoadOptions(select=select, timeout=timeout, storage_options=storage_options, allow_pickle=allow_pickle)
     )

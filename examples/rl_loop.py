@@ -82,4 +82,5 @@ if __name__ == "__main__":
         torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group(dist.get_default_backend_for_device(args.device))
     train(args)
+    dist.barrier()  # A rank that leaves while another is in its last collective can abort that one.
     dist.destroy_process_group()

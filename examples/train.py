@@ -98,6 +98,7 @@ def main(args):
             log.info("step %d loss %r", step + 1, loss.item())
             manager.step()
     log.info("end, eval loss %r", evaluate(model, windows[:2]))
+    dist.barrier()  # A rank that leaves while another is in its last collective can abort that one.
     dist.destroy_process_group()
 
 

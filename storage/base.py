@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import errno
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
+
+TEMPORARY_SUFFIX = ".ckpt-tmp"
+"""Ends the name of a file that a store has not yet renamed into place. A clean-up deletes old ones."""
 
 
 class FileInfo(NamedTuple):
@@ -38,6 +41,8 @@ class Storage(ABC):
 
     backup: Storage | None = None
     """Another copy of the same files, for bytes that fail their checksum here."""
+    file_holders: Mapping[str, Sequence[int]] = {}
+    """For a folder that is spread over hosts: by file name, the numbers of the readers that have it at hand."""
 
     @abstractmethod
     def child(self, name: str) -> Storage:
@@ -70,6 +75,10 @@ class Storage(ABC):
     @abstractmethod
     def delete(self, names: Iterable[str]) -> None:
         """Durably delete those of the files that exist."""
+
+    def publish(self, name: str, data: bytes) -> None:
+        """`put`, for a file that makes others count. A retry must not undo what another writer has put there since."""
+        self.put(name, data)
 
     def clone(
         self, name: str, source: Storage, original: str, size: int, tag: str | None, on_progress: Callable[[], object]

@@ -16,7 +16,7 @@ _READ_BYTES = 16 << 20
 
 
 @contextlib.contextmanager
-def committed(storage: Storage, name: str) -> Iterator[None]:
+def missing_is_corrupt(storage: Storage, name: str) -> Iterator[None]:
     """Around a read of a file that a manifest lists: there, absence is damage."""
     try:
         yield
@@ -29,7 +29,7 @@ def committed(storage: Storage, name: str) -> Iterator[None]:
 def buffer_for(storage: Storage, name: str, offset: int, size: int) -> bytearray:
     """Memory for a range whose size a checkpoint states. A large one must first show that its last byte is there."""
     if size > limits.UNBACKED_BYTES:
-        with committed(storage, name):
+        with missing_is_corrupt(storage, name):
             storage.read_into(name, offset + size - 1, [memoryview(bytearray(1))])
     return bytearray(size)
 
@@ -43,10 +43,14 @@ def describe_whole_file(storage: Storage, name: str, size: int, rank: int) -> St
 
 
 def check_whole_file(storage: Storage, file: StoredFile) -> None:
-    with committed(storage, file.name):
+    with missing_is_corrupt(storage, file.name):
         intact = describe_whole_file(storage, file.name, file.size, file.rank).checksum == file.checksum
         with contextlib.suppress(EOFError):
             storage.read_into(file.name, file.size, [memoryview(bytearray(1))])
             intact = False  # It has grown.
     if not intact:
         raise CorruptCheckpointError(f"{storage.describe(file.name)} fails its checksum.")
+
+
+committed = missing_is_corrupt
+"""The name under which backends outside ckpt import it."""

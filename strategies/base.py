@@ -11,21 +11,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
-from ckpt.core.box import Box
-from ckpt.core.context import Call
 from ckpt.core.errors import CheckpointError
 from ckpt.core.manifest import Path, StoredFile, TensorEntry
-from ckpt.core.memory import copy
-from ckpt.core.shard import ShardedTensor
+from ckpt.core.memory import DTYPE_NAME, copy
+from ckpt.core.shard import ShardedTensor, is_main_replica
 from ckpt.core.values import Encoded
+from ckpt.distributed.coordinator import Coordinator
+from ckpt.planning.metadata import RankMetadata, TensorMetadata
 from ckpt.storage import Storage
-from ckpt.storage.urls import StorageUrl
+from ckpt.storage.registry import StorageUrl
 from ckpt.storage.whole_files import check_whole_file, describe_whole_file
-from ckpt.strategies.checkpoint import Checkpoint
+from ckpt.strategies.checkpoint import Checkpoint, ShardReader
 
 ShardedStateDict = Mapping[Any, Any]
 """Shards in any nesting of dicts and lists. A shard is stored under its own key, not under its name here."""
@@ -37,7 +37,7 @@ class Destination:
 
     storage: Storage
     attempt: str
-    ranks: Call
+    ranks: Coordinator
     tensors: Mapping[str, TensorEntry]
     """All tensors of the checkpoint. Only rank 0 has them."""
     values: Mapping[str, Encoded] = field(default_factory=dict)
@@ -61,8 +61,8 @@ class SaveShardedStrategy(ABC):
     def save(self, sharded_state_dict: ShardedStateDict, checkpoint_dir: Any) -> None:
         """Write the shards that are main replicas. Called on every rank."""
 
-    def elect(self, shards: Sequence[ShardedTensor], ranks: Call) -> Sequence[ShardedTensor]:
-        """The same shards, with replica ids that say which this rank writes. Runs before any snapshot is taken."""
+    def elect(self, shards: Sequence[ShardedTensor], ranks: Coordinator) -> Sequence[ShardedTensor]:
+        """The same shards, with replica ids that say which this rank writes. Runs before anything is staged."""
         return shards
 
     def folders(self, tensors: Mapping[str, TensorEntry]) -> Sequence[str]:
@@ -88,19 +88,6 @@ class SaveShardedStrategy(ABC):
         return delegated + [describe_whole_file(storage, name, size, ranks.rank) for name, size in mine]
 
 
-class ShardReader(Protocol):
-    """An open source of tensors."""
-
-    def blocks(self, key: str) -> Sequence[Box] | None:
-        """The boxes in which a tensor is stored and verified, or None if any box can be read on its own.
-
-        Tensors that are stored alike give the very same object.
-        """
-
-    def read(self, shards: Sequence[ShardedTensor]) -> None:
-        """Fill the shards, allocating those that have no data."""
-
-
 class LoadShardedStrategy(ABC):
     @abstractmethod
     def load(self, sharded_state_dict: ShardedStateDict, checkpoint_dir: Any) -> Any:
@@ -116,7 +103,7 @@ class LoadShardedStrategy(ABC):
     def check_version_compatibility(self, loaded_version: int) -> None:  # noqa: B027
         """Raise if this strategy cannot read that version of its backend."""
 
-    def reader(self, checkpoint_dir: Any, ranks: Call, opened: Checkpoint | None = None) -> ShardReader:
+    def reader(self, checkpoint_dir: Any, ranks: Coordinator, opened: Checkpoint | None = None) -> ShardReader:
         """Open a checkpoint, on every rank. `opened` is the same checkpoint, if the caller has read its manifest."""
         if opened is not None:
             for file in [file for file in opened.manifest.files if file.role == "other"][ranks.rank :: ranks.size]:
@@ -125,13 +112,10 @@ class LoadShardedStrategy(ABC):
         return _StrategyReader(self, checkpoint_dir)
 
 
-@dataclass(frozen=True, slots=True)
-class _StrategyReader:
+@dataclass(frozen=True)
+class _StrategyReader(ShardReader):
     strategy: LoadShardedStrategy
     checkpoint_dir: Any
-
-    def blocks(self, key: str) -> None:
-        return None
 
     def read(self, shards: Sequence[ShardedTensor]) -> None:
         named = by_name(shards)
@@ -152,6 +136,26 @@ class _StrategyReader:
 def folder_argument(storage: Storage) -> pathlib.Path | str:
     """The `checkpoint_dir` that a strategy is given: a Path on a disk, and a URL elsewhere."""
     return pathlib.Path(storage.url) if storage.is_local else StorageUrl.of(storage)
+
+
+def describe_shards(shards: Iterable[ShardedTensor], kind: str = "") -> RankMetadata:
+    """What the planners need to know of these shards."""
+    by_key: dict[str, TensorMetadata] = {}
+    alike: dict[object, TensorMetadata] = {}
+    for shard in shards:
+        box, shape, is_main = shard.box, tuple(shard.global_shape), is_main_replica(shard.replica_id)
+        if (own := alike.get(form := (shard.dtype, shape, box.offset, box.shape, is_main))) is None:
+            if shard.dtype not in DTYPE_NAME:
+                raise CheckpointError(f"{shard.key!r} has the dtype {shard.dtype}, which cannot be sharded. Cast it.")
+            pieces = () if 0 in box.shape else ((box, is_main),)
+            own = alike[form] = TensorMetadata(DTYPE_NAME[shard.dtype], shape, pieces, kind)
+        if (first := by_key.get(shard.key)) is not None and first[:2] != own[:2]:
+            raise CheckpointError(
+                f"The shards of {shard.key!r} disagree: one is of a {first.dtype} tensor of shape {first.shape}, "
+                f"another of a {own.dtype} tensor of shape {own.shape}. Give different tensors different keys."
+            )
+        by_key[shard.key] = own if first is None else first._replace(pieces=first.pieces + own.pieces)
+    return RankMetadata.of(by_key)
 
 
 def by_name(shards: Iterable[ShardedTensor]) -> dict[str, ShardedTensor]:

@@ -12,8 +12,7 @@ import torch
 
 from ckpt.core.box import Box
 from ckpt.core.memory import aligned, bytes_of, carve, host_bytes, is_dense
-from ckpt.core.shard import ShardedTensor
-from ckpt.strategies.exchange import deliver
+from ckpt.core.shard import ShardedTensor, deliver
 
 _REQUEST_BYTES = 8 << 20
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -17,23 +18,51 @@ from ckpt.core.placement import Placement, expand
 from ckpt.core.shard import ShardedTensor
 from ckpt.core.values import Encoded, decode_value
 from ckpt.storage import Storage
-from ckpt.storage.whole_files import check_whole_file, committed
-from ckpt.strategies.safetensors.file import DataFile
+from ckpt.storage.whole_files import check_whole_file, missing_is_corrupt
+from ckpt.strategies.data_file import DataFile
 
 PLACEMENTS = TypeAdapter(tuple[Placement, ...])
 
 
-class Checkpoint:
+class ShardReader:
+    """An open source of tensors."""
+
+    runs_on_any_thread = False
+    """False if reading may use the process group, and so has to stay on the caller's thread."""
+
+    def blocks(self, key: str) -> Sequence[Box] | None:
+        """The boxes in which a tensor is stored and verified, or None if any box can be read on its own.
+
+        Tensors that are stored alike give the very same object.
+        """
+        return None
+
+    def readers(self, key: str) -> Sequence[Sequence[int] | None] | None:
+        """For each of the key's blocks, the ranks that should read it. None stands for any."""
+        return None
+
+    def fingerprint(self) -> object:
+        """Equal for readers with the same blocks and readers, so that a plan for one serves the other."""
+        return None
+
+    def plan_read(self, shards: Sequence[ShardedTensor]) -> Callable[[], None]:
+        """Settle which rank reads what for these shards, and return the function that then fills them."""
+        return lambda: self.read(shards)
+
+    def read(self, shards: Sequence[ShardedTensor]) -> None:
+        """Fill the shards, allocating those that have no data."""
+        raise NotImplementedError
+
+
+class Checkpoint(ShardReader):
     """Reads what is the same for all backends: plain values, attachments and placements."""
 
-    has_checksums = True
+    has_checksums = runs_on_any_thread = True
 
     def __init__(self, storage: Storage, manifest: Manifest) -> None:
         self.storage, self.manifest = storage, manifest
         self.on_progress: Callable[[int, int], object] = lambda done, expected: None
         """Called, from any thread, with how many more bytes of tensors have been read, and are about to be."""
-        self.local_to: Mapping[str, Sequence[int]] = {}
-        """For each file that is on some node's own disk, the ranks that can read it there."""
         self._open: dict[tuple[str, int], DataFile] = {}
         self._owners: dict[tuple[int, Shape], tuple[BoxIndex, list[int]]] = {}
 
@@ -42,12 +71,16 @@ class Checkpoint:
         """The most bytes of tensors that one stored byte can stand for. A backend may compress."""
         return limits.EXPANSION
 
-    def blocks(self, key: str) -> Sequence[Box] | None:
-        return None
+    @contextlib.contextmanager
+    def reporting_to(self, on_progress: Callable[[int, int], object]) -> Iterator[None]:
+        before, self.on_progress = self.on_progress, on_progress
+        try:
+            yield
+        finally:
+            self.on_progress = before
 
-    def readers(self, key: str) -> Sequence[Sequence[int] | None] | None:
-        """For each of the key's blocks, the ranks that should read it. None stands for any."""
-        return None
+    def fingerprint(self) -> object:
+        return self.manifest.attempt or object(), self.storage.file_holders
 
     def read(self, shards: Sequence[ShardedTensor]) -> None:
         raise CheckpointError(
@@ -136,7 +169,7 @@ class Checkpoint:
     def _irregular_placements(self) -> tuple[Placement, ...]:
         if (file := self._files.get(("placements", 0))) is None:
             return ()
-        with committed(self.storage, file.name):
+        with missing_is_corrupt(self.storage, file.name):
             data = self.storage.get(file.name)
         if checksum(data) != file.checksum:
             raise CorruptCheckpointError(f"{self.storage.describe(file.name)} fails its checksum.")

@@ -1,5 +1,4 @@
-"""Writes and commits a checkpoint, whatever the backend. Nothing here uses a process group, so it can run in the
-background."""
+"""The commit that every backend shares. Nothing here uses a process group, so it can run in the background."""
 
 from __future__ import annotations
 
@@ -9,52 +8,55 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-from ckpt.core.context import DEFAULT_TIMEOUT, Call, Timeout, context_for
 from ckpt.core.errors import CheckpointError, MissingRankError, StorageError
-from ckpt.core.manifest import Manifest, Path, StoredFile, TensorEntry, ValueEntry, checksum, rank_ranges
+from ckpt.core.manifest import Manifest, StoredFile, ValueEntry, checksum, rank_ranges
 from ckpt.core.shard import ShardedTensor, is_main_replica
 from ckpt.core.values import Encoded
+from ckpt.distributed.context import DEFAULT_TIMEOUT, Timeout, context_for
+from ckpt.distributed.coordinator import Coordinator
+from ckpt.planning.layout import Layout, Outline, plan_layout
 from ckpt.storage import Storage, open_storage
-from ckpt.storage.attempt import Attempt, new_attempt_id
-from ckpt.storage.folder import marker_name
-from ckpt.strategies.base import SAVE_IN_PROGRESS, Destination, SaveShardedStrategy, ShardedStateDict, shards_in
-from ckpt.strategies.inventory import Inventory, Report
-from ckpt.strategies.layout import Layout, plan_layout
-from ckpt.strategies.safetensors.file import write_blobs
+from ckpt.strategies.attempt import Attempt
+from ckpt.strategies.base import (
+    SAVE_IN_PROGRESS,
+    Destination,
+    SaveShardedStrategy,
+    ShardedStateDict,
+    describe_shards,
+    shards_in,
+)
+from ckpt.strategies.data_file import write_blobs
+from ckpt.strategies.folder import marker_name
 
 _INLINE_BYTES = 16 << 10
 
 Write = Callable[[Sequence[ShardedTensor], Destination], list[StoredFile]]
 
 
-@dataclass(frozen=True, slots=True)
-class Outline:
-    """The state tree of all ranks together."""
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Annotations:
+    """What a checkpoint holds beside the state. Rank 0's are stored."""
 
-    paths: Mapping[str, Path] = field(default_factory=dict)
-    tuples: tuple[Path, ...] = ()
-    ties: Mapping[str, str] = field(default_factory=dict)
-    sharded: frozenset[str] = frozenset()
+    step: int | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    attachments: Mapping[str, bytes] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, slots=True)
-class Contents:
-    """What one rank brings to a save. The outline, the attachments, the step and the metrics are rank 0's."""
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SaveContents:
+    """What one rank brings to a save."""
 
     shards: Sequence[ShardedTensor]
+    layout: Layout | None
+    """Only rank 0 has it."""
     values: Mapping[str, Encoded] = field(default_factory=dict)
     """Values that all their holders agree on, and that this rank writes for them."""
     own_values: Mapping[str, Encoded] = field(default_factory=dict)
-    outline: Outline = Outline()
-    attachments: Mapping[str, bytes] = field(default_factory=dict)
-    step: int | None = None
-    metrics: Mapping[str, float] = field(default_factory=dict)
+    annotations: Annotations = field(default_factory=Annotations)
     values_of_absent_ranks: Iterable[Mapping[str, Encoded]] = ()
     """When one process rewrites the checkpoint of several ranks: the own values of rank 1, rank 2, and so on."""
-    inventory: Inventory | None = None
-    """That of the shards, if it is at hand."""
 
 
 class Receipt(NamedTuple):
@@ -68,7 +70,7 @@ class Receipt(NamedTuple):
 
 
 class _Seal(NamedTuple):
-    """What a keeper needs to commit."""
+    """What a node leader needs to commit."""
 
     manifest: Manifest
     placements: Mapping[StoredFile, bytes]
@@ -101,106 +103,133 @@ class CommittingSaveStrategy(SaveShardedStrategy):
                 )
             files += self._write_main_replicas(shards_in(sharded_state_dict), destination)
             return
-        with context_for().ranks("save", self.timeout) as ranks:
-            ranks.context.wait()
+        context = context_for()
+        with context.preparing("save", self.timeout):
+            context.wait()
             storage = open_storage(checkpoint_dir)
-            ranks.call = f"save to {storage.url}"
-            shards = [
-                s.with_data(s.data if s.data is None else s.data.detach(), s.replica_id)
-                for s in shards_in(sharded_state_dict)
-            ]
-            commit(self, Contents(self.elect(shards, ranks)), storage, ranks, self._write_main_replicas)
+        with context.ranks(f"save to {storage.url}", self.timeout) as ranks:
+            given = shards_in(sharded_state_dict)
+            shards = self.elect(
+                [s.with_data(s.data if s.data is None else s.data.detach(), s.replica_id) for s in given], ranks
+            )
+            contents = SaveContents(shards=shards, layout=agree_on_layout(shards, None, ranks))
+            with Commit(self, contents, storage, ranks) as commit:
+                commit.seal(commit.write(self._write_main_replicas))
 
 
-def commit(
-    strategy: SaveShardedStrategy,
-    contents: Contents,
-    storage: Storage,
-    ranks: Call,
-    write: Write | None = None,
-    keepers: Sequence[int] = (0,),
-) -> int:
-    """Write and commit, and return the checkpoint's size. Call it inside `with ranks:`.
+def agree_on_layout(shards: Sequence[ShardedTensor], outline: Outline | None, ranks: Coordinator) -> Layout | None:
+    """On rank 0, the layout of shards whose writers are already chosen. Raises on gaps and overlaps."""
+    metadata = describe_shards(
+        shard for shard in shards if is_main_replica(shard.replica_id) or 0 in shard.global_shape
+    )
+    return ranks.context.plans.get(
+        ranks,
+        "checking the shards",
+        (metadata, outline),
+        metadata.packed,
+        lambda got: (None, [plan_layout(got, outline)]),
+    )[1]
 
-    A keeper writes the marker and the manifest. Where each node has its own `storage`, each has its own keeper.
+
+class Commit:
+    """One attempt on all ranks: entering marks the folder, `write` fills it, and `seal` writes the manifest.
+
+    Use it inside `with ranks:`, after at least one round. The next round tells whether it was committed everywhere.
+    A node leader writes the marker and the manifest: rank 0, or where each node has its own `storage`, one of each.
     """
-    inventory = contents.inventory or Inventory.of_shards(contents.shards)
 
-    def plan(reports: list[Report]) -> tuple[None, list[Layout | None]]:
-        return None, [plan_layout(reports), *[None] * (ranks.size - 1)]
+    def __init__(
+        self,
+        strategy: SaveShardedStrategy,
+        contents: SaveContents,
+        storage: Storage,
+        ranks: Coordinator,
+        node_leaders: Sequence[int] = (0,),
+    ) -> None:
+        self._strategy, self._contents, self._ranks, self._leaders = strategy, contents, ranks, node_leaders
+        self._attempt = Attempt(storage, ranks.unique_name(), claim=strategy.fixed_names)
+        self._folders = tuple(strategy.folders(contents.layout.tensors if contents.layout else {}))
+        self._is_sealed = False
 
-    cache = ranks.context.plans["layout"]
-    _, layout = cache.get(ranks, "checking the shards", inventory, inventory.report_of_mains, plan)
-    if layout and cache.derived.get("outline") is not contents.outline:
-        cache.derived.update(outline=contents.outline, tensors=_tensor_entries(layout, contents.outline))
-    tensors: dict[str, TensorEntry] = cache.derived["tensors"] if layout else {}
-    folders = tuple(strategy.folders(tensors))
+    def __enter__(self) -> Self:
+        try:
+            if self._ranks.rank in self._leaders:
+                self._attempt.begin(self._folders)
+            self._ranks.barrier("marking the folder")
+            if self._ranks.rank not in self._leaders:
+                _check_shared(self._attempt.storage, marker_name(self._attempt.id, self._strategy.fixed_names))
+        except BaseException as error:
+            self._give_up(error)
+        return self
 
-    def seal(receipts: list[Receipt]) -> tuple[int, list[_Seal | None]]:
-        assert layout is not None
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            self._give_up(error)
+
+    def write(self, write: Write | None = None) -> Receipt:
+        """Make this rank's shards and values durable."""
+        contents, storage, rank, layout = self._contents, self._attempt.storage, self._ranks.rank, self._contents.layout
+        tensors, paths = (layout.tensors, layout.outline.paths) if layout else ({}, {})
+        values, mine = {**contents.values, **contents.own_values}, _to_write(contents.shards)
+        destination = Destination(storage, self._attempt.id, self._ranks, tensors, values, paths)
+        files = (write or self._strategy.write)(contents.shards, destination)
+        large = [key for key, value in contents.values.items() if value.raw or len(value.to_bytes()) > _INLINE_BYTES]
+        blobs = {f"value:{key}": values[key].to_bytes() for key in (*large, *contents.own_values)}
+        inline = {key: value.tree for key, value in contents.values.items() if f"value:{key}" not in blobs}
+        if rank == 0:
+            blobs |= {f"file:{name}": data for name, data in contents.annotations.attachments.items()}
+        files += [write_blobs(storage, self._attempt.id, rank, blobs)] if blobs else []
+        return Receipt(
+            files, (len(mine), sum(shard.nbytes for shard in mine)), inline, large, list(contents.own_values)
+        )
+
+    def seal(self, receipt: Receipt) -> int:
+        """Check all ranks' receipts against the layout, and commit. Returns the checkpoint's size."""
+        nbytes, seal = self._ranks.scatter("writing", receipt, self._seals)
+        if seal is not None:
+            self._is_sealed = True
+            for file, data in seal.placements.items():
+                self._attempt.storage.put(file.name, data)
+            self._attempt.commit(seal.manifest, seal.attachments)
+        return nbytes
+
+    def _seals(self, receipts: list[Receipt]) -> tuple[int, list[_Seal | None]]:
+        contents, attempt = self._contents, self._attempt
+        assert contents.layout is not None
         for rank, values in enumerate(contents.values_of_absent_ranks, len(receipts)):
             named = {f"value:{key}": value.to_bytes() for key, value in values.items()}
-            files = [write_blobs(storage, attempt.id, rank, named)] if named else []
+            files = [write_blobs(attempt.storage, attempt.id, rank, named)] if named else []
             receipts.append(Receipt(files, (0, 0), {}, [], list(values)))
-        manifest = build_manifest(strategy, contents, layout, tensors, receipts, attempt.id)
-        index = _placements_file(layout, attempt.id)
+        manifest = build_manifest(self._strategy, contents.layout, contents.annotations, receipts, attempt.id)
+        index = placements_file(contents.layout, attempt.id)
         listed = {file.name for file in manifest.files}
-        unlisted = tuple(name for name in folders if name not in listed)
+        unlisted = tuple(name for name in self._folders if name not in listed)
         manifest = manifest.model_copy(update={"folders": unlisted, "files": (*manifest.files, *index)})
-        sealed = _Seal(manifest, index, contents.attachments)
-        return manifest.nbytes, [sealed if rank in keepers else None for rank in range(ranks.size)]
+        seal = _Seal(manifest, index, contents.annotations.attachments)
+        return manifest.nbytes, [seal if rank in self._leaders else None for rank in range(self._ranks.size)]
 
-    attempt = Attempt(storage, ranks.broadcast("starting", new_attempt_id), claim=strategy.fixed_names)
-    sealed = None
-    try:
-        with ranks.guard():
-            if ranks.rank in keepers:
-                _begin(attempt, folders)
-            ranks.barrier("marking the folder")
-            if ranks.rank not in keepers:
-                _check_shared(storage, marker_name(attempt.id, strategy.fixed_names))
-            ranks.barrier("checking the storage")
-            values = {**contents.values, **contents.own_values}
-            destination = Destination(storage, attempt.id, ranks, tensors, values, contents.outline.paths)
-            receipt = _write(write or strategy.write, contents, destination)
-            nbytes, sealed = ranks.scatter("writing", receipt, seal)
-            if sealed is not None:
-                for file, data in sealed.placements.items():
-                    storage.put(file.name, data)
-                attempt.commit(sealed.manifest, sealed.attachments)
-            ranks.barrier("committing")
-    except BaseException as error:
-        if ranks.rank in keepers:
-            stopped = isinstance(error, Exception) and not isinstance(error, MissingRankError)
-            needed_elsewhere = sealed is not None and len(keepers) > 1  # Another keeper may have committed.
-            attempt.abandon(writers_stopped=stopped and not needed_elsewhere)
-        raise
-    return nbytes
-
-
-def _begin(attempt: Attempt, folders: Sequence[str]) -> None:
-    attempt.begin()
-    if folders:
-        storage = attempt.storage
-        # A kill can leave a folder that was made but never filled.
-        filled = {name for name in set(folders) & set(storage.folders()) if storage.child(name).walk()}
-        if taken := filled | (set(folders) & storage.files().keys()):
-            raise CheckpointError(
-                f"{storage.describe(min(taken))} is in the way of this save. Delete it, or save elsewhere."
-            )
-        attempt.own(folders)
+    def _give_up(self, error: BaseException) -> None:
+        """Raises. The ranks agree on the failure first, since only then are they known to have stopped writing."""
+        try:
+            with self._ranks.guard():
+                raise error
+        except BaseException as agreed:
+            if self._ranks.rank in self._leaders:
+                stopped = isinstance(agreed, Exception) and not isinstance(agreed, MissingRankError)
+                needed_elsewhere = self._is_sealed and len(self._leaders) > 1  # Another leader may have committed.
+                self._attempt.abandon(writers_stopped=stopped and not needed_elsewhere)
+            raise
 
 
 def build_manifest(
     strategy: SaveShardedStrategy,
-    contents: Contents,
     layout: Layout,
-    tensors: dict[str, TensorEntry],
+    annotations: Annotations,
     receipts: Sequence[Receipt],
     attempt: str,
 ) -> Manifest:
     """Raises unless every rank's receipt matches the plan."""
-    paths = contents.outline.paths
+    paths, tensors = layout.outline.paths, layout.tensors
     values: dict[str, ValueEntry] = {}
     owners: dict[str, list[int]] = {}
     for rank, (receipt, planned) in enumerate(zip_longest(receipts, layout.workloads)):
@@ -222,26 +251,15 @@ def build_manifest(
         attempt=attempt,
         created=time.time(),
         world_size=len(receipts),
-        step=contents.step,
-        metrics=dict(contents.metrics),
+        step=annotations.step,
+        metrics=dict(annotations.metrics),
         tensors=tensors,
         values={key: values[key] for key in paths if key in values},
-        tuples=contents.outline.tuples,
+        tuples=layout.outline.tuples,
         placements=layout.regular,
         files=tuple(file for receipt in receipts for file in receipt.files),
-        attachments=tuple(contents.attachments),
+        attachments=tuple(annotations.attachments),
     )
-
-
-def _tensor_entries(layout: Layout, outline: Outline) -> dict[str, TensorEntry]:
-    if not outline.paths:
-        return layout.tensors
-    tensors = {}
-    for key, path in outline.paths.items():
-        if entry := layout.tensors.get(outline.ties.get(key, key)):
-            tied_to, sharded = outline.ties.get(key), key in outline.sharded
-            tensors[key] = TensorEntry(path, entry.dtype, entry.shape, entry.placement, tied_to, sharded)
-    return tensors
 
 
 def _check_shared(storage: Storage, marker: str) -> None:
@@ -258,25 +276,7 @@ def _to_write(shards: Sequence[ShardedTensor]) -> list[ShardedTensor]:
     return [shard for shard in shards if is_main_replica(shard.replica_id) and 0 not in shard.box.shape]
 
 
-def _write(write: Write, contents: Contents, destination: Destination) -> Receipt:
-    mine = _to_write(contents.shards)
-    files = write(contents.shards, destination)
-    inline, blobs = {}, {}
-    for key, value in contents.values.items():
-        if value.raw or len(value.to_bytes()) > _INLINE_BYTES:
-            blobs[key] = value
-        else:
-            inline[key] = value.tree
-    named = {f"value:{key}": value.to_bytes() for key, value in {**blobs, **contents.own_values}.items()}
-    if destination.ranks.rank == 0:
-        named |= {f"file:{name}": data for name, data in contents.attachments.items()}
-    if named:
-        files.append(write_blobs(destination.storage, destination.attempt, destination.ranks.rank, named))
-    workload = len(mine), sum(shard.nbytes for shard in mine)
-    return Receipt(files, workload, inline, list(blobs), list(contents.own_values))
-
-
-def _placements_file(layout: Layout, attempt: str) -> dict[StoredFile, bytes]:
+def placements_file(layout: Layout, attempt: str) -> dict[StoredFile, bytes]:
     """The placements that are too long for the manifest, if any."""
     if not layout.irregular:
         return {}

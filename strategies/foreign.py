@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
 
-from ckpt.core.box import Box, Shape
+from ckpt.core import limits
+from ckpt.core.box import Box, BoxIndex, Shape, tiling_fault
+from ckpt.core.dtypes import ITEMSIZE
 from ckpt.core.errors import CheckpointError, CorruptCheckpointError
-from ckpt.core.manifest import BLOCK_BYTES
+from ckpt.core.manifest import BLOCK_BYTES, Manifest
 from ckpt.core.memory import TORCH_DTYPE
 from ckpt.core.shard import ShardedTensor
 from ckpt.core.values import Encoded, encode_value
+from ckpt.planning.load import RowBlocks
 from ckpt.storage import FileInfo, Storage
-from ckpt.storage.whole_files import committed
-from ckpt.strategies.block_reads import BlockRead
+from ckpt.storage.whole_files import missing_is_corrupt
+from ckpt.strategies.block_reads import BlockRead, read_blocks
 from ckpt.strategies.checkpoint import Checkpoint
-from ckpt.strategies.load_plan import RowBlocks
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,9 +37,53 @@ class Found:
 
 
 class ForeignCheckpoint(Checkpoint):
-    """Builds a manifest in memory, and overrides `read`, and `value` and `attachment` if it has any."""
+    """Another tool's checkpoint. A subclass builds a manifest in memory, and says where each tensor's pieces lie.
+
+    It also overrides `value` and `attachment`, if the format has any.
+    """
 
     has_checksums = False
+
+    def __init__(self, storage: Storage, manifest: Manifest) -> None:
+        super().__init__(storage, manifest)
+        self._layouts: dict[object, tuple[BoxIndex, RowBlocks]] = {}
+
+    def pieces(self, key: str) -> tuple[Box, ...]:
+        """The boxes in which a tensor is stored."""
+        raise NotImplementedError
+
+    def piece_reads(self, key: str, piece: int, shard: ShardedTensor) -> Iterable[BlockRead]:
+        """The reads that give a shard its part of one of those boxes. Finding them may take a small read."""
+        raise NotImplementedError
+
+    def blocks(self, key: str) -> Sequence[Box] | None:
+        entry = self.manifest.tensors.get(key)
+        return None if entry is None else self._layout(key, entry.dtype, entry.shape)[1]
+
+    def read(self, shards: Sequence[ShardedTensor]) -> None:
+        wanted: dict[tuple[str, int], list[ShardedTensor]] = {}
+        for shard in shards:
+            self.check_wanted(shard)
+            shard.init_data()
+            entry = self.manifest.tensors[shard.key]
+            for piece, _ in self._layout(shard.key, entry.dtype, entry.shape)[0].overlaps(shard.box):
+                wanted.setdefault((shard.key, piece), []).append(shard)
+
+        def find(place: tuple[str, int]) -> list[BlockRead]:
+            return [read for shard in wanted[place] for read in self.piece_reads(*place, shard)]
+
+        with ThreadPoolExecutor(self.storage.read_threads) as pool:  # On an object store, small reads must not queue.
+            reads = [read for found in pool.map(find, wanted) for read in found]
+        read_blocks(reads, self.storage.read_threads, self.on_progress)
+
+    def _layout(self, key: str, dtype: str, shape: Shape) -> tuple[BoxIndex, RowBlocks]:
+        if (form := (dtype, shape, pieces := self.pieces(key))) not in self._layouts:
+            limits.check(math.prod(shape) * ITEMSIZE[dtype] // BLOCK_BYTES, limits.BOXES, repr(key), "blocks")
+            if fault := tiling_fault(pieces, shape):
+                raise CorruptCheckpointError(f"In {key!r} of {self.storage.url}, {fault}.")
+            blocks = (block for box in pieces for block in box.blocks(BLOCK_BYTES // ITEMSIZE[dtype]))
+            self._layouts[form] = BoxIndex(pieces), RowBlocks(blocks, shape)
+        return self._layouts[form]
 
     def encoded(self, key: str, rank: int = 0) -> Encoded:
         value = self.value(key, rank)
@@ -65,15 +113,11 @@ class PlainFile:
         self._storage, self._name, self.url = storage, name, storage.describe(name)
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
-        with committed(self._storage, self._name):
+        with missing_is_corrupt(self._storage, self._name):
             self._storage.read_into(self._name, offset, buffers)
 
     def verify(self, block: int, offset: int, data: memoryview, key: str) -> None:
         pass
-
-
-def row_blocks(stored: Sequence[Box], shape: Shape, itemsize: int) -> RowBlocks:
-    return RowBlocks((block for box in stored for block in box.blocks(BLOCK_BYTES // itemsize)), shape)
 
 
 def row_major_reads(

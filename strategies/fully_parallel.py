@@ -3,32 +3,34 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch.distributed as dist
 
 from ckpt.core.box import Box
-from ckpt.core.context import DEFAULT_TIMEOUT, Call, PlanCache, Timeout, context_for
 from ckpt.core.errors import CheckpointError
 from ckpt.core.manifest import StoredFile, TensorEntry
 from ckpt.core.shard import ShardedTensor
+from ckpt.distributed.context import DEFAULT_TIMEOUT, Timeout, context_for
+from ckpt.distributed.coordinator import Coordinator
+from ckpt.distributed.plan_cache import PlanCache
+from ckpt.planning.balance import ShardDistribution, WriterShare, plan_writers
+from ckpt.planning.load import LoadPlan, plan_load
+from ckpt.planning.metadata import PackedMetadata
 from ckpt.strategies.base import (
     Destination,
     LoadShardedStrategy,
     SaveShardedStrategy,
     ShardedStateDict,
-    ShardReader,
+    describe_shards,
     load_with,
     map_shards,
     shards_in,
 )
-from ckpt.strategies.checkpoint import Checkpoint
-from ckpt.strategies.inventory import Inventory, Report, first_alike, spelled_out
-from ckpt.strategies.load_plan import LoadShare, plan_load
+from ckpt.strategies.checkpoint import Checkpoint, ShardReader
 from ckpt.strategies.parallel_read import ParallelRead
-from ckpt.strategies.planner import ShardDistribution, Share, plan_save
 
 
 class _Distributing:
@@ -42,11 +44,8 @@ class _Distributing:
         self._timeout = timeout
         self._cache = PlanCache()
 
-    def _cache_for(self, ranks: Call, purpose: str) -> PlanCache:
-        return self._cache if self.do_cache_distribution else ranks.context.plans[purpose]
-
     @contextlib.contextmanager
-    def _within_group(self, ranks: Call) -> Iterator[Call]:
+    def _within_group(self, ranks: Coordinator) -> Iterator[Coordinator]:
         if self.parallelization_group is None or self.parallelization_group is ranks.context.group:
             yield ranks
         else:
@@ -80,7 +79,7 @@ class FullyParallelSaveStrategyWrapper(_Distributing, SaveShardedStrategy):
             ranks.barrier("distributing")
             self.base_strategy.save(map_shards(lambda _: next(elected), sharded_state_dict), checkpoint_dir)
 
-    def elect(self, shards: Sequence[ShardedTensor], ranks: Call) -> Sequence[ShardedTensor]:
+    def elect(self, shards: Sequence[ShardedTensor], ranks: Coordinator) -> Sequence[ShardedTensor]:
         return self.base_strategy.elect(self._distribute(shards, ranks), ranks)
 
     def folders(self, tensors: Mapping[str, TensorEntry]) -> Sequence[str]:
@@ -89,21 +88,21 @@ class FullyParallelSaveStrategyWrapper(_Distributing, SaveShardedStrategy):
     def write(self, shards: Sequence[ShardedTensor], destination: Destination) -> list[StoredFile]:
         return self.base_strategy.write(shards, destination)
 
-    def _distribute(self, shards: Sequence[ShardedTensor], ranks: Call) -> list[ShardedTensor]:
-        def report() -> Report | int:
-            # Replicas are split into more parts the more ranks hold them, so only one of those lists the parts.
-            mine = inventory.report()
-            _, same_as = members.scatter("distributing", mine.digest(), first_alike)
-            return mine if same_as is None else same_as
+    def is_like_the_default(self) -> bool:
+        """Whether a save's own plan chooses the writers that this wrapper would, and nobody is to see the choice."""
+        traits = [(own.backend, own.version, own.fixed_names) for own in (self, self.base_strategy)]
+        is_stock = type(self) is FullyParallelSaveStrategyWrapper and traits[0] == traits[1]
+        return is_stock and self.parallelization_group is None and not self.do_cache_distribution
 
-        def plan(reports: list[Report | int]) -> tuple[ShardDistribution | None, list[Share]]:
-            distribution, shares = plan_save(spelled_out(reports))
+    def _distribute(self, shards: Sequence[ShardedTensor], ranks: Coordinator) -> list[ShardedTensor]:
+        def plan(reports: list[PackedMetadata]) -> tuple[ShardDistribution | None, list[WriterShare]]:
+            distribution, shares = plan_writers(reports)
             return distribution if self.do_cache_distribution else None, shares
 
         with self._within_group(ranks) as members:
-            inventory = Inventory.of_shards(shards)
-            cache = self._cache_for(members, "writers")
-            self.cached_distribution, share = cache.get(members, "distributing", inventory, report, plan)
+            metadata = describe_shards(shards)
+            cache = self._cache if self.do_cache_distribution else members.context.plans
+            self.cached_distribution, share = cache.get(members, "distributing", metadata, metadata.packed, plan)
         unclaimed: dict[Box, set[str]] = {}
         for keys, box in share:
             unclaimed.setdefault(box, set()).update(keys)
@@ -149,42 +148,50 @@ class FullyParallelLoadStrategyWrapper(_Distributing, LoadShardedStrategy):
     def check_version_compatibility(self, loaded_version: int) -> None:
         self.base_strategy.check_version_compatibility(loaded_version)
 
-    def reader(self, checkpoint_dir: Any, ranks: Call, opened: Checkpoint | None = None) -> ShardReader:
-        return _ExchangingReader(self, self.base_strategy.reader(checkpoint_dir, ranks, opened), ranks)
+    def reader(self, checkpoint_dir: Any, ranks: Coordinator, opened: Checkpoint | None = None) -> ShardReader:
+        return _ParallelReader(self, self.base_strategy.reader(checkpoint_dir, ranks, opened), ranks)
 
-    def _read(self, shards: Sequence[ShardedTensor], source: ShardReader, ranks: Call) -> None:
+    def _plan_read(
+        self, shards: Sequence[ShardedTensor], source: ShardReader, ranks: Coordinator
+    ) -> Callable[[], None]:
         broadcast = self.exchange_algo == "broadcast"
-        readers_of = source.readers if isinstance(source, Checkpoint) else None
 
-        def plan(reports: list[Report]) -> tuple[tuple[ShardDistribution | None, int], list[LoadShare]]:
-            distribution, shares, rounds = plan_load(reports, source.blocks, broadcast=broadcast, readers_of=readers_of)
-            return (distribution if self.do_cache_distribution else None, rounds), shares
+        def plan(reports: list[PackedMetadata]) -> tuple[tuple[ShardDistribution | None, int], list[LoadPlan]]:
+            distribution, plans, rounds = plan_load(
+                reports, source.blocks, broadcast=broadcast, readers_of=source.readers
+            )
+            return (distribution if self.do_cache_distribution else None, rounds), plans
+
+        def read() -> None:
+            if odd:
+                source.read(odd)
+            with self._within_group(ranks) as members:
+                ParallelRead(usual, source, members, broadcast).run(own, rounds)
 
         # Tied tensors may be wanted in two dtypes. A plan has one for each key, so the other is read apart.
         dtypes = {shard.key: shard.dtype for shard in shards}
         odd = [shard for shard in shards if shard.dtype != dtypes[shard.key]]
-        shards = [shard for shard in shards if shard.dtype == dtypes[shard.key]]
-        if odd:
-            source.read(odd)
+        usual = [shard for shard in shards if shard.dtype == dtypes[shard.key]]
         with self._within_group(ranks) as members:
-            inventory = Inventory.of_shards(shards)
-            stored_as = (
-                (source.manifest.attempt or object(), source.local_to) if isinstance(source, Checkpoint) else None
+            # A load is seldom repeated, so its plan would only push those of the saves out of the group's cache.
+            metadata, cache = describe_shards(usual), self._cache if self.do_cache_distribution else PlanCache()
+            (self.cached_distribution, rounds), own = cache.get(
+                members, "distributing", (metadata, source.fingerprint(), broadcast), metadata.packed, plan
             )
-            (self.cached_distribution, rounds), share = self._cache_for(members, "readers").get(
-                members, "distributing", (inventory, stored_as, broadcast), inventory.report, plan
-            )
-            ParallelRead(shards, source, members, broadcast).run(share, rounds)
+        return read
 
 
-@dataclass(frozen=True, slots=True)
-class _ExchangingReader:
+@dataclass(frozen=True)
+class _ParallelReader(ShardReader):
     wrapper: FullyParallelLoadStrategyWrapper
     source: ShardReader
-    ranks: Call
+    ranks: Coordinator
 
     def blocks(self, key: str) -> Sequence[Box] | None:
         return self.source.blocks(key)
 
+    def plan_read(self, shards: Sequence[ShardedTensor]) -> Callable[[], None]:
+        return self.wrapper._plan_read(shards, self.source, self.ranks)
+
     def read(self, shards: Sequence[ShardedTensor]) -> None:
-        self.wrapper._read(shards, self.source, self.ranks)
+        self.plan_read(shards)()

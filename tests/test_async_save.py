@@ -126,7 +126,7 @@ def test_the_future_carries_the_failure(path):
 
 ENDS_WITH_A_SAVE_PENDING = """
 import sys, threading, torch, ckpt
-from ckpt.storage.local import LocalStorage
+from ckpt.storage.local.storage import LocalStorage
 
 ended = threading.Event()
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import Shard
 
 import ckpt
-from ckpt.core.context import context_for
+from ckpt.distributed.context import context_for
 from ckpt.strategies import FullyParallelSaveStrategyWrapper, SafetensorsSaveStrategy
 from tests.support.ranks import gather, on_ranks
 from tests.support.states import assert_same, distributed, mesh_of, noise, own_slice

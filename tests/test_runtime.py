@@ -188,11 +188,11 @@ def test_a_forked_child_neither_waits_for_nor_disturbs_its_parents_save(path):
     assert_same(ckpt.read(path / "child"), {"w": noise(100, seed=1)})
 
 
-def test_private_torch_names_are_imported_in_one_module():
+def test_private_torch_names_are_imported_in_one_folder():
     private = re.compile(r"^\s*(from|import) torch\S*(\._|.* import .*\b_)", re.MULTILINE)
     root = Path(ckpt.__file__).parent
     sources = [Path(folder, name) for folder, _, files in os.walk(root, followlinks=True) for name in files]
 
     importers = [file for file in sources if file.suffix == ".py" and private.search(file.read_text())]
 
-    assert len(importers) == 1, importers
+    assert {file.parent for file in importers} <= {root / "core" / "compat"}

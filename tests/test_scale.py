@@ -10,8 +10,8 @@ import torch.distributed as dist
 import ckpt
 from benchmarks.simulated_model import Model
 from benchmarks.simulation import Job
-from ckpt.core import agreement
 from ckpt.core.manifest import Manifest
+from ckpt.distributed.store_client import Connection
 from ckpt.state.tensors import LocalTensor
 from ckpt.strategies import CheckpointLoadStrategy, FullyParallelLoadStrategyWrapper
 from ckpt.strategies.checkpoint import Checkpoint
@@ -41,7 +41,7 @@ def test_a_rank_sends_no_more_when_its_replicas_are_split_among_more_writers():
 
 def watch_real_ranks(root):
     """For each model: this rank's messages in two saves and a load, and the files that it opened."""
-    rank, put, data_file = dist.get_rank(), agreement.put, Checkpoint.data_file
+    rank, put, data_file = dist.get_rank(), Connection.put, Checkpoint.data_file
     sent, opened, results = [], set(), []
 
     def watched_put(store, key, message):
@@ -53,7 +53,7 @@ def watch_real_ranks(root):
         opened.add(writer)
         return data_file(checkpoint, role, writer)
 
-    agreement.put, Checkpoint.data_file = watched_put, watched_data_file
+    Connection.put, Checkpoint.data_file = watched_put, watched_data_file
     for number, model in enumerate(SMALL_MODELS):
         state = {}
         for key, form in model.tensors(model.stage_of(rank)).items():

@@ -15,12 +15,13 @@ from ckpt.core.errors import CheckpointError
 from ckpt.core.memory import as_integers
 from ckpt.core.shard import ShardedTensor
 from ckpt.core.values import Encoded, encode_value
-from ckpt.interop.slabs import batches, read_box, unread
+from ckpt.pipeline.progress import progress_bar
+from ckpt.pipeline.slabs import batches, read_box, unread
 from ckpt.state.tree import items_of
 from ckpt.strategies.checkpoint import Checkpoint
 from ckpt.tools.contents import matches
 from ckpt.tools.numbers import widened
-from ckpt.tools.terminal import Report, line, progress, table
+from ckpt.tools.terminal import Report, line, table
 
 _MOST_ROWS = 40
 
@@ -108,7 +109,7 @@ def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def _largest_differences(a: Checkpoint, b: Checkpoint, keys: list[str]) -> dict[str, float]:
     found: dict[str, float] = {}
-    with progress("Comparing", sum(a.manifest.tensors[key].nbytes for key in keys)) as a.on_progress:
+    with progress_bar(a, "Comparing", sum(a.manifest.tensors[key].nbytes for key in keys)):
         for batch in batches(unread(a, key) for key in keys):
             others = [unread(b, shard.key, shard.box) for shard in batch]
             a.read(batch)

@@ -15,14 +15,14 @@ from rich.filesize import decimal
 
 from ckpt.core.errors import CheckpointError, CorruptCheckpointError, NoCheckpointError
 from ckpt.core.manifest import MANIFEST
+from ckpt.manager.run import Run
 from ckpt.storage import open_storage
-from ckpt.storage.folder import read_manifest
-from ckpt.storage.run import Run
-from ckpt.storage.urls import Source, open_source
+from ckpt.strategies.folder import read_manifest
+from ckpt.strategies.source import Source, open_source
 from ckpt.tools.arguments import parse
 from ckpt.tools.contents import describe_contents
 from ckpt.tools.runs import collect_garbage, list_steps
-from ckpt.tools.terminal import Report, inert, line, progress
+from ckpt.tools.terminal import Report, inert, line
 
 if TYPE_CHECKING:
     from ckpt.strategies.checkpoint import Checkpoint
@@ -57,7 +57,7 @@ def _source(path: str) -> Source:
 
 
 def _open(path: str, arguments: argparse.Namespace) -> Checkpoint:
-    from ckpt.strategies.backends import open_checkpoint
+    from ckpt.strategies.registry import open_checkpoint
 
     return open_checkpoint(_source(path), None, arguments.allow_pickle)
 
@@ -107,19 +107,20 @@ def _diff(arguments: argparse.Namespace) -> Report:
 
 
 def _export(arguments: argparse.Namespace) -> Report:
-    from ckpt.interop.export import export
+    from ckpt.interop.huggingface.export import export
+    from ckpt.pipeline.progress import progress_bar
 
     source, output = _open(arguments.path, arguments), open_storage(arguments.output, None, _RETRY_SECONDS)
     base = None if arguments.hf_config is None else _base_files(Path(arguments.hf_config).expanduser())
     total = sum(e.nbytes for key, e in source.manifest.tensors.items() if key.startswith("model.") and not e.tied_to)
-    with progress("Exporting", total) as source.on_progress:
+    with progress_bar(source, "Exporting", total):
         result = export(source, output, arguments.dtype, arguments.max_shard_size, base)
     summary = f"Exported {result.tensors} tensors, {decimal(result.nbytes)}, to {output.url}."
     return Report({"path": output.url, **asdict(result)}, [line(summary), *(line(n, "yellow") for n in result.notes)])
 
 
 def _base_files(path: Path) -> dict[str, bytes]:
-    from ckpt.strategies.huggingface import companions_in
+    from ckpt.strategies.huggingface.load import companions_in
 
     if not path.is_dir():
         return {"config.json": path.read_bytes()}
@@ -128,11 +129,12 @@ def _base_files(path: Path) -> dict[str, bytes]:
 
 
 def _convert(arguments: argparse.Namespace) -> Report:
-    from ckpt.interop.convert import convert
+    from ckpt.pipeline.convert import convert
+    from ckpt.pipeline.progress import progress_bar
 
     source, output = _open(arguments.path, arguments), open_storage(arguments.output, None, _RETRY_SECONDS)
     total = sum(entry.nbytes for entry in source.manifest.tensors.values() if not entry.tied_to)
-    with progress("Converting", total) as source.on_progress:
+    with progress_bar(source, "Converting", total):
         nbytes = convert(source, output, arguments.backend)
     data = {"path": output.url, "backend": arguments.backend, "bytes": nbytes}
     return Report(data, [line(f"Wrote {decimal(nbytes)} to {output.url} with the {arguments.backend} backend.")])

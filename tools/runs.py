@@ -8,8 +8,9 @@ from typing import Any
 from rich.filesize import decimal
 
 from ckpt.core.errors import NoCheckpointError
-from ckpt.storage import Storage, folder
-from ckpt.storage.run import Run, Step
+from ckpt.manager.run import Run, Step
+from ckpt.storage import Storage
+from ckpt.strategies import folder
 from ckpt.tools.terminal import Report, line, table
 
 

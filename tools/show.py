@@ -14,11 +14,12 @@ import torch
 from ckpt.core.box import Box, Shape
 from ckpt.core.errors import CheckpointError
 from ckpt.core.memory import DTYPE_NAME
-from ckpt.interop.slabs import read_box, slabs, unread
+from ckpt.pipeline.progress import progress_bar
+from ckpt.pipeline.slabs import read_box, slabs, unread
 from ckpt.state.tree import is_container, items_of
 from ckpt.strategies.checkpoint import Checkpoint
 from ckpt.tools.numbers import widened
-from ckpt.tools.terminal import Report, line, progress, table
+from ckpt.tools.terminal import Report, inert, line, table
 
 _PREVIEW = 256
 
@@ -32,7 +33,7 @@ def show(checkpoint: Checkpoint, key: str, index: str | None, rank: int) -> Repo
     if key in manifest.tensors:
         entry = manifest.tensors[key]
         box = _box(index, entry.shape)
-        with progress(key, box.numel * unread(checkpoint, key).dtype.itemsize) as checkpoint.on_progress:
+        with progress_bar(checkpoint, inert(key), box.numel * unread(checkpoint, key).dtype.itemsize):
             statistics = _statistics(slab.view() for slab in slabs(checkpoint, [unread(checkpoint, key, box)]))
         return _tensor_report(key, entry.dtype, entry.shape, box, statistics, read_box(checkpoint, key, _corner(box)))
     value = _value(checkpoint, key, rank)

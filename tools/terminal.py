@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,17 +48,6 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     for row in rows:
         result.add_row(*map(line, row))
     return result
-
-
-@contextlib.contextmanager
-def progress(what: str, total: int) -> Iterator[Callable[[int, int], object]]:
-    """A bar on a terminal. Yields what a checkpoint's `on_progress` should be."""
-    from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TransferSpeedColumn
-
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn(), TransferSpeedColumn()
-    with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
-        task = bar.add_task(inert(what), total=total)
-        yield lambda done, expected: bar.advance(task, done)
 
 
 def _jsonable(value: Any) -> Any:

@@ -10,16 +10,17 @@ import torch
 
 from ckpt.core.errors import CheckpointError, CorruptCheckpointError, NoCheckpointError, StorageError
 from ckpt.core.shard import ShardedTensor
-from ckpt.interop.slabs import batches, unread
+from ckpt.manager.run import Run, Step
+from ckpt.pipeline.progress import progress_bar
+from ckpt.pipeline.slabs import batches, unread
 from ckpt.state.tensors import is_tensor
 from ckpt.state.tree import is_container, items_of
-from ckpt.storage.run import Run, Step
-from ckpt.storage.whole_files import committed
-from ckpt.strategies.backends import open_checkpoint
+from ckpt.storage.whole_files import missing_is_corrupt
 from ckpt.strategies.checkpoint import Checkpoint
+from ckpt.strategies.registry import open_checkpoint
 from ckpt.strategies.safetensors.load import SafetensorsCheckpoint
 from ckpt.tools.numbers import count_nonfinite
-from ckpt.tools.terminal import Report, line, progress
+from ckpt.tools.terminal import Report, inert, line
 
 
 def verify_run(run: Run, finite: bool, allow_pickle: bool) -> Report:
@@ -116,7 +117,7 @@ def _scan(checkpoint: Checkpoint, findings: _Findings, finite: bool) -> None:
         with findings.noting(name):
             content = checkpoint.attachment(name)
             if checkpoint.has_checksums:  # Other tools read the copy.
-                with committed(checkpoint.storage, name):
+                with missing_is_corrupt(checkpoint.storage, name):
                     if checkpoint.storage.get(name) != content:
                         raise CorruptCheckpointError(f"{checkpoint.storage.describe(name)} is not what was committed.")
     # In our own files and in formats without checksums, that was everything. Other backends have more.
@@ -152,7 +153,7 @@ def _scan_tensors(checkpoint: Checkpoint, findings: _Findings, finite: bool) -> 
                 whole = unread(checkpoint, key)
                 yield from [unread(checkpoint, key, box) for box in checkpoint.blocks(key) or ()] or [whole]
 
-    with progress(checkpoint.storage.url, sum(entry.nbytes for entry in stored.values())) as checkpoint.on_progress:
+    with progress_bar(checkpoint, inert(checkpoint.storage.url), sum(entry.nbytes for entry in stored.values())):
         for batch in batches(blocks()):
             intact = batch
             try:

@@ -1,1 +1,1 @@
-"""What every layer shares: boxes, shards, values, the manifest, errors and agreement among ranks."""
+"""What every layer shares: boxes, shards, values, the manifest, errors, and what differs between versions."""

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from ckpt.core import limits
 
 Shape = tuple[int, ...]
+ShardId = tuple[str, Shape, Shape]
+"""Key, offset and shape. The replicas of a shard have the same id."""
 
 
 @dataclass(frozen=True, slots=True, order=True)

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Self
+
+LOAD_AN_EARLIER = "Load an earlier checkpoint, or restore the file from a copy."
 
 
 class CheckpointError(Exception):
@@ -10,6 +13,25 @@ class CheckpointError(Exception):
 
     rank: int | None = None
     """The rank where it happened, once the ranks have agreed on it."""
+    call_id = ""
+    """The call in which they first agreed on it."""
+    advice = ""
+    """The way out, where a caller may have to give another. It follows the problem in the message."""
+
+    @property
+    def problem(self) -> str:
+        return super().__str__()
+
+    def advising(self, advice: str) -> Self:
+        self.advice = advice
+        return self
+
+    def agreed(self, rank: int | None, call_id: str) -> Self:
+        self.rank, self.call_id = rank, call_id
+        return self
+
+    def __str__(self) -> str:
+        return f"{self.problem} {self.advice}" if self.advice else self.problem
 
 
 class CorruptCheckpointError(CheckpointError):

@@ -1,8 +1,11 @@
-"""Optional dependencies, imported on use."""
+"""Optional dependencies and slow modules, imported on use."""
 
 from __future__ import annotations
 
 import importlib
+import pkgutil
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ckpt.core.errors import CheckpointError
@@ -15,3 +18,21 @@ def import_extra(module: str, extra: str, purpose: str) -> Any:
         raise CheckpointError(
             f"{purpose} needs {error.name}, which is not installed. In ckpt's folder, run: pip install '.[{extra}]'"
         ) from error
+
+
+def lazy(name: str) -> Callable[..., Any]:
+    """Stands for the function or class called "module:name", and imports it when it is first called."""
+    return lambda *args, **kwargs: pkgutil.resolve_name(name)(*args, **kwargs)
+
+
+def lazy_names(package: str, homes: Mapping[str, str]) -> Callable[[str], object]:
+    """A package's `__getattr__`. `homes` maps each module to the names, apart by spaces, that come from it."""
+
+    def find(name: str) -> object:
+        for home, names in homes.items():
+            if name in names.split():
+                setattr(sys.modules[package], name, found := getattr(importlib.import_module(home), name))
+                return found
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+
+    return find

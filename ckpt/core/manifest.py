@@ -14,7 +14,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from ckpt.core import limits
 from ckpt.core.dtypes import ITEMSIZE
-from ckpt.core.errors import CheckpointError, CorruptCheckpointError
+from ckpt.core.errors import LOAD_AN_EARLIER, CheckpointError, CorruptCheckpointError
 from ckpt.core.placement import Placement
 
 MANIFEST = "manifest.json"
@@ -168,7 +168,7 @@ class Manifest(BaseModel):
     @classmethod
     def from_bytes(cls, data: bytes, where: str) -> Manifest:
         def damaged(reason: str) -> CorruptCheckpointError:
-            return CorruptCheckpointError(f"{where} {reason}. Load an earlier checkpoint, or restore it from a copy.")
+            return CorruptCheckpointError(f"{where} {reason}.").advising(LOAD_AN_EARLIER)
 
         try:
             fields = json.loads(data)

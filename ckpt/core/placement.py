@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ckpt.core.box import Box, Shape
 
 
-class Run(NamedTuple):
+class BoxSeries(NamedTuple):
     """`length` boxes of one shape. From each to the next, the rank and the offset move by a fixed step."""
 
     rank: int
@@ -32,7 +32,7 @@ class Run(NamedTuple):
         return Box(tuple(last), self.shape).fits(shape)
 
 
-Placement = tuple[Run, ...]
+Placement = tuple[BoxSeries, ...]
 
 
 def compress(owners: Iterable[tuple[Box, int]]) -> Placement:
@@ -64,6 +64,6 @@ def _runs(owners: list[tuple[Box, int]]) -> Placement:
             elif step(stop) != steps:
                 break
             stop += 1
-        runs.append(Run(rank, box.offset, box.shape, stop - start, *steps))
+        runs.append(BoxSeries(rank, box.offset, box.shape, stop - start, *steps))
         start = stop
     return tuple(runs)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 
-from ckpt.core.box import Box, Shape
+from ckpt.core.box import Box, Shape, ShardId
 from ckpt.core.errors import CheckpointError
+from ckpt.core.memory import copy
 
 ReplicaId = int | tuple[int, ...]
-ShardId = tuple[str, Shape, Shape]
-"""Key, offset and shape. The replicas of a shard have the same id."""
 
 
 def is_main_replica(replica_id: ReplicaId) -> bool:
@@ -85,3 +85,12 @@ class ShardedTensor:
 
     def with_data(self, data: torch.Tensor | None, replica_id: ReplicaId) -> ShardedTensor:
         return ShardedTensor(self.key, data, self.dtype, self.global_shape, self.box, replica_id)
+
+
+def deliver(box: Box, data: torch.Tensor, shards: Iterable[ShardedTensor], non_blocking: bool = False) -> None:
+    """Copy from `data`, which holds `box`, into whatever part of each shard it covers."""
+    for shard in shards:
+        if shard.box == box:
+            copy(shard.view(), data, non_blocking)
+        elif common := shard.box.intersect(box):
+            copy(shard.view(common), data[common.slices(box)], non_blocking)

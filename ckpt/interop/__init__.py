@@ -1,1 +1,1 @@
-"""Ways out of a checkpoint, in one process: to a Hugging Face folder, or to another backend."""
+"""One folder for each outside system, and `weights` for the streams that several of them share."""

@@ -1,1 +1,1 @@
-"""The training loop's side: when to save, what to keep, preemption and the position in the data."""
+"""The run: when to save, its steps, what to keep, signals and tiers."""

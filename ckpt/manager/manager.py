@@ -13,27 +13,30 @@ from typing import Any, Literal, NoReturn, Self
 
 import torch.distributed as dist
 
-from ckpt.core.context import DEFAULT_TIMEOUT, Call, Context, Timeout, context_for, seconds
 from ckpt.core.errors import CheckpointError, CheckpointWarning, Preempted, enumerate_some
-from ckpt.core.manifest import Manifest, StoredFile
-from ckpt.manager.huggingface import HuggingFaceFiles
-from ckpt.manager.pacer import Pacer
+from ckpt.core.manifest import Manifest
+from ckpt.distributed.context import DEFAULT_TIMEOUT, Context, Timeout, context_for, seconds
+from ckpt.manager.attachments import Attachments
 from ckpt.manager.parts import training_state
-from ckpt.manager.resume import Opened, Steps, resume_run
+from ckpt.manager.resume import resume_run
 from ckpt.manager.retention import Retention
+from ckpt.manager.run import Run
 from ckpt.manager.schedule import Schedule
 from ckpt.manager.settings import Settings, check_metric_types, checked_metrics
-from ckpt.manager.tiers import Tiers
+from ckpt.manager.tiers.base import Tier
+from ckpt.manager.tiers.node import NodeTier
+from ckpt.manager.tiers.shared import SharedTier
+from ckpt.manager.trigger import SaveTrigger
 from ckpt.pipeline.event import Event
 from ckpt.pipeline.load import LoadOptions, load_state
 from ckpt.pipeline.matching import LoadReport
 from ckpt.pipeline.overlap import Overlap, torch_optimizers
-from ckpt.pipeline.save import Annotations, Save, SaveOptions, check_can_reuse
-from ckpt.state import rng
+from ckpt.pipeline.save import SaveOptions, save_state
+from ckpt.state.handlers import rng
 from ckpt.state.saved import SavedTree
 from ckpt.storage import Location, Storage, StorageOptions, open_storage
-from ckpt.storage.run import Run
-from ckpt.strategies.backends import save_strategy
+from ckpt.strategies.commit import Annotations
+from ckpt.strategies.registry import save_strategy
 from ckpt.strategies.safetensors.baseline import Baseline
 
 log = logging.getLogger("ckpt")
@@ -120,7 +123,7 @@ class CheckpointManager:
         self.model, self.optimizer, self.lr_scheduler = model, optimizer, lr_scheduler
         self.processing_class = processing_class
         self._extra, self._dataloader = extra, dataloader
-        self._huggingface = HuggingFaceFiles(model if isinstance(model, list | tuple) else [model], processing_class)
+        self._attachments = Attachments(model if isinstance(model, list | tuple) else [model], processing_class)
         self._state()
         self._overlap: Overlap | None = None
         if overlap:
@@ -131,16 +134,22 @@ class CheckpointManager:
             raise CheckpointError("local_dir must be a folder on each node's own disk, and needs another as root=.")
         if self._local and backend != "safetensors":
             raise CheckpointError(f"local_dir works with the safetensors backend, not with {backend!r}.")
-        self._tiers: Tiers | None = None
+        self._first_tier: Tier | None = None
         self._group, self._timeout = group, seconds(timeout)
         self._baseline = Baseline()
         self._save_options = SaveOptions(
-            backend, None, group, timeout, check_replicas, storage_options, reuse_unchanged, self._baseline
+            backend=backend,
+            group=group,
+            timeout=timeout,
+            check_replicas=check_replicas,
+            reuse_unchanged=reuse_unchanged,
+            storage_options=storage_options,
         )
-        if reuse_unchanged:
-            check_can_reuse(self._save_options)
+        self._save_options.check_reuse()
         self._retention = Retention(keep_last, keep_every, keep_best, best_metric, best_mode)
-        self._pacer = Pacer(Schedule(every, time_limit), handle_signals and root is not None, dataloader, self._timeout)
+        self._trigger = SaveTrigger(
+            Schedule(every, time_limit), handle_signals and root is not None, dataloader, self._timeout
+        )
         self._step, self._owns_root = 0, False
         self._stored_step: int | None = None  # The step last committed or resumed from. Read it after `wait`.
 
@@ -150,27 +159,19 @@ class CheckpointManager:
         That is 0 only if nothing was ever committed. A damaged step is passed over with a warning.
         """
 
-        def load(opened: Opened) -> bool:
-            report, manifest = self._load(opened.storage, select, strict, opened.local_to)
-            files[:] = manifest.files
+        def load(storage: Storage) -> bool:
+            report, manifest = self._load(storage, select, strict)
             left_out = {str(path[0]) for path in SavedTree(manifest).key_at} - self._state().keys()
             if left_out and select is None and self._context.rank == 0:
                 log.warning("Not restored, since this manager was not given it: %s.", enumerate_some(sorted(left_out)))
             return select is None and not left_out and not report.unexpected
 
-        files: list[StoredFile] = []
-        self._pacer.shield_workers()
-        if self._tiers:
+        self._trigger.shield_workers()
+        if self._first_tier:
             self.wait()
-        steps = self._two_tiers() or Steps(self._root())
-        self._step = self._stored_step = resume_run(steps, self._context, self._timeout, load)
-        if self._settings.reuse_unchanged:
-            run = self._tiers.local if self._tiers else steps.run
-            self._baseline.advance(run.folder(self._step), files, self._context.rank)
-            if self._tiers and self._tiers.uploader.baseline:
-                self._tiers.uploader.baseline.advance(steps.run.folder(self._step), files, self._context.rank)
+        self._step = self._stored_step = resume_run(self._root(), self._tier(), self._context, self._timeout, load)
         self._owns_root = True
-        self._pacer.schedule.restart_period()
+        self._trigger.schedule.restart_period()
         return self._step
 
     def step(self, metrics: Metrics = None) -> None:
@@ -179,36 +180,35 @@ class CheckpointManager:
         Raises:
             Preempted: On all ranks at the same step, once that step is committed.
         """
-        if not self._pacer.stepping:
+        if not self._trigger.stepping:
             self._root()
             check_metric_types(metrics)
-            self._pacer.begin(self._context, self._step, self._check_resumed)
+            self._trigger.begin(self._context, self._step, self._check_resumed)
         self._step += 1
-        wish = self._pacer.verdict(self._step, self._context.has_failed())
-        if wish.stop:
+        decision = self._trigger.decide(self._step, self._context.has_failed())
+        if decision.stop:
             self._stop(self._step, metrics)
-        if wish.save:
+        if decision.save:
             self._save(self._step, metrics)
-        self._pacer.vote(self._context.has_failed())
 
     def save(self, step: int, metrics: Metrics = None) -> None:
         """Save now, in the background, as `step`. A save that is still running is waited for first."""
         if isinstance(step, bool) or not hasattr(step, "__index__") or step < 0:
             raise CheckpointError(f"step must be an int of 0 or more, not {step!r}.")
         self._save(operator.index(step), metrics)
-        if self._pacer.must_stop_now(self._context):
+        if self._trigger.must_stop_now(self._context):
             self._stop(operator.index(step), metrics)
 
     def wait(self) -> None:
         """Return once the save in progress is committed, in both tiers if there are two, or raise its failure."""
         try:
-            self._context.wait()
+            self._context.wait(lambda pending: self._run is None or pending.touches(self._run.storage.url))
         finally:
-            if self._tiers:
-                self._tiers.uploader.wait()
+            if self._first_tier:
+                self._first_tier.wait()
 
     def close(self) -> None:
-        """Finish the save in progress, put the signal handlers back, and free the snapshot buffer."""
+        """Finish the save in progress, put the signal handlers back, and free the staging buffer."""
         self._close(preempted=False)
 
     def steps(self) -> list[int]:
@@ -221,8 +221,15 @@ class CheckpointManager:
 
     def save_checkpoint(self, path: Location) -> None:
         """Save to this very path, and return once it is committed. Other files in that folder are left alone."""
-        self._announce(Save(self._state(), path, self._save_options, lambda: self._annotations(None, None)).now())
-        if self._pacer.must_stop_now(self._context):
+        save_state(
+            self._state(),
+            path,
+            self._save_options,
+            annotate=lambda: self._annotations(None, None),
+            baseline=self._baseline,
+            then=lambda event, _: self._announce(event),
+        )
+        if self._trigger.must_stop_now(self._context):
             self._close(preempted=True)
             raise Preempted(self._step)
 
@@ -236,7 +243,7 @@ class CheckpointManager:
         return None if path is None else self._load(path, select, strict, allow_pickle=allow_pickle)[0]
 
     def __enter__(self) -> Self:
-        self._pacer.arm()
+        self._trigger.arm()
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -245,7 +252,7 @@ class CheckpointManager:
 
     @cached_property
     def _context(self) -> Context:
-        """Kept, so that a save can be waited for even after the process group has been destroyed."""
+        """The group's context. It is kept, so that a save can be waited for after the process group has gone."""
         return context_for(self._group)
 
     def _root(self) -> Run:
@@ -253,13 +260,22 @@ class CheckpointManager:
             raise CheckpointError("This manager has no root=. Pass one, or use save_checkpoint and load_checkpoint.")
         return self._run
 
-    def _two_tiers(self) -> Tiers | None:
-        if self._local and not self._tiers:
-            self._tiers = Tiers(
-                self._root(), self._local, self._context, self._retention, self._timeout, self._announce
-            )
-            self._tiers.uploader.baseline = Baseline() if self._settings.reuse_unchanged else None
-        return self._tiers
+    def _tier(self) -> Tier:
+        """Where steps go first. All ranks ask together, since finding the nodes takes a call."""
+        if self._first_tier is None and self._local is None:
+            self._first_tier = SharedTier(self._root(), self._retention, self._context.rank, self._baseline)
+        elif self._first_tier is None and self._local is not None:
+            shared = SharedTier(self._root(), self._retention, self._context.rank, Baseline())
+            with self._context.ranks("look at local_dir", self._timeout) as ranks:
+                self._first_tier = NodeTier(
+                    self._local,
+                    shared,
+                    ranks,
+                    self._baseline if self._settings.reuse_unchanged else None,
+                    self._announce,
+                )
+        assert self._first_tier is not None
+        return self._first_tier
 
     def _state(self) -> dict[str, Any]:
         return training_state(self.model, self.optimizer, self.lr_scheduler, self._extra, self._dataloader)
@@ -273,19 +289,11 @@ class CheckpointManager:
 
     def _save(self, step: int, metrics: Metrics, last: bool = False) -> None:
         def annotate() -> Annotations:
-            if self._context.rank == 0 and not tiers:
-                run.check_links()
-            if tiers and not last:
-                tiers.uploader.check()
+            tier.check(step, last)
             return self._annotations(step, metrics)
 
-        def tidy(ranks: Call) -> None:
-            if tiers:
-                tiers.after_commit(step, ranks)
-            elif ranks.rank == 0:
-                self._retention.apply(run, step)
-
-        def committed(event: Event) -> None:
+        def committed(event: Event, lasting: Sequence[int]) -> None:
+            tier.committed(step, lasting)
             self._stored_step = step
             self._announce(event)
 
@@ -294,12 +302,19 @@ class CheckpointManager:
             self._overlap = Overlap(self.model, self.optimizer, self._timeout)
             return self._overlap
 
-        run, tiers, self._owns_root = self._root(), self._two_tiers(), True
-        path = tiers.destination(step) if tiers else run.folder(step)
-        Save(self._state(), path, self._save_options, annotate).in_background(
-            tidy, committed, overlap if self._settings.overlap else None
+        tier, self._owns_root = self._tier(), True
+        save_state(
+            self._state(),
+            tier.target(step),
+            self._save_options,
+            in_background=True,
+            annotate=annotate,
+            baseline=self._baseline,
+            overlap=overlap if self._settings.overlap else None,
+            tidy=lambda: tier.conclude(step),
+            then=committed,
         )
-        self._pacer.schedule.restart_period()
+        self._trigger.schedule.restart_period()
 
     def _end_overlap(self) -> None:
         if self._overlap is not None:
@@ -308,23 +323,22 @@ class CheckpointManager:
     def _annotations(self, step: int | None, metrics: Metrics) -> Annotations:
         checked, wanted = checked_metrics(metrics), self._settings.best_metric
         if self._context.rank != 0:
-            return Annotations(step)
+            return Annotations(step=step)
         if wanted is not None and step is not None and wanted not in checked:
             log.warning("keep_best cannot rank step %s: its metrics are %s, without %r.", step, list(checked), wanted)
-        return Annotations(step, checked, self._huggingface.collect())
+        return Annotations(step=step, metrics=checked, attachments=self._attachments.collect())
 
     def _load(
-        self,
-        path: Location,
-        select: Select,
-        strict: bool,
-        local_to: Mapping[str, Sequence[int]] | None = None,
-        allow_pickle: bool = False,
+        self, path: Location, select: Select, strict: bool, allow_pickle: bool = False
     ) -> tuple[LoadReport, Manifest]:
         state = self._state()
-        select_or_all, storage_options = list(state) if select is None else select, self._save_options.storage_options
         options = LoadOptions(
-            select_or_all, strict, None, self._group, self._timeout, storage_options, local_to, allow_pickle
+            select=list(state) if select is None else select,
+            strict=strict,
+            group=self._group,
+            timeout=self._timeout,
+            storage_options=self._save_options.storage_options,
+            allow_pickle=allow_pickle,
         )
         report, manifest, event = load_state(state, path, options)
         if report.casts and select is None:
@@ -335,7 +349,7 @@ class CheckpointManager:
         return report, manifest
 
     def _announce(self, event: Event) -> None:
-        self._pacer.schedule.note_duration(event.kind, event.seconds)
+        self._trigger.schedule.note_duration(event.kind, event.seconds)
         if self._settings.on_event is not None:
             try:
                 self._settings.on_event(event)
@@ -343,11 +357,14 @@ class CheckpointManager:
                 log.exception("on_event failed. The %s itself succeeded.", event.kind)
 
     def _stop(self, step: int, metrics: Metrics) -> NoReturn:
-        """Nothing that went wrong before may cost this last save."""
-        try:
-            self._context.wait()
-        except CheckpointError as error:
-            log.warning("The last save but one failed: %s", error)
+        """Save for the last time and raise `Preempted`. Nothing that went wrong before may cost this save."""
+        is_clear = False
+        while not is_clear:
+            try:
+                self._context.wait()
+            except CheckpointError as error:
+                log.warning("An earlier save failed: %s", error)
+            is_clear = not self._context.has_failed()
         try:
             metrics = checked_metrics(metrics)
         except CheckpointError as error:
@@ -364,11 +381,11 @@ class CheckpointManager:
         try:
             self.wait()
         finally:
-            if self._tiers:
-                self._tiers.uploader.close()
-            self._tiers = None
+            if self._first_tier:
+                self._first_tier.close()
+            self._first_tier = None
             self._end_overlap()
-            self._pacer.close(preempted)
+            self._trigger.close(preempted)
             self._context.release()
 
 

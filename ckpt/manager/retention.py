@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ckpt.core.errors import CheckpointError
-from ckpt.storage import folder
-from ckpt.storage.run import Run, Step
+from ckpt.manager.run import Run, Step
+from ckpt.strategies import folder
 
 log = logging.getLogger("ckpt")
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import time
 from datetime import timedelta
 
-from ckpt.core.context import Timeout, seconds
+from ckpt.distributed.context import Timeout, seconds
 
 
 class Schedule:
-    """By this rank's clock. What depends on a clock is put to a vote, since the ranks' clocks differ."""
+    """The times to save and to stop, by this rank's clock. Clocks differ, so these are put to a vote."""
 
     def __init__(self, every: int | timedelta | None, time_limit: Timeout | None) -> None:
         self.every = every
@@ -33,7 +33,7 @@ class Schedule:
         return isinstance(self.every, timedelta) and time.monotonic() - self._last_save >= self.every.total_seconds()
 
     def time_is_running_out(self) -> bool:
-        """Stopping takes up to two more steps, the end of a save in progress, and one more save."""
+        """Whether what is left is needed for two more steps, the end of a save in progress, and one more save."""
         needed = 2 * (self._step_seconds + self._save_seconds + self._upload_seconds)
         return self._end is not None and time.monotonic() + needed >= self._end
 

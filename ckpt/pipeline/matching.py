@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckpt.core.agreement import Ranks
 from ckpt.core.box import Shape
 from ckpt.core.errors import CheckpointError, enumerate_some
-from ckpt.state.target import Target
+from ckpt.distributed.coordinator import Coordinator
+from ckpt.state.load_walk import LoadWalk
 from ckpt.state.tree import Selection
 
 
@@ -39,9 +39,9 @@ class _Findings(NamedTuple):
     selected: set[str]
 
 
-def match(target: Target, ranks: Ranks, strict: bool) -> LoadReport:
+def match(walk: LoadWalk, ranks: Coordinator, strict: bool) -> LoadReport:
     """Raises, on all ranks and before anything has changed, if the state does not fit the checkpoint."""
-    manifest, url, selection = target.saved.manifest, target.checkpoint.storage.url, target.selection
+    manifest, url, selection = walk.saved.manifest, walk.checkpoint.storage.url, walk.selection
     keys = [*manifest.tensors, *manifest.values]
 
     def judge(findings: list[_Findings]) -> tuple[LoadReport, list[str]]:
@@ -63,13 +63,13 @@ def match(target: Target, ranks: Ranks, strict: bool) -> LoadReport:
             raise CheckpointError(_explain(url, report if strict else LoadReport(), wrong_shapes, keys))
         return report, [key for key in unclaimed if key in adoptable]
 
-    claimed = np.packbits(np.array([key in target.claimed for key in keys], bool)).tobytes()
-    adoptable, tensors = target.adoptable(), target.tensors
-    findings = _Findings(claimed, adoptable, target.missing, tensors.wrong_shapes, tensors.casts, target.selected)
+    claimed = np.packbits(np.array([key in walk.claimed for key in keys], bool)).tobytes()
+    adoptable, tensors = walk.adoptable(), walk.items
+    findings = _Findings(claimed, adoptable, walk.missing, tensors.wrong_shapes, tensors.casts, walk.selected)
     report, adopted = ranks.decide("matching keys", findings, judge)
     if adopted:
         for key in set(adopted).intersection(adoptable):
-            target.adopt(key)
+            walk.adopt(key)
         ranks.barrier("reading values")
     return report
 

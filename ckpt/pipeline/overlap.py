@@ -1,9 +1,9 @@
-"""Lets a snapshot copy parameters and optimizer state during the next forward and backward pass."""
+"""Lets the staging copy parameters and optimizer state during the next forward and backward pass."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,12 @@ from torch.utils.hooks import RemovableHandle
 from ckpt.core.compat.tensors import own_tensors, versions
 from ckpt.core.errors import CheckpointError
 from ckpt.core.memory import first_bytes, storage_address
-from ckpt.core.snapshot import Copies
+from ckpt.core.plugins import Registry
+from ckpt.distributed.stager import StagedCopies
+from ckpt.state.tree import parts_of
+
+OPTIMIZER_WRAPPERS = Registry[Callable[[Any], Sequence[Any] | None]]("optimizer wrappers")
+"""Functions that give the optimizers inside a framework's wrapper, and None for any other object."""
 
 
 class Overlap:
@@ -22,11 +27,11 @@ class Overlap:
     def __init__(self, model: Any, optimizer: Any, timeout: float) -> None:
         self._timeout = timeout
         self._optimizers = torch_optimizers(optimizer)
-        modules = [module for chunk in _listed(model) if isinstance(chunk, nn.Module) for module in chunk.modules()]
+        modules = [module for chunk in parts_of(model) if isinstance(chunk, nn.Module) for module in chunk.modules()]
         weights = [tensor for module in modules for tensor in own_tensors(module)[0]]
-        # Nothing holds back whoever updates a weight outside the optimizer. But Megatron's wrappers step copies of the
-        # weights, and write the weights themselves after that.
-        is_wrapped = not all(isinstance(part, torch.optim.Optimizer) for part in _listed(optimizer))
+        # Nothing holds back whoever updates a weight outside the optimizer. But a wrapper may step copies of the
+        # weights, and write the weights itself after that.
+        is_wrapped = not all(isinstance(part, torch.optim.Optimizer) for part in parts_of(optimizer))
         stepped = list(weights) if is_wrapped else []
         for inner in self._optimizers:
             stepped += [parameter for group in inner.param_groups for parameter in group["params"]]
@@ -43,19 +48,20 @@ class Overlap:
     def can_wait(self, tensor: torch.Tensor) -> bool:
         return storage_address(tensor) in self._memory
 
-    def guard(self, copies: Copies) -> None:
+    def watch(self, copies: StagedCopies) -> None:
+        """Hold the optimizers back until these copies are made, and note what their sources are like now."""
         self._copies = copies
         self._addresses = self._current_addresses()
         self._marks = self._current_marks()
         self._hooks = [inner.register_step_pre_hook(self._wait) for inner in self._optimizers]
 
     def finish(self, call: str) -> None:
-        """On the save's thread, before anything is written."""
+        """Make the copies, on the save's thread. Raises if a source has changed since `watch`."""
         try:
             # Offloading frees a tensor's memory under it, after which reading it would crash the process.
             is_in_place = self._current_addresses() == self._addresses
             if not is_in_place:
-                self._copies.sources, self._copies.slots = [], []
+                self._copies.drop()
             self._copies.finish()
             if not is_in_place or self._current_addresses() != self._addresses or self._current_marks() != self._marks:
                 raise CheckpointError(
@@ -64,11 +70,12 @@ class Overlap:
                     "Change them only in optimizer.step(), or call manager.wait() first."
                 )
         finally:
-            self._copies.sources, self._copies.slots, self._owners = [], [], []
+            self._copies.drop()
+            self._owners = []
             self._copied.set()
 
     def close(self) -> None:
-        """On the training thread, which may otherwise be going through the hooks."""
+        """Remove the hooks. Call it on the training thread, which may otherwise be going through them."""
         for hook in self._hooks:
             hook.remove()
 
@@ -76,7 +83,7 @@ class Overlap:
         return [source.untyped_storage().data_ptr() for source in self._copies.sources]
 
     def _current_marks(self) -> tuple[list[int], list[bytes]]:
-        """Torch counts in-place changes, but not those through `.data`, and only once they are done."""
+        """Versions and first bytes. Torch counts no change through `.data`, and others only once they are done."""
         watched = (*self._owners, *self._copies.sources)
         return versions(watched), [first_bytes(source) for source in self._copies.sources if source.is_cpu]
 
@@ -86,14 +93,12 @@ class Overlap:
 
 
 def torch_optimizers(optimizer: Any) -> list[torch.optim.Optimizer]:
-    """The optimizers whose step changes the weights, inside whatever Megatron has put around them."""
+    """The optimizers whose step changes the weights, inside whatever a framework has put around them."""
     found = []
-    for part in _listed(optimizer):
-        if hasattr(part, "chained_optimizers"):
-            found += torch_optimizers(part.chained_optimizers)
-        elif not getattr(part, "is_stub_optimizer", False):
-            inner = getattr(part, "optimizer", part)
-            if not isinstance(inner, torch.optim.Optimizer):
+    for part in parts_of(optimizer):
+        unwrapped = (unwrap(part) for unwrap in OPTIMIZER_WRAPPERS.parts())
+        for link in next((links for links in unwrapped if links is not None), [part]):
+            if not isinstance(inner := getattr(link, "optimizer", link), torch.optim.Optimizer):
                 raise CheckpointError(
                     f"overlap=True needs a torch optimizer, whose step can wait for the copy, not {part!r:.80}."
                 )
@@ -101,12 +106,8 @@ def torch_optimizers(optimizer: Any) -> list[torch.optim.Optimizer]:
     return found
 
 
-def _listed(parts: Any) -> Sequence[Any]:
-    return list(parts.values()) if isinstance(parts, dict) else parts if isinstance(parts, list | tuple) else [parts]
-
-
 def _changed_by_forward(module: nn.Module) -> Iterator[torch.Tensor]:
-    """A frozen parameter counts as a buffer, since that is how some models keep running statistics."""
+    """What a forward pass may write to. That includes frozen parameters, in which some models keep statistics."""
     parameters, buffers = own_tensors(module)
     yield from buffers
     yield from (parameter for parameter in parameters if not parameter.requires_grad)

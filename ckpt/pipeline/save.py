@@ -1,145 +1,152 @@
-"""A save: describe the state, agree on it, elect the writers, and commit, now or from a snapshot."""
+"""A save from end to end: describe, plan, stage, write, commit."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
-from ckpt.core.context import DEFAULT_TIMEOUT, Call, PendingSave, Timeout, context_for, seconds
 from ckpt.core.errors import CheckpointError
+from ckpt.distributed.background import BackgroundTask
+from ckpt.distributed.context import DEFAULT_TIMEOUT, Context, Timeout, context_for
 from ckpt.pipeline.event import Event
-from ckpt.pipeline.frozen import frozen_keys
-from ckpt.pipeline.garbage import collection_paused
+from ckpt.pipeline.gc_pause import gc_paused
 from ckpt.pipeline.overlap import Overlap
-from ckpt.pipeline.picks import agree_on_contents
-from ckpt.state.objects import Objects
+from ckpt.pipeline.plan import agree_on_plan, contents_of
+from ckpt.state.flatten import flatten
+from ckpt.state.live import LiveState
 from ckpt.storage import Location, Storage, StorageOptions, open_storage
-from ckpt.strategies import FullyParallelSaveStrategyWrapper, SaveShardedStrategy
-from ckpt.strategies.backends import save_strategy
-from ckpt.strategies.commit import commit
+from ckpt.strategies.base import SaveShardedStrategy
+from ckpt.strategies.commit import Annotations, Commit, agree_on_layout
+from ckpt.strategies.fully_parallel import FullyParallelSaveStrategyWrapper
+from ckpt.strategies.registry import save_strategy
 from ckpt.strategies.safetensors.baseline import Baseline
 from ckpt.strategies.safetensors.reuse import ReusingSaveStrategy
 
+_last_saves: WeakKeyDictionary[Context, Baseline] = WeakKeyDictionary()
+"""For each group, what `reuse_unchanged` takes from in a save that belongs to no run."""
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class SaveOptions:
+    """The keywords of `ckpt.save`."""
+
     backend: str = "safetensors"
     strategy: SaveShardedStrategy | None = None
     group: dist.ProcessGroup | None = None
     timeout: Timeout = DEFAULT_TIMEOUT
     check_replicas: bool = False
-    storage_options: StorageOptions = field(default=None, repr=False)
     reuse_unchanged: bool = False
-    baseline: Baseline | None = None
-    """What to reuse from, in place of the group's last save."""
+    storage_options: StorageOptions = field(default=None, repr=False)
+
+    def check_reuse(self) -> None:
+        if self.reuse_unchanged and (self.backend != "safetensors" or self.strategy is not None):
+            other = repr(self.backend) if self.strategy is None else "a strategy="
+            raise CheckpointError(f"reuse_unchanged works with the safetensors backend, not with {other}. Drop one.")
 
 
-@dataclass(frozen=True, slots=True)
-class Annotations:
-    """What the manager adds to a checkpoint. Rank 0's are stored."""
-
-    step: int | None = None
-    metrics: Mapping[str, float] = field(default_factory=dict)
-    attachments: Mapping[str, bytes] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, slots=True)
-class NodeLocal:
-    """A path that is another folder on each node."""
+class SaveTarget(NamedTuple):
+    """Where a save goes."""
 
     storage: Storage
-    keepers: Sequence[int]
-    """One rank of each node."""
     name: str
-    """What all ranks call it."""
+    """What all ranks call it. Their `storage` may be another folder on each node."""
+    run_url: str
+    """The folder that takes one save at a time: the run's, or else its own."""
+    node_leaders: Sequence[int] = (0,)
 
 
-class Save:
-    """Building one does the part that needs the live state. Then call `now` or `in_background`, once."""
+def save_state(
+    state: object,
+    where: Location | SaveTarget,
+    options: SaveOptions,
+    *,
+    in_background: bool = False,
+    annotate: Callable[[], Annotations] = Annotations,
+    baseline: Baseline | None = None,
+    overlap: Callable[[], Overlap] | None = None,
+    tidy: Callable[[], Any] = lambda: None,
+    then: Callable[[Event, Any], object] = lambda event, tidied: None,
+) -> BackgroundTask | None:
+    """Save on all ranks. In the background, this returns after the staging, with the task that does the rest.
 
-    def __init__(
-        self,
-        state: object,
-        path: Location | NodeLocal,
-        options: SaveOptions,
-        annotate: Callable[[], Annotations] = Annotations,
-    ) -> None:
-        self._started = time.perf_counter()
-        ranks = self._ranks = context_for(options.group).ranks("save")
-        with collection_paused(), ranks.guard():
-            ranks.timeout = seconds(options.timeout)
-            ranks.context.wait()
-            if not isinstance(path, NodeLocal):
-                storage = open_storage(path, options.storage_options, ranks.timeout)
-                path = NodeLocal(storage, (0,), storage.url)
-            self._storage, self._keepers = path.storage, path.keepers
-            self._reusing = _reusing(options, ranks) if options.reuse_unchanged else None
-            self._strategy = FullyParallelSaveStrategyWrapper(self._reusing) if self._reusing else _strategy(options)
-            ranks.call = f"save to {path.name}"
-            annotations = annotate()
-            self._step = annotations.step
-            Objects(state).settle(ranks)
-            self._contents = replace(
-                agree_on_contents(state, ranks, self._strategy, options.strategy is None, options.check_replicas),
-                step=annotations.step,
-                metrics=annotations.metrics,
-                attachments=annotations.attachments,
-            )
-            if self._reusing:
-                self._reusing.frozen = frozen_keys(state, self._contents.shards)
+    Args:
+        annotate: Called once the earlier saves that this one must follow are done. Its failure fails all ranks.
+        baseline: What `reuse_unchanged` takes from, in place of the group's last save.
+        tidy: Rank 0 runs it once the save is committed everywhere. Then every rank runs `then` with its result.
+    """
+    started, context = time.perf_counter(), context_for(options.group)
+    with context.preparing("save", options.timeout) as timeout:
+        if not isinstance(where, SaveTarget):
+            storage = open_storage(where, options.storage_options, timeout)
+            where = SaveTarget(storage, storage.url, storage.url)
+        target, is_alone = where, not in_background or (options.reuse_unchanged and baseline is None)
+        context.wait(lambda pending: is_alone or pending.touches(target.run_url) or pending.task.has_failed())
+        strategy, balance = _choose_strategy(options)
+        annotations = annotate()
+    ranks = context.ranks(f"save to {target.name}", timeout)
 
-    def now(self) -> Event:
-        with collection_paused():
-            return self._commit(None, lambda ranks: None)
+    with gc_paused(), ranks.guard(), LiveState(state, ranks) as live:
+        # 1. Describe: the state becomes keys, boxes on its own memory, and encoded values.
+        flat = flatten(live)
+        stager = context.idle_stager(lambda used: used.may_have_staged(flat.memory)) if in_background else None
 
-    def in_background(
-        self,
-        tidy: Callable[[Call], object] = lambda ranks: None,
-        then: Callable[[Event], object] = lambda event: None,
-        overlap: Callable[[], Overlap] | None = None,
-    ) -> PendingSave:
-        """Take a snapshot and return. After the commit, every rank runs `tidy`, and once all have, `then`."""
-        with collection_paused(), self._ranks.guard():
-            later = None if overlap is None else overlap()
-            copies = self._ranks.context.snapshot.capture(self._contents.shards, later.can_wait if later else None)
-            if later is not None:
-                later.guard(copies)
-        stall = time.perf_counter() - self._started
-        return self._ranks.context.in_background(self._ranks, lambda: then(self._commit(stall, tidy, later)))
+        # 2. Plan: one pass over all ranks' descriptions says who writes what, unless the cache already does.
+        flat, plan, differing = agree_on_plan(live, flat, ranks, balance=balance, whole_replicas=options.check_replicas)
+        contents = contents_of(flat, plan, differing, annotations)
+        if getattr(strategy.elect, "__func__", None) is not SaveShardedStrategy.elect:  # It has the last word.
+            shards = strategy.elect(contents.shards, ranks)
+            layout = agree_on_layout(shards, contents.layout.outline if contents.layout else None, ranks)
+            contents = replace(contents, shards=shards, layout=layout)
+        reused = (baseline or _last_saves.setdefault(context, Baseline())) if options.reuse_unchanged else None
+        if reused is not None:
+            strategy = ReusingSaveStrategy(reused, live.frozen_keys(contents.shards))
 
-    def _commit(self, stall: float | None, tidy: Callable[[Call], object], overlap: Overlap | None = None) -> Event:
-        with self._ranks:
-            if overlap is not None:
-                overlap.finish(self._ranks.call)
-            nbytes = commit(self._strategy, self._contents, self._storage, self._ranks, keepers=self._keepers)
-            if self._reusing:
-                self._reusing.baseline.advance(self._storage, self._reusing.written, self._ranks.rank)
-            elapsed = time.perf_counter() - self._started
-            tidy(self._ranks)
-        event = Event("save", self._step, self._storage.url, nbytes, elapsed if stall is None else stall, elapsed)
-        return event.logged(self._ranks.rank)
+        # 3. Stage: a background save copies this rank's share, so that training may change the state.
+        guard = overlap() if overlap else None
+        if stager is not None:
+            shards, unfinished = stager.stage(contents.shards, guard.can_wait if guard else None)
+            contents = replace(contents, shards=shards)
+            if guard is not None:
+                guard.watch(unfinished)
+    stall = time.perf_counter() - started
 
+    def write_and_commit() -> None:
+        with ranks:
+            if guard is not None:
+                guard.finish(ranks.call)
+            with Commit(strategy, contents, target.storage, ranks, target.node_leaders) as commit:
+                # 4. Write: each rank makes its own files durable.
+                receipt = commit.write()
+                # 5. Commit: if all receipts match the plan, the manifest is written.
+                nbytes = commit.seal(receipt)
+            tidied = ranks.finish("committing", None, lambda _: tidy())
+        if reused is not None:
+            reused.advance(target.storage, receipt.files, ranks.rank)
+        seconds = time.perf_counter() - started
+        event = Event("save", annotations.step, target.storage.url, nbytes, stall if stager else seconds, seconds)
+        then(event.logged(ranks.rank), tidied)
 
-def check_can_reuse(options: SaveOptions) -> None:
-    if options.backend != "safetensors" or options.strategy is not None:
-        other = repr(options.backend) if options.strategy is None else "a strategy="
-        raise CheckpointError(f"reuse_unchanged works with the safetensors backend, not with {other}. Drop one.")
+    if stager is not None:
+        return context.in_background(ranks, target.run_url, stager, write_and_commit)
+    with gc_paused():
+        write_and_commit()
+    return None
 
 
-def _reusing(options: SaveOptions, ranks: Call) -> ReusingSaveStrategy:
-    check_can_reuse(options)
-    of_group = ranks.context.plans["reuse"].derived.setdefault("baseline", Baseline())
-    return ReusingSaveStrategy(options.baseline or of_group)
-
-
-def _strategy(options: SaveOptions) -> SaveShardedStrategy:
-    if options.strategy is None:
-        return FullyParallelSaveStrategyWrapper(save_strategy(options.backend))
-    if not isinstance(options.strategy, SaveShardedStrategy):
-        raise CheckpointError(f"strategy must be a ckpt.strategies.SaveShardedStrategy, not {options.strategy!r}.")
-    if options.backend not in ("safetensors", options.strategy.backend):
+def _choose_strategy(options: SaveOptions) -> tuple[SaveShardedStrategy, bool]:
+    """The strategy that writes, and whether the plan is to spread the writing of replicas for it."""
+    options.check_reuse()
+    if (strategy := options.strategy) is None:
+        return save_strategy(options.backend), True
+    if not isinstance(strategy, SaveShardedStrategy):
+        raise CheckpointError(f"strategy must be a ckpt.strategies.SaveShardedStrategy, not {strategy!r}.")
+    if options.backend not in ("safetensors", strategy.backend):
         raise CheckpointError(f"backend={options.backend!r} contradicts the strategy. Pass only one of the two.")
-    return options.strategy
+    if isinstance(strategy, FullyParallelSaveStrategyWrapper) and strategy.is_like_the_default():
+        return strategy.base_strategy, True
+    return strategy, False

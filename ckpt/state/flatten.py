@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from ckpt.core.box import Box
 from ckpt.core.errors import CheckpointError
 from ckpt.core.manifest import Path
-from ckpt.core.memory import as_integers
+from ckpt.core.memory import DTYPE_NAME, as_integers
 from ckpt.core.shard import ShardedTensor
 from ckpt.core.values import MAX_DEPTH, Encoded, encode_value
-from ckpt.state.adapters import accessors
-from ckpt.state.objects import Objects
-from ckpt.state.tensors import LocalTensor, TensorDescriber, is_tensor, memory
-from ckpt.state.tree import PerRank, Placed, Whole, is_container, is_plain, is_stateful, items_of, step_into
+from ckpt.planning import save as kinds
+from ckpt.planning.metadata import RankMetadata, TensorMetadata
+from ckpt.state.live import LiveState, StateContext
+from ckpt.state.tensors import PLAIN_TENSORS, LocalTensor, TensorDescriber, find_ties, is_tensor, memory
+from ckpt.state.tree import PerRank, Placed, Whole, accessors, is_container, is_stateful, items_of, step_into
+from ckpt.strategies.base import describe_shards
 
 
 @dataclass(slots=True)
 class FlatState:
+    """One rank's state, by key."""
+
     paths: dict[str, Path] = field(default_factory=dict)
     tuples: list[Path] = field(default_factory=list)
     tensors: dict[str, LocalTensor] = field(default_factory=dict)
@@ -32,40 +37,69 @@ class FlatState:
     containers: set[str] = field(default_factory=set)
     """The values that are dicts or sequences, and could be stored item by item."""
 
+    def pieces(self, key: str) -> Sequence[tuple[Box, torch.Tensor]]:
+        """The boxes that this rank holds of a tensor, with their memory, in the order of its description."""
+        if (local := self.tensors.get(key)) is not None:
+            return local.pieces
+        return [(shard.box, shard.view()) for shard in self.shards[key] if 0 not in shard.box.shape]
 
-def flatten(state: object, itemized: Collection[Path] = ()) -> FlatState:
-    """`itemized` are containers to store item by item, although on this rank they may hold no tensor."""
-    flat, objects, describer = FlatState(), Objects(state), TensorDescriber()
+    def memory(self) -> list[torch.Tensor]:
+        return [data for key in (*self.tensors, *self.shards) for _, data in self.pieces(key)]
+
+    def describe(self) -> kinds.StateDescription:
+        scalar, ties = ((Box((), ()), True),), find_ties(self.tensors)
+        by_key = dict.fromkeys(self.paths, TensorMetadata("", (), scalar, kinds.VALUE))
+        by_key |= dict.fromkeys(self.own_values, TensorMetadata("", (), scalar, kinds.OWN))
+        alike: dict[tuple[int, object], TensorMetadata] = {}
+        for key, local in self.tensors.items():
+            form = (id(local.form), local.dtype) if local.form is not None and key not in ties else (id(local), None)
+            if (metadata := alike.get(form)) is None:
+                kind = kinds.SHARDED if local.sharded else kinds.SMALL if local.is_small else kinds.PLAIN
+                pieces = tuple([(box, True) for box, _ in local.pieces])
+                metadata = alike[form] = TensorMetadata(
+                    DTYPE_NAME[local.dtype], local.shape, pieces, kind, ties.get(key)
+                )
+            by_key[key] = metadata
+        given = describe_shards((shard for shards in self.shards.values() for shard in shards), kinds.EXPLICIT)
+        by_key |= {key: given.layouts[number] for key, number in zip(given.keys, given.layout_of, strict=True)}
+        return kinds.StateDescription(
+            RankMetadata.of(by_key), tuple(self.paths.values()), tuple(self.tuples), tuple(sorted(self.containers))
+        )
+
+
+def flatten(live: LiveState, itemized: Collection[Path] = ()) -> FlatState:
+    """Walk a state. `itemized` are containers to store item by item, although on this rank they hold no tensor."""
+    flat, describer = FlatState(), TensorDescriber(live.modules)
     leaves: list[tuple[str, Path, Any]] = []
     placed: dict[Path, Any] = {}
 
     def visit(value: Any, path: Path, key: str) -> None:
         if isinstance(value, ShardedTensor):
             _add_shard(flat, value, path)
-        elif is_tensor(value):
-            leaves.append((key, path, value))
         elif isinstance(value, Placed):
             for at, item in value.items:
                 placed[at] = _joined(at, placed[at], item) if at in placed else item
         elif len(path) > MAX_DEPTH:
             raise CheckpointError(f"Cannot save {key[:80]!r}: it contains itself or is nested too deeply.")
-        elif adapter := objects.adapter(value, path):
-            visit(adapter.export(path), path, key)
-        elif is_container(value) and (not path or path in itemized or not is_plain(value)):
+        elif handled := live.handled(value, path, key):
+            visit(handled.handler.export(handled.obj, StateContext(live, path, key)), path, key)
+        elif is_container(value) and (not path or path in itemized or not live.is_plain(value, path, key)):
             if isinstance(value, tuple):
                 flat.tuples.append(path)
             prefix = f"{key}." if path else ""
             for index, item in items_of(value):
-                if type(index) is str and isinstance(item, torch.Tensor) and is_tensor(item):  # Most of a large state.
+                if type(index) is str and type(item) in PLAIN_TENSORS:  # Most of a large state.
                     leaves.append((prefix + index, (*path, index), item))
                     continue
                 visit(item, *step_into(value, index, path, key))
         else:
             if not path:
-                raise CheckpointError(f"The state of a {type(state).__name__} is not a dict. Pass {{'name': object}}.")
+                raise CheckpointError(
+                    f"The state of a {type(live.root).__name__} is not a dict. Pass {{'name': object}}."
+                )
             leaves.append((key, path, value))
 
-    visit(state, (), "")
+    visit(live.root, (), "")
     visit = None  # type: ignore[assignment]  # It refers to itself, which would keep the leaves alive.
     leaves += [(".".join(map(str, path)), path, value) for path, value in placed.items()]
     for key, path, value in _with_unique_keys(leaves):
@@ -96,7 +130,7 @@ def checked_shard(shard: ShardedTensor) -> ShardedTensor:
 
 
 def _add_shard(flat: FlatState, shard: ShardedTensor, path: Path) -> None:
-    """A shard is stored under its own key. It keeps its place in the tree only if that key says the same."""
+    """Add a shard under its own key. It keeps its place in the tree only if that key says the same."""
     parent = "".join(f"{name}." for name in path[:-1])
     in_place = all(type(name) is str for name in path[:-1]) and shard.key.startswith(parent)
     flat.paths.setdefault(shard.key, (*path[:-1], shard.key[len(parent) :]) if in_place else (shard.key,))
@@ -123,7 +157,7 @@ def _joined(path: Path, first: object, second: object) -> LocalTensor:
 
 
 def _with_unique_keys(leaves: list[tuple[str, Path, Any]]) -> list[tuple[str, Path, Any]]:
-    """`{"a.b": x}` and `{"a": {"b": y}}` have one key. The second gets a suffix, and is found again by its path."""
+    """The leaves, with a suffix on each key that is taken, as in `{"a.b": x, "a": {"b": y}}`. Paths stay unique."""
     taken = {key for key, _, _ in leaves}
     if len(taken) == len(leaves):
         return leaves

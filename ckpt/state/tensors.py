@@ -15,13 +15,16 @@ from ckpt.core.box import Box, Shape
 from ckpt.core.compat import tensors as compat
 from ckpt.core.compat.tensors import TorchShardedTensor
 from ckpt.core.errors import CheckpointError
-from ckpt.core.memory import DTYPE_NAME
+from ckpt.core.memory import DTYPE_NAME, TORCH_DTYPE
 from ckpt.core.mesh import Cut, local_layout
 from ckpt.core.shard import ShardedTensor
+from ckpt.core.weight_map import Segment, WeightMap
 
 SMALL_BYTES = 64 << 10
 """Up to this size a plain tensor may differ between ranks, as BatchNorm statistics do."""
 
+PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter, DTensor})
+"""The types of tensor for which no handler is asked."""
 _Pieces = list[tuple[Box, tuple[slice, ...] | None]]
 
 
@@ -32,7 +35,7 @@ class LocalTensor:
     dtype: torch.dtype
     shape: Shape
     pieces: list[tuple[Box, torch.Tensor]]
-    """None of them is empty."""
+    """Each box, none of them empty, with its memory."""
     sharded: bool = True
     form: object = None
     """If not None, tensors with the same form and dtype differ in nothing but their memory."""
@@ -42,7 +45,7 @@ class LocalTensor:
         return not self.sharded and (not self.pieces or self.pieces[0][1].nbytes <= SMALL_BYTES)
 
     def identity(self) -> object:
-        """Equal for tied tensors: those that are the same view of the same memory."""
+        """A value that is equal for tied tensors, which are the same view of the same memory."""
         return (
             self.dtype,
             self.shape,
@@ -51,6 +54,10 @@ class LocalTensor:
                 for box, data in self.pieces
             ],
         )
+
+    def whole(self) -> torch.Tensor:
+        """The tensor itself, if it is not sharded."""
+        return self.pieces[0][1] if self.pieces else torch.empty(self.shape, dtype=self.dtype, device="cpu")
 
     def shards(self, key: str) -> list[ShardedTensor]:
         return [ShardedTensor(key, data, self.dtype, self.shape, box) for box, data in self.pieces]
@@ -147,6 +154,19 @@ def find_ties(tensors: Mapping[str, LocalTensor]) -> dict[str, str]:
                     break
             same_start.append(key)
     return ties
+
+
+def mapped_views(weights: WeightMap, sources: Mapping[str, torch.Tensor]) -> dict[str, LocalTensor]:
+    """What this rank holds of each weight of a map, on the memory of the map's sources."""
+
+    def view(segment: Segment) -> torch.Tensor:
+        source = sources[segment.source]
+        return source[segment.at.slices(Box.whole(source.shape))][(0,) * (source.ndim - len(segment.box.shape))]
+
+    return {
+        name: LocalTensor(TORCH_DTYPE[dtype], shape, [(segment.box, view(segment)) for segment in segments])
+        for name, (dtype, shape, segments) in weights.items()
+    }
 
 
 def is_tensor(value: object) -> bool:

@@ -1,9 +1,9 @@
-"""The vocabulary of a state tree: its markers, its names, and what counts as a plain value."""
+"""The vocabulary of a state tree: its markers, its names, and the selection of a part of it."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -12,14 +12,11 @@ import torch
 from ckpt.core.errors import CheckpointError, CorruptCheckpointError
 from ckpt.core.manifest import Name, Path
 from ckpt.core.values import MAX_DEPTH, Encoded, decode_value, encode_value, has_codec
-from ckpt.state.adapters import Adapter
-from ckpt.state.megatron.classes import is_leaf
-from ckpt.state.tensors import is_tensor
 
 T = TypeVar("T")
 
-_BUILT_IN = frozenset({dict, list, tuple})
-_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+CONTAINERS = frozenset({dict, list, tuple})
+SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 
 @dataclass
@@ -31,7 +28,7 @@ class PerRank(Generic[T]):
 
 @dataclass(frozen=True, slots=True)
 class Whole:
-    """To be stored as one plain value, although there may be tensors inside."""
+    """Marks what is to be stored as one plain value, although there may be tensors inside."""
 
     value: object
 
@@ -53,22 +50,31 @@ def is_stateful(value: object) -> bool:
 
 
 def is_container(value: object) -> bool:
-    return isinstance(value, (dict, list, tuple)) and (type(value) in _BUILT_IN or not is_stateful(value))
+    return isinstance(value, (dict, list, tuple)) and (type(value) in CONTAINERS or not is_stateful(value))
 
 
-def is_plain(value: Any, depth: int = 0) -> bool:
-    """Whether a value is stored in one piece: it holds no tensor, marker or object with a state of its own."""
-    if type(value) in _SCALARS or depth > MAX_DEPTH:
-        return True
-    if is_tensor(value) or isinstance(value, PerRank | Whole | Branch | Adapter) or is_stateful(value):
-        return False
-    if is_leaf(value):
-        return False
-    if isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            if type(item) not in _SCALARS and not is_plain(item, depth + 1):
-                return False
-    return True
+def accessors(owner: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:
+    """The two functions that get and set the state of an object that `is_stateful`."""
+    if isinstance(owner, torch.Generator):
+        return owner.get_state, owner.set_state
+    return owner.state_dict, owner.load_state_dict
+
+
+def parts_of(parts: Any) -> list[Any]:
+    """The models, optimizers or schedulers in an argument that may be one, a list or a dict."""
+    return [item for _, item in items_of(parts)] if isinstance(parts, dict | list | tuple) else [parts]
+
+
+def leaves_of(
+    value: Any, stop: Callable[[Any, Path], object] | None = None, path: Path = (), key: str = ""
+) -> Iterator[tuple[Path, str, Any]]:
+    """The path, key and value of all that is neither a scalar nor a container, and of containers that `stop` picks."""
+    if not is_container(value) or len(path) >= MAX_DEPTH or (stop is not None and stop(value, path)):
+        yield path, key, value
+        return
+    for index, item in items_of(value):
+        if type(item) not in SCALARS:
+            yield from leaves_of(item, stop, *step_into(value, index, path, key))
 
 
 def items_of(container: Any) -> Iterable[tuple[Any, Any]]:
@@ -99,18 +105,15 @@ def index_of(name: Name) -> Any:
 class Selection:
     """The `select` argument: names, each of which stands for everything under it."""
 
-    def __init__(self, select: str | Sequence[str] | None) -> None:
+    def __init__(self, select: str | Sequence[str] | None, aliases: Sequence[str] = ()) -> None:
+        """`aliases` are further names that it covers, under which the checkpoint has what was selected."""
         names = [select] if isinstance(select, str) else select
         if names is not None and not (
             isinstance(names, list | tuple | set | frozenset) and names and all(isinstance(n, str) and n for n in names)
         ):
             raise CheckpointError(f"select must be a name such as 'model', or a list of names, not {select!r}.")
         self.names = None if names is None else tuple(sorted(names))
-        self._prefixes = tuple(f"{name}." for name in self.names or ())
-
-    def widen(self, names: Sequence[str]) -> None:
-        """Also cover these, under which the checkpoint has what was selected."""
-        self._prefixes = tuple({*self._prefixes, *(f"{name}." for name in names)})
+        self._prefixes = tuple(f"{name}." for name in (*(self.names or ()), *aliases))
 
     def covers(self, key: str) -> bool:
         return self.names is None or f"{key}.".startswith(self._prefixes)

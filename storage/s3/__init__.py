@@ -1,5 +1,5 @@
 """S3 and the servers that speak its protocol. Importing this needs the `s3` extra."""
 
-from ckpt.storage.s3.store import S3Storage
+from ckpt.storage.s3.storage import S3Storage
 
 __all__ = ["S3Storage"]

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from ckpt.core.errors import CorruptCheckpointError, StorageError
 from ckpt.core.manifest import BLOCK_BYTES, StoredFile
 from ckpt.storage import Storage
-from ckpt.strategies.safetensors.file import DataFile
+from ckpt.strategies.data_file import DataFile
 
 log = logging.getLogger("ckpt")
 

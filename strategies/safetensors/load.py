@@ -20,7 +20,7 @@ from ckpt.core.shard import ShardedTensor
 from ckpt.storage import Storage
 from ckpt.strategies.block_reads import BlockRead, read_blocks
 from ckpt.strategies.checkpoint import Checkpoint
-from ckpt.strategies.safetensors.file import DataFile, shard_name
+from ckpt.strategies.data_file import DataFile, shard_name
 
 
 class _Stored(NamedTuple):
@@ -55,13 +55,13 @@ class SafetensorsCheckpoint(Checkpoint):
         return self._blocks[entry.placement, max_numel]
 
     def readers(self, key: str) -> Sequence[Sequence[int] | None] | None:
-        if not self.local_to or (entry := self.manifest.tensors.get(key)) is None:
+        if not self.storage.file_holders or (entry := self.manifest.tensors.get(key)) is None:
             return None
         max_numel = self.manifest.block_bytes // ITEMSIZE[entry.dtype]
         index, ranks = self.owners(entry.placement, entry.shape)
         files = [self._tensor_files.get(rank) for rank in ranks]
         return [
-            self.local_to.get(own[0].name) if own else None
+            self.storage.file_holders.get(own[0].name) if own else None
             for box, own in zip(index.boxes, files, strict=True)
             for _ in box.blocks(max_numel)
         ]

@@ -12,8 +12,8 @@ import xxhash
 from ckpt.core.manifest import StoredFile
 from ckpt.core.shard import ShardedTensor
 from ckpt.strategies.base import Destination
+from ckpt.strategies.data_file import file_head, shard_name
 from ckpt.strategies.safetensors.baseline import Baseline
-from ckpt.strategies.safetensors.file import file_head, shard_name
 from ckpt.strategies.safetensors.save import SafetensorsSaveStrategy, blocks_of, entries_of, write_tensors
 
 _SLIGHT_SHARE = 0.002
@@ -21,14 +21,14 @@ _MAX_REUSED = 3  # With the three that a save may add, this bounds a rank's file
 
 
 class ReusingSaveStrategy(SafetensorsSaveStrategy):
-    """For one save. Content alone decides what is reused."""
+    """The default backend, for one save that takes unchanged files from `baseline`. Content alone decides which.
 
-    def __init__(self, baseline: Baseline) -> None:
+    `frozen` are the keys that are expected to stay the same. They are set apart before any save has shown that.
+    """
+
+    def __init__(self, baseline: Baseline, frozen: Collection[str]) -> None:
         super().__init__()
-        self.baseline = baseline
-        self.frozen: Collection[str] = ()
-        """The keys that are expected to stay the same. They are set apart before any save has shown that they do."""
-        self.written: list[StoredFile] = []
+        self.baseline, self.frozen = baseline, frozen
 
     def write_shards(self, shards: Sequence[ShardedTensor], destination: Destination) -> list[StoredFile]:
         left = {shard_name(shard.key, shard.box): shard for shard in shards}
@@ -60,7 +60,6 @@ class ReusingSaveStrategy(SafetensorsSaveStrategy):
             groups[kind].append(shard)
         for group in filter(None, groups.values()):
             files.append(write_tensors(group, destination, next_name()))
-        self.written = list(files)
         return files
 
 

@@ -9,7 +9,7 @@ from ckpt.core.memory import DTYPE_NAME, bytes_of
 from ckpt.core.shard import ShardedTensor
 from ckpt.strategies.base import Destination
 from ckpt.strategies.commit import CommittingSaveStrategy
-from ckpt.strategies.safetensors.file import Entry, shard_name, write_file
+from ckpt.strategies.data_file import Entry, shard_name, write_file
 
 
 class SafetensorsSaveStrategy(CommittingSaveStrategy):

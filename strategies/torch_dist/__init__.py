@@ -1,1 +1,1 @@
-"""PyTorch Distributed Checkpoint (DCP), which Megatron calls torch_dist: written as a backend, and read."""
+"""PyTorch Distributed Checkpoint (DCP): written as the backend torch_dist, and read."""

@@ -17,8 +17,8 @@ from ckpt.core.manifest import BLOCK_BYTES, StoredFile, checksum
 from ckpt.core.memory import bytes_of
 from ckpt.core.shard import ShardedTensor
 from ckpt.storage import Storage
-from ckpt.storage.whole_files import committed
-from ckpt.strategies.safetensors.file import Extent, shard_name
+from ckpt.storage.whole_files import missing_is_corrupt
+from ckpt.strategies.data_file import Extent, shard_name
 from ckpt.strategies.torch_dist.archive import Frame
 
 METADATA, FOLDER = ".metadata", "distcp"
@@ -95,7 +95,7 @@ class DistcpFile:
     def __init__(self, storage: Storage, index: StoredFile, on_start: Callable[[], object]) -> None:
         self._storage, self._name, self._on_start = storage, data_name(index.rank), on_start
         self.url = storage.describe(self._name)
-        with committed(storage, index.name):
+        with missing_is_corrupt(storage, index.name):
             text = storage.get(index.name)
         if checksum(text) != index.checksum:
             raise CorruptCheckpointError(f"{storage.describe(index.name)} fails its checksum.")
@@ -127,7 +127,7 @@ class DistcpFile:
         """The zip records next to the range come with the same request, and are checked here."""
         frames = self._heads.get(offset), self._tails.get(offset + sum(map(len, buffers)))
         head, tail = (memoryview(bytearray(frame[0] if frame else 0)) for frame in frames)
-        with committed(self._storage, self._name):
+        with missing_is_corrupt(self._storage, self._name):
             self._storage.read_into(self._name, offset - len(head), [b for b in (head, *buffers, tail) if len(b)])
         for frame, data in zip(frames, (head, tail), strict=True):
             if frame:

@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from ckpt.core import limits
-from ckpt.core.box import Box, BoxIndex, tiling_fault
-from ckpt.core.dtypes import ITEMSIZE
-from ckpt.core.errors import CorruptCheckpointError
-from ckpt.core.manifest import BLOCK_BYTES, Manifest, TensorEntry, ValueEntry
+from ckpt.core.box import Box
+from ckpt.core.errors import LOAD_AN_EARLIER, CorruptCheckpointError
+from ckpt.core.manifest import Manifest, TensorEntry, ValueEntry
 from ckpt.core.memory import TORCH_DTYPE
 from ckpt.core.shard import ShardedTensor
-from ckpt.strategies.block_reads import BlockRead, read_blocks
-from ckpt.strategies.foreign import ForeignCheckpoint, Found, PlainFile, parsing, row_blocks
-from ckpt.strategies.pickles import StandIn, StoredTensor, materialize, open_archive
+from ckpt.strategies.block_reads import BlockRead
+from ckpt.strategies.foreign import ForeignCheckpoint, Found, PlainFile, parsing
 from ckpt.strategies.torch_dist.file import METADATA
 from ckpt.strategies.torch_dist.joins import find_wholes, join, nest_flat_optimizers
-from ckpt.strategies.torch_dist.metadata import Place, read_items
+from ckpt.strategies.torch_dist.metadata import ArchiveRange, read_items
+from ckpt.strategies.torch_save.pickles import StandIn, StoredTensor, materialize, open_archive
 
 _RANK = re.compile(r"__(\d+)_\d+\.distcp")
 
@@ -28,18 +25,18 @@ _RANK = re.compile(r"__(\d+)_\d+\.distcp")
 class DcpCheckpoint(ForeignCheckpoint):
     """Opening it reads `.metadata` alone. The archive of a chunk is opened when a part of it is first wanted."""
 
-    def __init__(self, found: Found) -> None:
+    def __init__(self, found: Found, more_classes: Mapping[str, str] = {}) -> None:
         storage, self._allow_pickle = found.storage, found.allow_pickle
         self._url = storage.describe(METADATA)
         if METADATA not in found.files:
             raise CorruptCheckpointError(
-                f"{self._url} is missing: the save did not finish, or a copy left out this hidden file. "
-                "Load an earlier checkpoint, or restore the file."
-            )
-        self._items = nest_flat_optimizers(read_items(storage.get(METADATA), self._url, found.allow_pickle))
+                f"{self._url} is missing: the save did not finish, or a copy left out this hidden file."
+            ).advising(LOAD_AN_EARLIER)
+        self._items = nest_flat_optimizers(
+            read_items(storage.get(METADATA), self._url, found.allow_pickle, more_classes)
+        )
         self._data = _data_files(found, [place for item in self._items.values() for place in item.places])
-        self._chunks: dict[Place, StoredTensor] = {}
-        self._layouts: dict[object, tuple[BoxIndex, Sequence[Box]]] = {}
+        self._chunks: dict[ArchiveRange, StoredTensor] = {}
 
         tensors: dict[str, TensorEntry] = {}
         values: dict[str, ValueEntry] = {}
@@ -63,21 +60,11 @@ class DcpCheckpoint(ForeignCheckpoint):
     def expansion(self) -> int:
         return 1
 
-    def blocks(self, key: str) -> Sequence[Box] | None:
-        return self._layout(key)[1] if key in self.manifest.tensors else None
+    def pieces(self, key: str) -> tuple[Box, ...]:
+        return self._items[key].boxes
 
-    def read(self, shards: Sequence[ShardedTensor]) -> None:
-        wanted = []
-        for shard in shards:
-            self.check_wanted(shard)
-            shard.init_data()
-            wanted += [(shard, number) for number, _ in self._layout(shard.key)[0].overlaps(shard.box)]
-        with ThreadPoolExecutor(self.storage.read_threads) as pool:
-            list(pool.map(lambda chunk: self._chunk(*chunk), {(shard.key, number) for shard, number in wanted}))
-        reads: list[BlockRead] = []
-        for shard, number in wanted:
-            reads += self._chunk(shard.key, number).reads(self._items[shard.key].boxes[number], shard)
-        read_blocks(reads, self.storage.read_threads, self.on_progress)
+    def piece_reads(self, key: str, piece: int, shard: ShardedTensor) -> Iterable[BlockRead]:
+        return self._chunk(key, piece).reads(self._items[key].boxes[piece], shard)
 
     def value(self, key: str, rank: int = 0) -> Any:
         if key not in self._parts:
@@ -94,21 +81,12 @@ class DcpCheckpoint(ForeignCheckpoint):
         whole = ShardedTensor(key, None, TORCH_DTYPE[item.dtype], item.shape, Box.whole(item.shape))
         self.check_stored(whole.nbytes, repr(key))
         tensor = whole.init_data()
-        for number, box in enumerate(self._layout(key)[0].boxes):
+        for number, box in enumerate(self._layout(key, item.dtype, item.shape)[0].boxes):
             whole.view(box).copy_(self._chunk(key, number).load())
         return tensor
 
-    def _layout(self, key: str) -> tuple[BoxIndex, Sequence[Box]]:
-        _, _, dtype, shape, boxes = self._items[key]
-        if (dtype, shape, boxes) not in self._layouts:
-            limits.check(math.prod(shape) * ITEMSIZE[str(dtype)] // BLOCK_BYTES, limits.BOXES, repr(key), "blocks")
-            if fault := tiling_fault(boxes, shape):
-                raise CorruptCheckpointError(f"In {key!r} of {self._url}, {fault}.")
-            self._layouts[dtype, shape, boxes] = BoxIndex(boxes), row_blocks(boxes, shape, ITEMSIZE[str(dtype)])
-        return self._layouts[dtype, shape, boxes]
-
-    def _archive(self, place: Place) -> Any:
-        allowed = {("_io", "BytesIO"): _Stream}
+    def _archive(self, place: ArchiveRange) -> Any:
+        allowed = {("_io", "BytesIO"): _PickledBytesIO}
         return open_archive(self._data[place.file], place.offset, place.length, allowed, self._allow_pickle)
 
     def _chunk(self, key: str, number: int) -> StoredTensor:
@@ -119,29 +97,27 @@ class DcpCheckpoint(ForeignCheckpoint):
                 raise CorruptCheckpointError(
                     f"{self._data[place.file].url} does not hold {key!r} as {METADATA} describes it."
                 )
-            tensor.offset  # noqa: B018 Finding it takes a read, which is best done on this thread.
             self._chunks[place] = tensor
         return self._chunks[place]
 
 
-class _Stream(StandIn):
+class _PickledBytesIO(StandIn):
     """A BytesIO, in which Transformer Engine and others keep a module's extra state."""
 
 
 def _without_streams(value: Any) -> Any:
     if type(value) is list:
         return [_without_streams(item) for item in value]
-    return value.state[0] if isinstance(value, _Stream) else value
+    return value.state[0] if isinstance(value, _PickledBytesIO) else value
 
 
-def _data_files(found: Found, places: Sequence[Place]) -> dict[str, PlainFile]:
+def _data_files(found: Found, places: Sequence[ArchiveRange]) -> dict[str, PlainFile]:
     """Only what the folder's listing shows is ever opened, so `.metadata` cannot point outside it."""
     storage = found.storage
     listed = storage.walk() if any("/" in place.file for place in places) else found.files
     for name, offset, length in places:
         if name not in listed or listed[name].size < offset + length:
             raise CorruptCheckpointError(
-                f"{storage.describe(name)} is {'cut short' if name in listed else 'missing'}. "
-                "Load an earlier checkpoint, or restore the file from a copy."
-            )
+                f"{storage.describe(name)} is {'cut short' if name in listed else 'missing'}."
+            ).advising(LOAD_AN_EARLIER)
     return {name: PlainFile(storage, name) for name in {place.file for place in places}}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ckpt.core import limits
@@ -9,7 +10,7 @@ from ckpt.core.box import Box, Shape
 from ckpt.core.errors import CheckpointError
 from ckpt.core.memory import DTYPE_NAME
 from ckpt.strategies.foreign import parsing
-from ckpt.strategies.pickles import Allowed, StandIn, restricted_loads, stand_in
+from ckpt.strategies.torch_save.pickles import StandIn, restricted_loads, stand_in
 
 DcpPath = tuple[str | int, ...]
 
@@ -19,17 +20,13 @@ _CLASSES = {
     "ChunkStorageMetadata TensorProperties _MEM_FORMAT_ENCODING",
     f"{_DCP}.filesystem": "_StorageInfo _StoragePrefix",
     "torch.distributed._shard.sharded_tensor.metadata": "TensorProperties MEM_FORMAT_ENCODING",
-    # Megatron keeps its save plans in the metadata.
-    f"{_DCP}.planner": "SavePlan WriteItem WriteItemType TensorWriteData BytesIOWriteData",
-    "megatron.core.dist_checkpointing.strategies.torch": "MCoreMetadata MCoreSavePlan",
-    "megatron.core.dist_checkpointing.strategies.filesystem_async": "_StoragePrefix",
+    f"{_DCP}.planner": "SavePlan WriteItem WriteItemType TensorWriteData BytesIOWriteData",  # Some writers keep these.
     "pathlib": "PosixPath WindowsPath",
     "pathlib._local": "PosixPath WindowsPath",
 }
-_ALLOWED: Allowed = {(module, name): stand_in(name) for module, names in _CLASSES.items() for name in names.split()}
 
 
-class Place(NamedTuple):
+class ArchiveRange(NamedTuple):
     """Where a `torch.save` archive lies."""
 
     file: str
@@ -41,17 +38,21 @@ class Item(NamedTuple):
     """A tensor, or, without a dtype, a pickled value in one place."""
 
     path: DcpPath
-    places: list[Place]
+    places: list[ArchiveRange]
     dtype: str | None = None
     shape: Shape = ()
     boxes: tuple[Box, ...] = ()
 
 
-def read_items(data: bytes, url: str, allow_pickle: bool) -> dict[str, Item]:
-    root = restricted_loads(data, url, _ALLOWED, allow_pickle)
+def read_items(data: bytes, url: str, allow_pickle: bool, more_classes: Mapping[str, str]) -> dict[str, Item]:
+    """`more_classes` are, by module, those that the writer uses besides DCP's own."""
+    allowed = {
+        (at, name): stand_in(name) for at, names in {**_CLASSES, **more_classes}.items() for name in names.split()
+    }
+    root = restricted_loads(data, url, allowed, allow_pickle)
     with parsing(url):
         metadata = _fields(root)
-        places: dict[tuple[str, Shape], Place] = {}
+        places: dict[tuple[str, Shape], ArchiveRange] = {}
         for index, info in metadata["storage_data"].items():
             index = _fields(index)
             places[index["fqn"], tuple(index.get("offset") or ())] = _place(_fields(info), url)
@@ -85,11 +86,11 @@ def _counts(numbers: Any) -> Shape:
     return tuple(numbers)
 
 
-def _place(info: dict[str, Any], url: str) -> Place:
+def _place(info: dict[str, Any], url: str) -> ArchiveRange:
     if transforms := info.get("transform_descriptors"):
         raise CheckpointError(
             f"{url} was saved with the DCP extensions {transforms!r}, which ckpt cannot undo. "
             "Load it with torch, and save it again without them."
         )
     offset, length = _counts((info["offset"], info["length"]))
-    return Place(str(info["relative_path"]), offset, length)
+    return ArchiveRange(str(info["relative_path"]), offset, length)

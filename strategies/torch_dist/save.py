@@ -21,7 +21,7 @@ from ckpt.strategies.base import Destination
 from ckpt.strategies.commit import CommittingSaveStrategy
 from ckpt.strategies.torch_dist.file import FOLDER, METADATA, VALUES, Chunk, data_name, write_data, write_whole
 
-_Report = tuple[list[Chunk], dict[str, Encoded]]
+_Listing = tuple[list[Chunk], dict[str, Encoded]]
 _DcpPath = tuple[str | int, ...]
 
 
@@ -46,14 +46,14 @@ class TorchDistSaveStrategy(CommittingSaveStrategy):
             first = {key: rank for rank, keys in reversed(list(enumerate(held))) for key in keys}
             return None, [[key for key in keys if first[key] == rank] for rank, keys in enumerate(held)]
 
-        def to_rank_0(reports: list[_Report]) -> tuple[None, list[list[_Report]]]:
+        def to_rank_0(reports: list[_Listing]) -> tuple[None, list[list[_Listing]]]:
             return None, [reports, *[[]] * (ranks.size - 1)]
 
         # DCP has room for one value under a key, however many ranks had their own.
         _, mine = ranks.scatter("choosing values", list(destination.values), first_holders)
         _, reports = ranks.scatter("listing chunks", (chunks, {k: destination.values[k] for k in mine}), to_rank_0)
         if ranks.rank == 0:
-            contents = _Contents()
+            contents = _MetadataBuilder()
             contents.add_tensors(destination.tensors, [chunks for chunks, _ in reports])
             for _, values in reports:
                 for key, encoded in values.items():
@@ -64,7 +64,7 @@ class TorchDistSaveStrategy(CommittingSaveStrategy):
         return files
 
 
-class _Contents:
+class _MetadataBuilder:
     """DCP's metadata, and the file of plain values that it refers to."""
 
     def __init__(self) -> None:

@@ -19,7 +19,7 @@ from ckpt.core.manifest import MANIFEST, Manifest, Size, StoredFile, checksum
 from ckpt.core.memory import TORCH_DTYPE
 from ckpt.core.shard import ShardedTensor
 from ckpt.storage import Storage
-from ckpt.storage.whole_files import buffer_for, check_whole_file, committed
+from ckpt.storage.whole_files import buffer_for, check_whole_file, missing_is_corrupt
 from ckpt.strategies.block_reads import BlockRead, read_blocks
 from ckpt.strategies.checkpoint import Checkpoint
 from ckpt.strategies.zarr.compression import zstd
@@ -173,7 +173,7 @@ def _fetch(storage: Storage, file: StoredFile, where: str = "") -> bytearray:
 
 
 def _fetch_into(storage: Storage, file: StoredFile, buffer: memoryview, where: str) -> None:
-    with committed(storage, file.name):
+    with missing_is_corrupt(storage, file.name):
         storage.read_into(file.name, 0, [buffer])
     if xxhash.xxh3_64_hexdigest(buffer) == file.checksum:
         return

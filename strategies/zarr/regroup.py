@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ckpt.core.box import Box, BoxIndex, Shape, tiling_fault
-from ckpt.core.context import Call
 from ckpt.core.dtypes import ITEMSIZE
 from ckpt.core.manifest import BLOCK_BYTES
-from ckpt.core.shard import ShardedTensor, is_main_replica
-from ckpt.strategies.exchange import Exchange, Parcel, deliver
-from ckpt.strategies.inventory import Family, Inventory, Report, survey
+from ckpt.core.shard import ShardedTensor, deliver, is_main_replica
+from ckpt.distributed.coordinator import Coordinator
+from ckpt.distributed.transport import Transfer, open_transport
+from ckpt.planning.metadata import PackedMetadata, TensorGroup, group_tensors
+from ckpt.strategies.base import describe_shards
 from ckpt.strategies.zarr.grid import Grid
 
 _TOLERATED = 4  # A grid may have this many times the chunks that the shards would need without one.
@@ -32,44 +33,42 @@ class Moves:
     """A shard, a piece of it, and the receiver."""
 
 
-def plan_moves(reports: Sequence[Report]) -> tuple[bool, list[list[Moves]]]:
+def plan_moves(reports: Sequence[PackedMetadata]) -> tuple[bool, list[list[Moves]]]:
     """Whether any rank sends anything, and each rank's moves. Pure."""
     shares: list[list[Moves]] = [[] for _ in reports]
-    for family in survey(reports):
-        for rank, moves in _moves_for(family).items():
+    for group in group_tensors(reports):
+        for rank, moves in _moves_for(group).items():
             shares[rank].append(moves)
     return any(moves.sent for share in shares for moves in share), shares
 
 
-def regroup(shards: Sequence[ShardedTensor], ranks: Call) -> Sequence[ShardedTensor]:
+def regroup(shards: Sequence[ShardedTensor], ranks: Coordinator) -> Sequence[ShardedTensor]:
     """The same tensors, in shards that a grid of reasonable chunks fits. This uses the process group."""
     usable = [shard for shard in shards if shard.data is not None or is_main_replica(shard.replica_id)]
-    inventory = Inventory.of_shards(usable)
-    cache = ranks.context.plans["zarr moves"]
-    traffic, share = cache.get(ranks, "aligning to chunks", inventory, inventory.report, plan_moves)
+    metadata = describe_shards(usable)
+    traffic, share = ranks.context.plans.get(ranks, "aligning to chunks", metadata, metadata.packed, plan_moves)
     held: dict[str, dict[Box, ShardedTensor]] = {key: {} for moves in share for key in moves.keys}
     result = [shard for shard in shards if shard.key not in held]
     for shard in usable:
         if shard.key in held and 0 not in shard.box.shape:
             held[shard.key][shard.box] = shard.with_data(shard.data, 0)
 
-    outgoing: defaultdict[int, list[Parcel]] = defaultdict(list)
-    incoming: defaultdict[int, list[Parcel]] = defaultdict(list)
+    outgoing: defaultdict[int, list[Transfer]] = defaultdict(list)
+    incoming: defaultdict[int, list[Transfer]] = defaultdict(list)
     for moves in share:
         for key in moves.keys:
             mine = held[key]
             result += [mine[box].narrow(part) for box, part in moves.kept.items()]
             for box, piece, receiver in moves.sent:
-                outgoing[receiver].append(Parcel(piece, mine[box].dtype, [mine[box]]))
+                outgoing[receiver].append(Transfer(piece, mine[box].dtype, [mine[box]]))
             for box, lacking in moves.assembled:
                 chunk = _begin_chunk(box, list(mine.values()))
                 result.append(chunk)
                 for piece, sender in lacking:
-                    incoming[sender].append(Parcel(piece, chunk.dtype, [chunk]))
+                    incoming[sender].append(Transfer(piece, chunk.dtype, [chunk]))
     if traffic:
-        assert ranks.context.group is not None
         ranks.barrier("preparing the chunks")  # No rank waits for data from one that has failed.
-        Exchange(ranks.context.group, ranks.timeout).swap(outgoing, incoming)
+        open_transport(ranks).swap(outgoing, incoming)
     return result
 
 
@@ -81,15 +80,15 @@ def _begin_chunk(box: Box, local: Sequence[ShardedTensor]) -> ShardedTensor:
     return chunk
 
 
-def _moves_for(family: Family) -> dict[int, Moves]:
-    dtype, shape = family.layout()
-    replicas = family.replicas()
+def _moves_for(group: TensorGroup) -> dict[int, Moves]:
+    dtype, shape = group.layout()
+    replicas = group.replicas()
     writers = [(box, rank) for box, (_, mains) in replicas.items() for rank in mains]
     boxes = [box for box, _ in writers]
     grid = _better_grid(boxes, shape, ITEMSIZE[dtype])
     if grid is None or tiling_fault(boxes, shape):  # The commit refuses gaps and overlaps.
         return {}
-    moves = {rank: Moves(family.keys) for rank, _ in family.holders}
+    moves = {rank: Moves(group.keys) for rank, _ in group.holders}
     for box, rank in writers:
         if interior := grid.interior(box):
             moves[rank].kept[box] = interior

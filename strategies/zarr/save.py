@@ -9,16 +9,16 @@ import xxhash
 
 from ckpt.core.box import Box
 from ckpt.core.compat.threads import ThreadPool
-from ckpt.core.context import Call
 from ckpt.core.dtypes import ITEMSIZE
 from ckpt.core.errors import CheckpointError
 from ckpt.core.manifest import BLOCK_BYTES, StoredFile, TensorEntry
 from ckpt.core.memory import bytes_of, carve, copy
 from ckpt.core.shard import ShardedTensor
+from ckpt.distributed.coordinator import Coordinator
+from ckpt.planning.metadata import PackedMetadata, group_tensors
 from ckpt.storage import Storage
-from ckpt.strategies.base import Destination
+from ckpt.strategies.base import Destination, describe_shards
 from ckpt.strategies.commit import CommittingSaveStrategy
-from ckpt.strategies.inventory import Inventory, Report, survey
 from ckpt.strategies.zarr.compression import LEVELS, zstd
 from ckpt.strategies.zarr.grid import Grid
 from ckpt.strategies.zarr.metadata import METADATA, Array, group_document, serialize
@@ -44,7 +44,7 @@ class ZarrSaveStrategy(CommittingSaveStrategy):
         self._zstd_level = zstd_level
         self._codec = None if zstd_level is None else zstd(zstd_level)
 
-    def elect(self, shards: Sequence[ShardedTensor], ranks: Call) -> Sequence[ShardedTensor]:
+    def elect(self, shards: Sequence[ShardedTensor], ranks: Coordinator) -> Sequence[ShardedTensor]:
         return regroup(shards, ranks)
 
     def folders(self, tensors: Mapping[str, TensorEntry]) -> Sequence[str]:
@@ -52,7 +52,7 @@ class ZarrSaveStrategy(CommittingSaveStrategy):
 
     def write_shards(self, shards: Sequence[ShardedTensor], destination: Destination) -> list[StoredFile]:
         storage, ranks = destination.storage, destination.ranks
-        report = Inventory.of_shards(shards).report()
+        report = describe_shards(shards).packed()
         arrays = ranks.decide("choosing chunks", report, lambda reports: self._arrays(reports, destination.tensors))
 
         def write_chunk(task: tuple[ShardedTensor, Box]) -> StoredFile:
@@ -85,12 +85,12 @@ class ZarrSaveStrategy(CommittingSaveStrategy):
             files.append(_write(storage, METADATA, serialize(group_document(arrays.values(), ties)), 0))
         return files
 
-    def _arrays(self, reports: Sequence[Report], tensors: Mapping[str, TensorEntry]) -> dict[str, Array]:
+    def _arrays(self, reports: Sequence[PackedMetadata], tensors: Mapping[str, TensorEntry]) -> dict[str, Array]:
         grids: dict[str, Grid] = {}
-        for family in survey(reports):
-            dtype, shape = family.layout()
-            grid = Grid.along(list(family.replicas()), shape, BLOCK_BYTES // ITEMSIZE[dtype])
-            grids |= dict.fromkeys(family.keys, grid)
+        for group in group_tensors(reports):
+            dtype, shape = group.layout()
+            grid = Grid.along(list(group.replicas()), shape, BLOCK_BYTES // ITEMSIZE[dtype])
+            grids |= dict.fromkeys(group.keys, grid)
         arrays = {}
         for key, name in _names(tensors).items():
             grid = grids.get(key) or Grid.along([], tensors[key].shape, 1)  # Nobody reports an empty tensor.

@@ -2,7 +2,7 @@ import pytest
 import torch.distributed as dist
 
 import ckpt
-from ckpt.core.context import context_for
+from ckpt.distributed.context import context_for
 from tests.support.ranks import on_ranks
 
 
@@ -46,7 +46,7 @@ def test_an_interrupt_stays_an_interrupt_and_releases_the_other_ranks():
 
 @on_ranks(2)
 def test_a_plan_is_made_again_only_when_some_ranks_description_changes():
-    rank, cache, planned = dist.get_rank(), context_for().plans["test"], []
+    rank, cache, planned = dist.get_rank(), context_for().plans, []
 
     def get(description):
         def report():

@@ -8,8 +8,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard
 
 import ckpt
-from ckpt.core import snapshot
-from ckpt.core.context import context_for
+from ckpt.distributed import stager
+from ckpt.distributed.context import context_for
 from ckpt.interop.vllm import stream_weights
 from tests.support.ranks import run_ranks
 from tests.support.resuming import forget_after
@@ -48,7 +48,7 @@ def test_snapshots_go_into_one_pinned_buffer(path, device):
         state["several blocks"] += 1
         ckpt.async_save(state, path / str(step)).result()
         assert_same(ckpt.read(path / str(step)), on_host(state))
-        buffer = context_for().snapshot._buffer
+        buffer = context_for()._stagers[0]._buffer
         assert buffer.is_pinned() == (device != "cpu")
         addresses.add(buffer.data_ptr())
     ckpt.release()
@@ -56,13 +56,13 @@ def test_snapshots_go_into_one_pinned_buffer(path, device):
 
 
 def test_a_snapshot_on_its_side_stream_sees_earlier_work_and_no_later_work(path, device):
-    weight, streams, copy_each = torch.zeros(1 << 22, device=device), set(), snapshot.copy_each
+    weight, streams, copy_each = torch.zeros(1 << 22, device=device), set(), stager.copy_each
 
     def watched(slots, sources, **options):
         streams.update(torch.accelerator.current_stream() for source in sources if not source.is_cpu)
         copy_each(slots, sources, **options)
 
-    with mock.patch.object(snapshot, "copy_each", watched):
+    with mock.patch.object(stager, "copy_each", watched):
         keep_busy(device)
         weight += 1
         saved = ckpt.async_save({"weight": weight}, path)

@@ -182,7 +182,7 @@ class Screen(io.StringIO):
 def test_only_a_long_load_shows_progress_and_only_on_rank_zeros_terminal(path):
     def shown(is_terminal, delay):
         with (
-            mock.patch("ckpt.pipeline.progress.DELAY", delay),
+            mock.patch("ckpt.pipeline.load._BAR_DELAY", delay),
             mock.patch.dict(os.environ, TERM="xterm"),
             contextlib.redirect_stderr(Screen(is_terminal)) as screen,
             before("read_into", lambda *_: time.sleep(0.1)),

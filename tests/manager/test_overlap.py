@@ -11,7 +11,7 @@ from torch import nn
 
 import ckpt
 from ckpt import CheckpointError, CheckpointManager
-from ckpt.core.context import context_for
+from ckpt.distributed.context import context_for
 from ckpt.pipeline.overlap import Overlap, torch_optimizers
 from tests.support import megatron_training as megatron
 from tests.support.held_copy import held_copies
@@ -237,7 +237,7 @@ def test_hooks_do_not_pile_up_and_close_leaves_neither_hook_nor_buffer(path):
             job.train(step)
             manager.step()
             assert len(job.optimizer._optimizer_step_pre_hooks) == 1
-        slots = [weakref.ref(slot) for slot in context_for().snapshot._slots]
+        slots = [weakref.ref(slot) for slot in context_for()._stagers[0]._slots]
     assert not job.optimizer._optimizer_step_pre_hooks
     gc.collect()
     assert slots and not any(slot() is not None for slot in slots)

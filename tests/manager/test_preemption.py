@@ -3,7 +3,7 @@ import os
 import re
 import signal
 import subprocess
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from unittest import mock
 
@@ -89,7 +89,7 @@ def test_neither_a_bad_metric_nor_an_earlier_failure_costs_the_last_save(path, o
     with pytest.raises(ckpt.Preempted), CheckpointManager(stamped(0), root=path, every=1) as manager:
         with before("create", disk_full):
             manager.step()
-            Future.exception(manager._context._pending)
+            manager._context._pending[0].task.outcome()
         signal.raise_signal(signal.SIGTERM)
         manager.step({"phase": "train"})
 
@@ -284,6 +284,7 @@ def test_all_ranks_stop_when_one_ranks_time_is_up(path):
         with pytest.raises(ckpt.Preempted) as stop, manager:
             for _ in range(100):
                 advance(100 * dist.get_rank())
+                dist.barrier()  # In place of the training's collectives.
                 manager.step()
 
     assert gather(stop.value.step) == manager.steps() * 2

@@ -28,7 +28,7 @@ from megatron.core.dist_checkpointing.strategies import fully_parallel
 import ckpt
 from ckpt.interop.megatron import LoadStrategy, SaveStrategy
 from ckpt.storage import open_storage
-from ckpt.strategies.backends import open_checkpoint
+from ckpt.strategies.registry import open_checkpoint
 from ckpt.strategies.safetensors.save import SafetensorsSaveStrategy
 from tests.support.disk import disk_full, flip_bit, names, pieces
 from tests.support.megatron_cpu import cuda_stand_ins

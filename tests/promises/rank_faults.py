@@ -21,7 +21,7 @@ from unittest import mock
 import torch.distributed as dist
 
 import ckpt
-from ckpt.core.agreement import Ranks
+from ckpt.distributed.coordinator import Coordinator
 from tests.promises.rank_calls import CALLS, WORLD_SIZE, write_sources
 from tests.support.disk import before
 
@@ -179,7 +179,7 @@ def _strike(case, other_folder):
 
 @contextlib.contextmanager
 def _watching(passing):
-    scatter, transfer = Ranks.scatter, dist.batch_isend_irecv
+    scatter, transfer = Coordinator.scatter, dist.batch_isend_irecv
 
     def watched_scatter(ranks, phase, report, decide):
         passing("round", phase)
@@ -190,7 +190,7 @@ def _watching(passing):
         return transfer(operations)
 
     with contextlib.ExitStack() as hooks:
-        hooks.enter_context(mock.patch.object(Ranks, "scatter", watched_scatter))
+        hooks.enter_context(mock.patch.object(Coordinator, "scatter", watched_scatter))
         hooks.enter_context(mock.patch.object(dist, "batch_isend_irecv", watched_transfer))
         for method in ("put", "create", "read_into"):
             hooks.enter_context(before(method, lambda *_, method=method, **__: passing("storage", method)))

@@ -16,8 +16,8 @@ from torch import nn
 import ckpt
 from ckpt.core.box import Box
 from ckpt.core.manifest import MANIFEST
-from ckpt.storage.urls import open_source
-from ckpt.strategies.backends import open_checkpoint
+from ckpt.strategies.registry import open_checkpoint
+from ckpt.strategies.source import open_source
 from ckpt.tools.verify import verify_checkpoint
 from tests.support.ranks import run_ranks
 from tests.support.states import assert_same, distributed, mesh_of, noise

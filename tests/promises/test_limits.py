@@ -14,10 +14,10 @@ import torch
 
 import ckpt
 from ckpt.core.manifest import Manifest, TensorEntry
-from ckpt.core.placement import Run
+from ckpt.core.placement import BoxSeries
 from ckpt.storage import open_storage
 from ckpt.strategies.checkpoint import Checkpoint
-from ckpt.strategies.pickles import materialize, restricted_loads
+from ckpt.strategies.torch_save.pickles import materialize, restricted_loads
 from tests.promises.fuzz.forgery import edit_manifest, manifest_of, replace_file, seal, with_length
 
 HEADROOM = 512 << 20
@@ -158,7 +158,7 @@ def test_what_compresses_best_is_still_read(endings):
 def test_real_sizes_are_within_the_limits(path):
     ranks, rows = 16384, 64
     entry = TensorEntry(("w",), "float32", (ranks * rows, 1 << 18))  # A terabyte.
-    placement = (Run(0, (0, 0), (rows, 1 << 18), ranks, 1, (rows, 0)),)
+    placement = (BoxSeries(0, (0, 0), (rows, 1 << 18), ranks, 1, (rows, 0)),)
     large = Manifest(backend="safetensors", world_size=ranks, placements=(placement,))
     large = large.model_copy(update={"tensors": dict.fromkeys(range(10**6), entry)})
     large.check_limits("a large checkpoint")

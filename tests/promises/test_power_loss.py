@@ -69,7 +69,7 @@ def test_a_save_into_a_folder_that_a_killed_job_made_but_never_synced_survives(f
 
 def test_the_trial_notices_when_nothing_is_synced(tmp_path):
     crash = CRASHES["first save-safetensors"](str(tmp_path / "run"), tmp_path / "local")
-    with mock.patch("ckpt.storage.local._sync_folder"):
+    with mock.patch("ckpt.storage.local.storage._sync_folder"):
         disk, cases = outcomes(crash, tmp_path, 0)
     with pytest.raises(AssertionError):
         check(crash, disk, [case for case in cases if case[1]])

@@ -14,10 +14,10 @@ import transformers
 
 import ckpt
 from ckpt.core.errors import CorruptCheckpointError
-from ckpt.interop.architecture import Architecture
+from ckpt.interop.huggingface.architecture import Architecture
 from ckpt.manager.retention import Retention
+from ckpt.manager.run import Run
 from ckpt.storage import open_storage
-from ckpt.storage.run import Run
 from ckpt.tools.main import main
 from tests.promises.fuzz.forgery import edit_manifest
 

@@ -1,21 +1,23 @@
 """The marker, and two attempts in one folder."""
 
+import secrets
 import threading
 
 import pytest
 
 import ckpt
 from ckpt.core.manifest import Manifest
-from ckpt.storage import folder, open_storage
-from ckpt.storage.attempt import Attempt, new_attempt_id
-from ckpt.storage.local import LocalStorage
+from ckpt.storage import open_storage
+from ckpt.storage.local.storage import LocalStorage
+from ckpt.strategies import folder
+from ckpt.strategies.attempt import Attempt
 from tests.support.disk import age, before, data_files, markers, names
 from tests.support.states import assert_same, noise
 
 
 def test_a_running_attempt_keeps_its_marker_fresh(path, monkeypatch):
     monkeypatch.setattr(folder, "MARKER_LIFETIME", 1.0)
-    attempt, puts = Attempt(open_storage(path), new_attempt_id()), threading.Semaphore(0)
+    attempt, puts = Attempt(open_storage(path), secrets.token_hex(6)), threading.Semaphore(0)
     attempt.begin()
     [marker] = markers(path)
     age([marker], minutes=60)
@@ -29,7 +31,7 @@ def test_a_running_attempt_keeps_its_marker_fresh(path, monkeypatch):
 
 
 def test_an_attempt_whose_marker_was_cleaned_up_does_not_commit(path):
-    attempt = Attempt(open_storage(path), new_attempt_id())
+    attempt = Attempt(open_storage(path), secrets.token_hex(6))
     attempt.begin()
     markers(path)[0].unlink()
 
@@ -42,7 +44,7 @@ def test_an_attempt_whose_marker_was_cleaned_up_does_not_commit(path):
 
 def test_a_commit_spares_the_files_of_an_attempt_that_is_still_running(path):
     storage = open_storage(path)
-    running = Attempt(storage, new_attempt_id())
+    running = Attempt(storage, secrets.token_hex(6))
     running.begin()
     storage.put(f"rank0-{running.id}.safetensors", b"half written")
 

@@ -7,7 +7,7 @@ import pytest
 
 import ckpt
 from ckpt.storage import open_storage
-from ckpt.storage.local import LocalStorage
+from ckpt.storage.local.storage import LocalStorage
 
 CONTENT = random.Random(0).randbytes((13 << 20) + 5)
 

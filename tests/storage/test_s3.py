@@ -11,8 +11,10 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from ckpt.core.errors import CheckpointError, StorageError
-from ckpt.storage import folder, open_storage
-from ckpt.storage.s3 import store, upload
+from ckpt.storage import open_storage
+from ckpt.storage.s3 import storage as s3_storage
+from ckpt.storage.s3 import upload
+from ckpt.strategies import folder
 from tests.support import s3
 from tests.support.proxy import TRANSIENT_FAULTS
 
@@ -217,7 +219,7 @@ def test_a_sweep_aborts_the_uploads_of_dead_attempts_only(s3_url, s3_server, mon
 
 
 def test_deletes_come_in_batches_that_old_servers_accept(s3_url, s3_proxy, monkeypatch):
-    monkeypatch.setattr(store, "_KEYS_PER_DELETE", 2)
+    monkeypatch.setattr(s3_storage, "_KEYS_PER_DELETE", 2)
 
     open_storage(s3_url).delete("abc")
 

@@ -13,10 +13,10 @@ from torch.distributed.tensor import Shard
 
 import ckpt
 from ckpt.core.errors import NoCheckpointError
-from ckpt.storage import attempt, open_storage
-from ckpt.storage.folder import markers_in, read_manifest, retire
-from ckpt.strategies import CheckpointLoadStrategy, FullyParallelLoadStrategyWrapper
-from ckpt.strategies.backends import open_checkpoint, save_strategy
+from ckpt.storage import open_storage
+from ckpt.strategies import CheckpointLoadStrategy, FullyParallelLoadStrategyWrapper, attempt
+from ckpt.strategies.folder import markers_in, read_manifest, retire
+from ckpt.strategies.registry import open_checkpoint, save_strategy
 from tests.support.ranks import Died, gather, run_ranks
 from tests.support.runs import save_steps, stamp_of, stamped
 from tests.support.states import assert_same, distributed, mesh_of, noise

@@ -9,7 +9,7 @@ import torch
 from torch.distributed.tensor import Shard
 
 import ckpt
-from ckpt.strategies import Checkpoint, SafetensorsSaveStrategy, backends, register_backend
+from ckpt.strategies import Checkpoint, SafetensorsSaveStrategy, register_backend, registry
 from tests.support.disk import flip_bit
 from tests.support.ranks import on_ranks
 from tests.support.states import assert_same, distributed, mesh_of, noise
@@ -17,7 +17,7 @@ from tests.support.states import assert_same, distributed, mesh_of, noise
 
 @pytest.fixture(autouse=True)
 def own_registry():
-    with mock.patch.dict(backends._BACKENDS):
+    with mock.patch.dict(registry._BACKENDS):
         yield
 
 
@@ -68,7 +68,7 @@ def test_a_name_that_is_taken_is_refused():
 
 def test_a_backend_whose_checkpoints_would_have_no_reader_saves_nothing(path):
     register_backend("misnamed", run_the_page()["RawSave"], Checkpoint)
-    del backends._BACKENDS["raw"]
+    del registry._BACKENDS["raw"]
 
     with pytest.raises(ckpt.CheckpointError, match="no reader"):
         ckpt.save({"w": noise(3)}, path, backend="misnamed")

@@ -9,9 +9,9 @@ import torch
 import ckpt
 from ckpt.core.box import Box
 from ckpt.core.manifest import StoredFile
+from ckpt.planning.layout import Outline, plan_layout
 from ckpt.strategies import SafetensorsSaveStrategy
-from ckpt.strategies.commit import Contents, Outline, Receipt, build_manifest
-from ckpt.strategies.layout import plan_layout
+from ckpt.strategies.commit import Annotations, Receipt, build_manifest
 from tests.support.disk import flip_bit
 from tests.support.simulation import described, reports_of
 from tests.support.states import assert_same, noise
@@ -26,12 +26,12 @@ def simulated_manifest(ranks, tensors, tp=1, tamper=lambda receipts: receipts):
     # All ranks list the same keys, so one listing stands for all and the test stays quick.
     [first] = reports_of([[described(key, shape, boxes[0]) for key in keys]])
     own = reports_of([[described(keys[0], shape, box)] for box in boxes])
-    layout = plan_layout([first._replace(holdings=report.holdings) for report in own])
+    outline = Outline({key: (key,) for key in (*keys, "rng")})
+    layout = plan_layout([first._replace(layouts=report.layouts) for report in own], outline)
     files = [StoredFile(f"rank{rank}-7f2c.safetensors", "tensors", rank, 1, 1, 0, "0" * 16) for rank in range(ranks)]
     receipts = [Receipt([file], (tensors, 4 * boxes[0].numel * tensors), {}, [], ["rng"]) for file in files]
-    contents = Contents([], outline=Outline({"rng": ("rng",)}))
     assert layout.irregular == ()
-    return build_manifest(SafetensorsSaveStrategy(), contents, layout, layout.tensors, tamper(receipts), "7f2c")
+    return build_manifest(SafetensorsSaveStrategy(), layout, Annotations(), tamper(receipts), "7f2c")
 
 
 @pytest.mark.parametrize("tp", [1, 8])

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ckpt.core.box import Box
-from ckpt.strategies.load_plan import ROUND_BYTES, plan_load
+from ckpt.planning.load import ROUND_BYTES, plan_load
 from tests.support.boxes import cells, shapes, tilings
 from tests.support.simulation import described, reports_of
 
@@ -23,15 +23,15 @@ def test_every_rank_gets_what_it_wants_and_each_block_has_one_reader(shape, broa
     reads = []
     for rank, share in enumerate(shares):
         alone = [part for _, _, parts in share.alone for part in parts]
-        received = [piece for transfer in share.transfers for piece, takers in transfer.pieces if rank in takers]
+        received = [piece for shared in share.shared_reads for piece, takers in shared.pieces if rank in takers]
         assert sorted(cell for box in alone + received for cell in cells(box)) == sorted(
             cell for box in wanted[rank] for cell in cells(box)
         )
-        reads += [(rank, box) for box in alone + [t.box for t in share.transfers if t.reader == rank]]
-        for transfer in share.transfers:
-            takers = {taker for _, takers in transfer.pieces for taker in takers}
+        reads += [(rank, box) for box in alone + [t.box for t in share.shared_reads if t.reader == rank]]
+        for shared in share.shared_reads:
+            takers = {taker for _, takers in shared.pieces for taker in takers}
             assert len(takers) > 1
-            assert all(transfer in shares[taker].transfers for taker in takers)
+            assert all(shared in shares[taker].shared_reads for taker in takers)
     for block in blocks:
         assert len({rank for rank, box in reads if box.intersect(block)}) <= 1
 
@@ -46,8 +46,8 @@ def test_a_reader_holds_a_bounded_amount_for_others_in_each_round():
     )
 
     held = Counter()
-    for transfer in shares[0].transfers:
-        held[transfer.reader, transfer.round] += 4 * transfer.box.numel
+    for shared in shares[0].shared_reads:
+        held[shared.reader, shared.round] += 4 * shared.box.numel
     assert sum(held.values()) == 4 << 30
     assert max(held.values()) <= ROUND_BYTES
     assert rounds == (4 << 30) // size // ROUND_BYTES

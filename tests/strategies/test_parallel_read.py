@@ -7,8 +7,9 @@ import torch
 import torch.distributed as dist
 
 import ckpt
-from ckpt.strategies import CheckpointLoadStrategy, FullyParallelLoadStrategyWrapper, load_plan
-from ckpt.strategies.exchange import Exchange
+from ckpt.distributed.transport.point_to_point import PointToPoint
+from ckpt.planning import load as load_plan
+from ckpt.strategies import CheckpointLoadStrategy, FullyParallelLoadStrategyWrapper
 from ckpt.strategies.safetensors.load import SafetensorsCheckpoint
 from tests.support.ranks import on_ranks
 
@@ -18,7 +19,7 @@ def test_rounds_are_read_ahead_and_a_failed_read_reaches_every_rank(tmp_path):
     rank, load_plan.ROUND_BYTES = dist.get_rank(), 64 * 64 * 4
     saved = {f"w{i}": torch.arange(64 * 64.0).reshape(64, 64) + 10_000 * i for i in range(12)}
     ckpt.save(saved, tmp_path)
-    read, swap = SafetensorsCheckpoint.read, Exchange.swap
+    read, swap = SafetensorsCheckpoint.read, PointToPoint.swap
     finished, reads, failing = threading.Semaphore(0), [], None
 
     def counted_read(checkpoint, shards):
@@ -38,7 +39,7 @@ def test_rounds_are_read_ahead_and_a_failed_read_reaches_every_rank(tmp_path):
         reads.clear()
         ckpt.load(state, tmp_path, strategy=FullyParallelLoadStrategyWrapper(CheckpointLoadStrategy()), timeout=30)
 
-    SafetensorsCheckpoint.read, Exchange.swap = counted_read, swap_after_next_read
+    SafetensorsCheckpoint.read, PointToPoint.swap = counted_read, swap_after_next_read
     whole = {key: torch.zeros(64, 64) for key in saved}
     columns = {key: ckpt.ShardedTensor.from_rank_offsets(key, torch.zeros(64, 32), (1, rank, 2)) for key in saved}
     for state in (whole, columns):
@@ -48,7 +49,7 @@ def test_rounds_are_read_ahead_and_a_failed_read_reaches_every_rank(tmp_path):
         assert torch.equal(whole[key], tensor)
         assert torch.equal(columns[key].data, tensor.chunk(2, dim=1)[rank])
 
-    Exchange.swap, failing = swap, 4
+    PointToPoint.swap, failing = swap, 4
     with pytest.raises(ckpt.CheckpointError, match=r"rank 1.*the disk is gone"):
         load(whole)
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("ckpt-read")]

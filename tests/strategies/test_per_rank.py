@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, empty
 
 import ckpt
 from ckpt.storage import open_storage
-from ckpt.strategies.backends import open_checkpoint
+from ckpt.strategies.registry import open_checkpoint
 from tests.support.disk import before
 from tests.support.memory import peak_growth
 from tests.support.ranks import run_ranks

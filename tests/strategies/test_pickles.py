@@ -15,7 +15,7 @@ from ckpt.core.box import Box
 from ckpt.storage import open_storage
 from ckpt.strategies.block_reads import read_blocks
 from ckpt.strategies.foreign import PlainFile
-from ckpt.strategies.pickles import materialize, open_archive, restricted_loads, stand_in
+from ckpt.strategies.torch_save.pickles import materialize, open_archive, restricted_loads, stand_in
 from tests.support.disk import before
 from tests.support.states import assert_same, noise
 

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ckpt.core.box import Box
-from ckpt.strategies.planner import plan_save
+from ckpt.planning.balance import plan_writers
 from tests.support.boxes import tilings
 from tests.support.simulation import described, reports_of
 
@@ -37,7 +37,7 @@ def by_the_rule(ranks):
 
 @given(groups())
 def test_shards_go_by_coverage_size_and_id_to_their_least_loaded_holder(ranks):
-    distribution, shares = plan_save(reports_of(ranks))
+    distribution, shares = plan_writers(reports_of(ranks))
 
     assert distribution.main_rank_for_shard == by_the_rule(ranks)
     assert distribution.shards_in_this_group == by_the_rule(ranks).keys()
@@ -50,6 +50,6 @@ def test_replicas_are_spread_evenly_over_1024_simulated_ranks():
         [[described(f"w{index}", (8,), Box.whole((8,)), replica_id=id) for index in range(2048)] for id in (0, 1)]
     )
 
-    _, shares = plan_save([main] + [copy] * 1023)
+    _, shares = plan_writers([main] + [copy] * 1023)
 
     assert [sum(len(keys) for keys, _ in share) for share in shares] == [2] * 1024

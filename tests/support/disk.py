@@ -7,7 +7,7 @@ import time
 from unittest import mock
 
 from ckpt.storage import open_storage
-from ckpt.storage.local import LocalStorage
+from ckpt.storage.local.storage import LocalStorage
 
 
 def names(path):

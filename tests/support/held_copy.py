@@ -4,7 +4,7 @@ import contextlib
 import threading
 from unittest import mock
 
-from ckpt.core.snapshot import Copies
+from ckpt.distributed.stager import StagedCopies
 
 
 class Gate:
@@ -24,10 +24,10 @@ class Gate:
 
 @contextlib.contextmanager
 def held_copies():
-    gate, finish = Gate(), Copies.finish
+    gate, finish = Gate(), StagedCopies.finish
 
     def held(copies):
         return finish(copies) if threading.current_thread() is threading.main_thread() else gate.hold(copies, finish)
 
-    with mock.patch.object(Copies, "finish", held):
+    with mock.patch.object(StagedCopies, "finish", held):
         yield gate

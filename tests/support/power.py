@@ -42,7 +42,7 @@ class Disk:
                 self._synced[inode] = self._now[inode]
 
         calls = {name: hooked(getattr(os, name)) for name in _CALLS}
-        opening = mock.patch("ckpt.storage.local.open", hooked(open), create=True)
+        opening = mock.patch("ckpt.storage.local.storage.open", hooked(open), create=True)
         try:
             with mock.patch.multiple(os, fsync=hooked(fsync), **calls), opening:
                 yield

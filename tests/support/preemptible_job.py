@@ -65,6 +65,7 @@ def main(folder, mode):
 
     interrupt = {"wait": wait_for_a_signal, "die": die_once}[mode]
     report("losses", train(folder / "run", interrupt, lambda step: report("preempted", step)))
+    dist.barrier()
     dist.destroy_process_group()
 
 

@@ -3,7 +3,7 @@
 import torch
 
 import ckpt
-from ckpt.strategies.inventory import Inventory
+from ckpt.strategies.base import describe_shards
 
 
 def described(key, shape, box, replica_id=0):
@@ -12,4 +12,4 @@ def described(key, shape, box, replica_id=0):
 
 
 def reports_of(shards_by_rank):
-    return [Inventory.of_shards(shards).report() for shards in shards_by_rank]
+    return [describe_shards(shards).packed() for shards in shards_by_rank]

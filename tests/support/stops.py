@@ -7,7 +7,7 @@ from unittest import mock
 from ckpt import CheckpointError
 from ckpt.core.errors import StorageError
 from ckpt.storage import open_storage
-from ckpt.storage.local import LocalStorage
+from ckpt.storage.local.storage import LocalStorage
 from ckpt.storage.s3 import S3Storage
 from ckpt.storage.s3.client import Client
 

@@ -27,4 +27,5 @@ if __name__ == "__main__":
     root, local_dir, total, report = sys.argv[1:]
     dist.init_process_group("gloo")
     Path(report).write_text(json.dumps(train(root, local_dir, int(total))))
+    dist.barrier()
     dist.destroy_process_group()

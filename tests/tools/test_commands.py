@@ -267,7 +267,7 @@ def test_convert_leaves_nothing_of_a_damaged_source(cli, sharded, tmp_path, back
 
 
 def test_convert_keeps_tensors_of_several_slabs(cli, path, tmp_path, monkeypatch):
-    monkeypatch.setattr("ckpt.interop.slabs.SLAB_BYTES", 9 << 20)
+    monkeypatch.setattr("ckpt.pipeline.slabs.SLAB_BYTES", 9 << 20)
     state = {name: torch.randn(5001, 1001) for name in "ab"}
     ckpt.save(state, path)
     for backend in ("safetensors", "zarr", "torch_dist"):

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, Qwen2Config, Qwen2ForCausalLM
 
 import ckpt
 from ckpt.storage import open_storage
-from ckpt.strategies.backends import open_checkpoint
+from ckpt.strategies.registry import open_checkpoint
 from ckpt.tools.main import main
 
 

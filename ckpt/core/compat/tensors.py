@@ -19,6 +19,13 @@ WRAPPER_ATTRIBUTES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsd
 """Where torch.compile, activation checkpointing and FSDP1 keep the module that they wrap."""
 
 
+def without_wrappers(name: str) -> str:
+    """The name without the attributes in which torch's wrappers, but for the data-parallel ones, keep a module."""
+    if "_mod" not in name:
+        return name
+    return ".".join(part for part in name.split(".") if part not in WRAPPER_ATTRIBUTES)
+
+
 def local_part(tensor: DTensor) -> tuple[torch.Tensor, object]:
     """The local tensor, and a signature that is equal for DTensors that are laid out alike.
 

@@ -1,24 +1,24 @@
-"""Megatron: its `sharded_strategy=` argument, and weights to and from Hugging Face's names."""
+"""Megatron: its objects in a state, its `sharded_strategy=` argument, and weights to and from Hugging Face's names."""
 
 from typing import TYPE_CHECKING
 
-from ckpt.interop.megatron.loader import load_state_dict_to_megatron_qwen2
-from ckpt.state.megatron.leaves import plain_state_dict
+from ckpt.core.extras import lazy_names
 
 if TYPE_CHECKING:
+    from ckpt.interop.megatron.loader import load_state_dict_to_megatron_qwen2
+    from ckpt.interop.megatron.state.leaves import plain_state_dict
     from ckpt.interop.megatron.strategies import LoadStrategy, SaveStrategy
     from ckpt.interop.weights import stream_weights
 
 __all__ = ["LoadStrategy", "SaveStrategy", "load_state_dict_to_megatron_qwen2", "plain_state_dict", "stream_weights"]
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> object:
-        # The strategies subclass Megatron's, and an export must work without it. The stream imports this package.
-        if name in ("LoadStrategy", "SaveStrategy"):
-            from ckpt.interop.megatron import strategies as home
-        elif name == "stream_weights":
-            from ckpt.interop import weights as home
-        else:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(home, name)
+    __getattr__ = lazy_names(
+        __name__,
+        {
+            "ckpt.interop.megatron.loader": "load_state_dict_to_megatron_qwen2",
+            "ckpt.interop.megatron.state.leaves": "plain_state_dict",
+            "ckpt.interop.megatron.strategies": "LoadStrategy SaveStrategy",
+            "ckpt.interop.weights": "stream_weights",
+        },
+    )

@@ -1,4 +1,4 @@
-"""Where the rows and columns of Hugging Face's weights lie in a fused, tensor-parallel one. Pure."""
+"""Where the rows and columns of Hugging Face's weights lie in a fused, tensor-parallel one."""
 
 from __future__ import annotations
 
@@ -8,20 +8,13 @@ from typing import Any, NamedTuple
 
 from ckpt.core.box import Box, Shape
 from ckpt.core.errors import CheckpointError, enumerate_some
+from ckpt.core.weight_map import MappedWeight, Segment, WeightMap
 from ckpt.interop.megatron.families import FAMILIES, OUTSIDE_LAYERS, Rule
-from ckpt.state.megatron.meaning import SWITCHES
+from ckpt.interop.megatron.state.meaning import SWITCHES
 
 
-class Run(NamedTuple):
-    """A box of one of a rule's parts, and its place in the fused tensor."""
-
-    part: str
-    box: Box
-    at: Box
-
-
-class Share(NamedTuple):
-    """One tensor-parallel rank's. In a checkpoint, the weights lie as they do on a single rank."""
+class TensorParallelRank(NamedTuple):
+    """The rank whose part of a weight is meant. In a checkpoint, the weights lie as they do on a single rank."""
 
     rank: int = 0
     ranks: int = 1
@@ -31,6 +24,8 @@ class Share(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Geometry:
+    """The sizes of one model, and the rules of its family."""
+
     layer_rules: tuple[Rule, ...]
     layers: int
     heads: int
@@ -72,7 +67,7 @@ class Geometry:
 
     @property
     def meaning(self) -> dict[str, int]:
-        """As the settings of a Megatron model."""
+        """The sizes that give the weights their meaning, as the settings of a Megatron model."""
         sizes = {"num_attention_heads": self.heads, "num_query_groups": self.groups, "kv_channels": self.sizes["head"]}
         return sizes | dict.fromkeys(SWITCHES, False)
 
@@ -84,12 +79,21 @@ class Geometry:
     def shape_of(self, rule: Rule, part: str) -> Shape:
         return tuple(self.sizes[dimension] for dimension in rule.parts[part])
 
-    def runs(self, rule: Rule, share: Share, name: str, shape: Shape) -> list[Run]:
-        """What makes up the tensor `name`, which must have the right `shape`. The rest of it is padding."""
-        axis, runs, length = int(rule.split == "columns"), [], 0
+    def map(
+        self, rule: Rule, share: TensorParallelRank, prefix: str, name: str, dtype: str, shape: Shape, layer: Shape = ()
+    ) -> WeightMap:
+        """The rule's parts, under `prefix`, as boxes of the tensor `name`. The rest of that tensor is padding.
+
+        `shape` must be right. If the tensor stacks layers, it is the shape of one, and `layer` is that one's index.
+        """
+        axis, length = int(rule.split == "columns"), 0
+        segments: dict[str, list[Segment]] = {part: [] for part in rule.parts}
         for part, start, size in self._ranges(rule, share, name, shape[0] if shape else 0):
             whole = Box.whole(self.shape_of(rule, part))
-            runs.append(Run(part, _slab(whole, axis, start, size), _slab(whole, axis, length, size)))
+            box, at = _slab(whole, axis, start, size), _slab(whole, axis, length, size)
+            segments[part] += [Segment(box, name, Box((*layer, *at.offset), (*[1] * len(layer), *at.shape)))] * (
+                size > 0
+            )
             length += size
         first = next(iter(rule.parts))
         if rule.split == "vocabulary":
@@ -100,9 +104,9 @@ class Geometry:
                 f"{name!r} has the shape {shape}, but by the config {enumerate_some(rule.parts)} take {expected}"
                 f"{ranks}. Check that the config is this model's."
             )
-        return [run for run in runs if run.box.numel]
+        return {prefix + part: MappedWeight(dtype, self.shape_of(rule, part), own) for part, own in segments.items()}
 
-    def _ranges(self, rule: Rule, share: Share, name: str, rows: int) -> Iterator[tuple[str, int, int]]:
+    def _ranges(self, rule: Rule, share: TensorParallelRank, name: str, rows: int) -> Iterator[tuple[str, int, int]]:
         def even(total: int, what: str) -> int:
             if total % share.ranks:
                 raise CheckpointError(

@@ -12,21 +12,25 @@ from torch import nn
 from ckpt.core.box import Box
 from ckpt.core.errors import CheckpointError
 from ckpt.core.extras import import_extra
-from ckpt.interop.megatron.families import HEAD, OUTSIDE_LAYERS, Rule
-from ckpt.interop.megatron.geometry import Geometry, Share
-from ckpt.state.megatron.classes import wrappers_of
-from ckpt.state.megatron.meaning import check_meaning, meaning_of
-from ckpt.state.tensors import LocalTensor, memory
+from ckpt.core.memory import DTYPE_NAME
+from ckpt.interop.megatron.families import OUTSIDE_LAYERS, Rule
+from ckpt.interop.megatron.geometry import Geometry, TensorParallelRank
+from ckpt.interop.megatron.state.classes import wrappers_of
+from ckpt.interop.megatron.state.meaning import check_meaning, meaning_of
+from ckpt.interop.weights.maps import chunks_of
+from ckpt.state.tensors import LocalTensor, mapped_views, memory
 
 _LAYER = re.compile(r"(?:decoder|model)\.layers\.(\d+)\.(.+)")
-_VALUE_HEAD = re.compile(r"(?:output_layer|lm_head)\.(weight|bias)")
+VALUE_HEAD = re.compile(r"(?:output_layer|lm_head)\.(weight|bias)")
 
 
 class Weight(NamedTuple):
+    """One of the model's parameters."""
+
     name: str
     parameter: torch.Tensor
     views: dict[str, LocalTensor]
-    """By Hugging Face's names."""
+    """What it holds of each weight, by Hugging Face's names."""
     padding: torch.Tensor | None = None
 
 
@@ -50,7 +54,7 @@ class LiveModel:
             outside, inside = (_by_name(rules, is_core) for rules in (OUTSIDE_LAYERS, self._geometry.layer_rules))
             for name, parameter in bare.named_parameters(remove_duplicate=False):
                 data, layer = memory(parameter, name), _LAYER.fullmatch(name)
-                if self._value_head and (head := _VALUE_HEAD.fullmatch(name)):
+                if self._value_head and (head := VALUE_HEAD.fullmatch(name)):
                     if data.shape[0] != 1:
                         raise CheckpointError(f"{name!r} has {len(data)} rows, and a value model's head has one.")
                     whole = LocalTensor(data.dtype, tuple(data.shape), [(Box.whole(data.shape), data)])
@@ -62,7 +66,7 @@ class LiveModel:
                         "is this model's, and merge any adapters first."
                     )
                 prefix = f"model.layers.{numbers[int(layer[1])]}." if layer else ""
-                yield self._weight(name, parameter, rule, prefix, Share(rank, count, interleaved=is_core))
+                yield self._weight(name, parameter, rule, prefix, TensorParallelRank(rank, count, interleaved=is_core))
 
     def other_constants(self) -> Iterator[str]:
         """Where the model computes otherwise than the config says. The weights fit all the same."""
@@ -73,13 +77,12 @@ class LiveModel:
             if None not in (value, own[name]) and value != own[name]:
                 yield f"The config has {name}={value}, but the model was built with {own[name]}, so its outputs differ."
 
-    def _weight(self, name: str, parameter: torch.Tensor, rule: Rule, prefix: str, share: Share) -> Weight:
+    def _weight(self, name: str, parameter: torch.Tensor, rule: Rule, prefix: str, share: TensorParallelRank) -> Weight:
         data = parameter.detach()
-        runs = self._geometry.runs(rule, share, name, tuple(data.shape))
-        views = {prefix + part: LocalTensor(data.dtype, self._geometry.shape_of(rule, part), []) for part in rule.parts}
-        for run in runs:
-            views[prefix + run.part].pieces.append((run.box, data[run.at.slices(Box.whole(data.shape))]))
-        padding = data[sum(run.at.shape[0] for run in runs) :] if rule.split == "vocabulary" else None
+        weights = self._geometry.map(rule, share, prefix, name, DTYPE_NAME[data.dtype], tuple(data.shape))
+        views = mapped_views(weights, {name: data})
+        rows = sum(box.shape[0] for view in views.values() for box, _ in view.pieces)
+        padding = data[rows:] if rule.split == "vocabulary" else None
         return Weight(name, parameter, views, padding)
 
     def _core_layers(self, bare: Any) -> list[int]:
@@ -100,30 +103,6 @@ class LiveModel:
             )
         first = position * (total // chunks) + stage * own
         return range(first, first + own)
-
-
-def chunks_of(models: Any) -> list[nn.Module]:
-    chunks = list(models) if isinstance(models, list | tuple | nn.ModuleList) else [models]
-    if not chunks or not all(isinstance(chunk, nn.Module) for chunk in chunks):
-        raise CheckpointError(f"Pass a model or the list of this rank's chunks, not {models!r:.80}.")
-    return chunks
-
-
-def huggingface_views(chunks: list[nn.Module], config: Any) -> tuple[dict[str, LocalTensor], set[str], bool]:
-    """What this rank holds of each weight, the names that must be on some rank, and whether the head is tied."""
-    geometry = Geometry.of(getattr(wrappers_of(chunks[0])[-1], "config", None) if config is None else config)
-    heads = (p for chunk in chunks for name, p in chunk.named_parameters() if _VALUE_HEAD.search(name))
-    model = LiveModel(chunks, geometry, value_head=any(len(head) == 1 for head in heads))
-    views: dict[str, LocalTensor] = {}
-    seen, tied = set(), False
-    for weight in model.weights():
-        if HEAD in weight.views and (id(weight.parameter) in seen or model.shares_embedding):
-            tied = True
-        else:
-            views |= weight.views
-        seen.add(id(weight.parameter))
-    tied |= model.shares_embedding and HEAD not in views
-    return views, geometry.names() - ({HEAD} if tied or geometry.tied else set()), tied
 
 
 def _by_name(rules: tuple[Rule, ...], is_core: bool) -> dict[str, Rule]:

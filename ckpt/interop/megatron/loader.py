@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
 
-from ckpt.core.context import DEFAULT_TIMEOUT, Call, Timeout
 from ckpt.core.errors import CheckpointError
-from ckpt.core.manifest import Path
 from ckpt.core.memory import TORCH_DTYPE
+from ckpt.distributed.context import DEFAULT_TIMEOUT, Timeout
+from ckpt.distributed.coordinator import Coordinator
 from ckpt.interop.megatron.families import EMBEDDING, HEAD
 from ckpt.interop.megatron.geometry import Geometry
 from ckpt.interop.megatron.live import LiveModel
 from ckpt.interop.megatron.merged import MergedStateDict
-from ckpt.interop.megatron.stored import RenamedCheckpoint, holds_megatron_model
-from ckpt.interop.slabs import model_prefix, same_tensor
-from ckpt.pipeline.load import LoadOptions, Opener, load_state, open_for_load
-from ckpt.state.adapters import Adapter, Restore
-from ckpt.state.megatron.masters import Masters
-from ckpt.state.megatron.model import finish_gathering
-from ckpt.state.target import Place, Target
+from ckpt.interop.megatron.state.masters import Masters
+from ckpt.interop.megatron.state.model import finish_gathering
+from ckpt.interop.weights.maps import with_huggingface_names
+from ckpt.pipeline.load import LoadOptions, Opener, load_state
+from ckpt.pipeline.slabs import model_prefix, same_tensor
+from ckpt.state.handler import Handled, Restore
+from ckpt.state.live import StateContext
+from ckpt.state.load_context import LoadContext
 from ckpt.storage import Location, StorageOptions
 from ckpt.strategies import CheckpointLoadStrategy
 from ckpt.strategies.checkpoint import Checkpoint
+from ckpt.strategies.registry import open_checkpoint
+from ckpt.strategies.source import open_source
 
 _VALUE_HEADS = ("lm_head", "reward_head")
 
@@ -57,30 +60,30 @@ def load_state_dict_to_megatron_qwen2(
     in_memory = state_dict is None or isinstance(state_dict, Mapping)
     # With a state dict the checkpoint does its own exchange.
     strategy = CheckpointLoadStrategy() if in_memory else None
-    options = LoadOptions(strategy=strategy, timeout=timeout, storage_options=storage_options)
-    weights = _Weights(wrapped_models, config, params_dtype, is_value_model, tie_word_embeddings)
+    options = LoadOptions(strategy=strategy, timeout=timeout)
+    weights = _WeightsHandler(wrapped_models, config, params_dtype, is_value_model, tie_word_embeddings)
 
-    def open_source(ranks: Call) -> Checkpoint:
+    def open_weights(ranks: Coordinator) -> Checkpoint:
         if state_dict is None or isinstance(state_dict, Mapping):
-            checkpoint: Checkpoint = MergedStateDict(state_dict or {}, ranks)
-        elif holds_megatron_model((checkpoint := open_for_load(state_dict, options, ranks)).manifest):
-            checkpoint = RenamedCheckpoint(checkpoint, config)
-        weights.meet(checkpoint, ranks)
-        return checkpoint
+            return weights.meet(MergedStateDict(state_dict or {}, ranks), (), ranks)
+        stored = open_checkpoint(open_source(state_dict, storage_options, ranks.timeout), ranks)
+        return weights.meet(*with_huggingface_names(stored, lambda: config), ranks)
 
-    load_state({"model": weights}, Opener(open_source), options)
+    load_state({"model": Handled(None, weights)}, Opener("Hugging Face weights", open_weights), options)
 
 
-class _Weights(Adapter):
+class _WeightsHandler:
+    """Loads weights with Hugging Face's names into views of one model's parameters."""
+
     def __init__(self, chunks: Any, config: Any, dtype: torch.dtype, value_head: bool, tied: bool) -> None:
         self._chunks, self._config, self._dtype, self._value_head, self._tied = chunks, config, dtype, value_head, tied
 
-    def meet(self, checkpoint: Checkpoint, ranks: Call) -> None:
+    def meet(self, checkpoint: Checkpoint, notes: Sequence[str], ranks: Coordinator) -> Checkpoint:
         """Settle where the head comes from. This is inside the load, so that any refusal reaches all ranks."""
         geometry, saved = Geometry.of(self._config), checkpoint.manifest.tensors
         self._model = LiveModel(self._chunks, geometry, self._value_head)
-        self._hidden = geometry.sizes["hidden"]
-        finish_gathering(self._model.chunks, ranks)
+        self._hidden, self._notes = geometry.sizes["hidden"], notes
+        finish_gathering(self._model.chunks, ranks.barrier)
         self._prefix = model_prefix(checkpoint.manifest)
         head, embedding = self._prefix + HEAD, self._prefix + EMBEDDING
         shared = (self._tied or self._model.shares_embedding) and not self._value_head
@@ -96,23 +99,25 @@ class _Weights(Adapter):
                 f"The model ties its head to the embedding, but the source's {HEAD!r} differs from {EMBEDDING!r} "
                 "and would be dropped. Build the model untied, or leave that weight out."
             )
+        return checkpoint
 
-    def export(self, path: Path) -> NoReturn:
+    def export(self, obj: None, context: StateContext) -> NoReturn:
         raise NotImplementedError("It is only ever loaded into.")
 
-    def prepare(self, target: Target, place: Place) -> Restore:
-        manifest, weights = target.saved.manifest, list(self._model.weights())
+    def prepare(self, obj: None, context: LoadContext) -> Restore:
+        manifest, weights = context.saved.manifest, list(self._model.weights())
+        value_head = self._find_value_head(context) if self._value_head else None
         heads = tuple(f"{self._prefix}{name}." for name in _VALUE_HEADS) if self._value_head else ()
         for key in (*manifest.tensors, *manifest.values):
             is_accounted_for = key.startswith(heads) or (key == self._prefix + HEAD and self._head == EMBEDDING)
-            if not key.startswith(self._prefix) or key.endswith("rotary_emb.inv_freq") or is_accounted_for:
-                target.claimed.add(key)
+            is_unused = not key.startswith(self._prefix) or key.endswith("rotary_emb.inv_freq") or is_accounted_for
+            if is_unused and key != f"{self._prefix}{value_head}.bias":  # The model must have a place for that one.
+                context.ignore([key])
         wanted = {self._prefix + name for weight in weights for name in weight.views} & manifest.tensors.keys()
         if coded := sorted(key for key in wanted if not TORCH_DTYPE[manifest.tensors[key].dtype].is_floating_point):
             raise CheckpointError(f"{coded[0]!r} is not in floating point. Dequantize the weights first.")
-        target.warnings += self._model.other_constants()
-        target.warnings += target.checkpoint.notes() if isinstance(target.checkpoint, RenamedCheckpoint) else []
-        value_head = self._find_value_head(target) if self._value_head else None
+        for note in (*self._model.other_constants(), *self._notes):
+            context.warn(note)
         masters, loaded = Masters(lambda: self._model.chunks), []
         for weight in weights:
             for name, local in weight.views.items():
@@ -120,22 +125,22 @@ class _Weights(Adapter):
                     if value_head is None:
                         continue
                     name = value_head + name.removeprefix("lm_head")
-                target.want(local, self._prefix + (self._head if name == HEAD and not self._value_head else name))
+                context.want(local, self._prefix + (self._head if name == HEAD and not self._value_head else name))
                 loaded.append(weight.parameter)
-            masters.check(weight.name, weight.parameter, target)
-            target.tensors.zeroed += [] if weight.padding is None else [weight.padding]
+            masters.check(weight.name, weight.parameter, context)
+            if weight.padding is not None:
+                context.want_zeros(weight.padding)
         if (dtypes := {weight.parameter.dtype for weight in weights}) and self._dtype not in dtypes:
             built = " and ".join(sorted(map(str, dtypes)))
-            target.warnings.append(f"params_dtype is {self._dtype}, but the model is in {built}, and stays so.")
+            context.warn(f"params_dtype is {self._dtype}, but the model is in {built}, and stays so.")
         return lambda: [masters.follow(parameter) for parameter in dict.fromkeys(loaded)]
 
-    def _find_value_head(self, target: Target) -> str | None:
+    def _find_value_head(self, context: LoadContext) -> str | None:
         for name in _VALUE_HEADS:
-            entry = target.saved.manifest.tensors.get(f"{self._prefix}{name}.weight")
+            entry = context.saved.manifest.tensors.get(f"{self._prefix}{name}.weight")
             if entry is not None and entry.shape == (1, self._hidden):
-                target.claimed.discard(f"{self._prefix}{name}.bias")  # The model must have a place for it.
                 return name
-        target.warnings.append(
+        context.warn(
             f"Neither 'lm_head.weight' nor 'reward_head.weight' has the shape {(1, self._hidden)} in the source, "
             "so the value head stays as it is."
         )

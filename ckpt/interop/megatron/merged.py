@@ -9,22 +9,22 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from ckpt.core.box import Box
-from ckpt.core.context import Call
 from ckpt.core.errors import CheckpointError, enumerate_some
 from ckpt.core.manifest import Manifest, TensorEntry
 from ckpt.core.memory import DTYPE_NAME, TORCH_DTYPE
-from ckpt.core.shard import ShardedTensor
+from ckpt.core.shard import ShardedTensor, deliver
+from ckpt.distributed.coordinator import Coordinator
+from ckpt.distributed.transport import Transfer, open_transport
 from ckpt.interop.megatron.families import EMBEDDING, HEAD
 from ckpt.state.tensors import memory
 from ckpt.storage import open_storage
 from ckpt.strategies.checkpoint import Checkpoint
-from ckpt.strategies.exchange import Exchange, Parcel, deliver
 
 
 class MergedStateDict(Checkpoint):
-    """All ranks build it, and then call `read` once, together."""
+    """A state dict that some ranks hold whole. All ranks build it, and then call `read` once, together."""
 
-    def __init__(self, state_dict: Mapping[str, Any], ranks: Call) -> None:
+    def __init__(self, state_dict: Mapping[str, Any], ranks: Coordinator) -> None:
         self._ranks = ranks
         self._tensors = {f"model.{name}": _whole(name, tensor) for name, tensor in state_dict.items()}
         own = {key: _entry(key, tensor, self._tensors) for key, tensor in self._tensors.items()}
@@ -34,7 +34,7 @@ class MergedStateDict(Checkpoint):
     def read(self, shards: Sequence[ShardedTensor]) -> None:
         for shard in shards if self._tensors else ():
             deliver(Box.whole(shard.global_shape), self._tensors[shard.key], [shard])
-        if not self._needy or (group := self._ranks.context.group) is None:
+        if not self._needy:
             return
         lacking = [] if self._tensors else shards
         _, requests = self._ranks.scatter(
@@ -42,14 +42,14 @@ class MergedStateDict(Checkpoint):
             [(shard.key, shard.box) for shard in lacking],
             lambda asked: (None, [asked if rank == self._holder else [] for rank in range(len(asked))]),
         )
-        outgoing = {rank: [self._parcel(*wish) for wish in wishes] for rank, wishes in enumerate(requests) if wishes}
-        incoming = [Parcel(s.box, TORCH_DTYPE[self.manifest.tensors[s.key].dtype], [s]) for s in lacking]
-        Exchange(group, self._ranks.timeout).swap(outgoing, {self._holder: incoming} if incoming else {})
+        outgoing = {rank: [self._transfer(*wish) for wish in wishes] for rank, wishes in enumerate(requests) if wishes}
+        incoming = [Transfer(s.box, TORCH_DTYPE[self.manifest.tensors[s.key].dtype], [s]) for s in lacking]
+        open_transport(self._ranks).swap(outgoing, {self._holder: incoming} if incoming else {})
 
-    def _parcel(self, key: str, box: Box) -> Parcel:
+    def _transfer(self, key: str, box: Box) -> Transfer:
         tensor = self._tensors[key]
         whole = ShardedTensor(key, tensor, tensor.dtype, tuple(tensor.shape), Box.whole(tensor.shape))
-        return Parcel(box, tensor.dtype, [whole])
+        return Transfer(box, tensor.dtype, [whole])
 
 
 def _whole(name: str, tensor: Any) -> torch.Tensor:

@@ -16,30 +16,32 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any, NamedTuple, Self, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
-from ckpt.core.context import DEFAULT_TIMEOUT, Timeout, context_for, seconds
 from ckpt.core.errors import CheckpointError, CorruptCheckpointError, enumerate_some
 from ckpt.core.extras import import_extra
 from ckpt.core.manifest import MANIFEST, Manifest, TensorEntry, checksum
 from ckpt.core.memory import TORCH_DTYPE
 from ckpt.core.values import encode_value
+from ckpt.distributed.background import BackgroundTask
+from ckpt.distributed.context import DEFAULT_TIMEOUT, Timeout, context_for, seconds
+from ckpt.interop.megatron.state.leaves import CHUNK_NAME
 from ckpt.pipeline.load import LoadOptions, load_state
-from ckpt.pipeline.save import Annotations, Save, SaveOptions
-from ckpt.state.megatron.leaves import CHUNK_NAME
+from ckpt.pipeline.save import SaveOptions, save_state
 from ckpt.state.tree import Whole
 from ckpt.storage import Location, Storage, open_storage
-from ckpt.storage.folder import fixed_names
-from ckpt.storage.whole_files import committed
-from ckpt.strategies.backends import open_checkpoint
+from ckpt.storage.whole_files import missing_is_corrupt
 from ckpt.strategies.checkpoint import Checkpoint
+from ckpt.strategies.commit import Annotations
+from ckpt.strategies.folder import fixed_names
 from ckpt.strategies.foreign import PlainFile
-from ckpt.strategies.formats import MEGATRON_COMMON, MEGATRON_CONFIG
+from ckpt.strategies.megatron.load import COMMON_OBJECT, MEGATRON_COMMON, MEGATRON_CONFIG, OBJECT_KEY, CommonState
+from ckpt.strategies.registry import open_checkpoint
 from ckpt.strategies.torch_dist.file import METADATA
-from ckpt.strategies.torch_dist.megatron import COMMON_OBJECT, OBJECT_KEY, CommonState
 
 T = TypeVar("T")
 
@@ -63,14 +65,12 @@ class SaveStrategy:
         self._options = SaveOptions(timeout=seconds(timeout), check_replicas=check_replicas)
 
     def save(self, sharded_state_dict: dict[Any, Any], checkpoint_dir: Location) -> None:
-        self._begin(sharded_state_dict, checkpoint_dir).now()
-        with context_for().ranks("save", self._options.timeout) as ranks:
-            ranks.broadcast("tidying", lambda: _drop_replaced_dcp(open_storage(checkpoint_dir)))
+        self._save(sharded_state_dict, checkpoint_dir, in_background=False)
 
     def async_save(self, sharded_state_dict: dict[Any, Any], checkpoint_dir: Location) -> Any:
-        """Takes a snapshot and starts writing. Megatron's request only waits for the commit, or raises its failure."""
-        save, storage = self._begin(sharded_state_dict, checkpoint_dir), open_storage(checkpoint_dir)
-        pending = save.in_background(lambda ranks: ranks.broadcast("tidying", lambda: _drop_replaced_dcp(storage)))
+        """Stages the state and starts writing. Megatron's request only waits for the commit, or raises its failure."""
+        pending = cast(BackgroundTask, self._save(sharded_state_dict, checkpoint_dir, in_background=True))
+        storage = open_storage(checkpoint_dir)
         _unfinalized.add(storage.url)
         # Megatron takes a save as done when a function returns in another process, which can only see files.
         descriptor, flag = tempfile.mkstemp(prefix="ckpt-saving-")
@@ -87,7 +87,18 @@ class SaveStrategy:
 
         return _request_class()(_wait_until_gone, (flag,), [finalize])
 
-    def _begin(self, sharded_state_dict: dict[Any, Any], checkpoint_dir: Location) -> Save:
+    def _save(self, sharded_state_dict: dict[Any, Any], folder: Location, in_background: bool) -> BackgroundTask | None:
+        with context_for().preparing("save", self._options.timeout) as timeout:
+            context_for().wait()
+            storage = open_storage(folder, None, timeout)
+            state, annotations = self._state(sharded_state_dict, storage)
+        tidy = partial(_drop_replaced_dcp, storage)
+        return save_state(
+            state, storage, self._options, in_background=in_background, annotate=lambda: annotations, tidy=tidy
+        )
+
+    def _state(self, sharded_state_dict: dict[Any, Any], storage: Storage) -> tuple[dict[str, Any], Annotations]:
+        """The leaves as a state. Rank 0 adds the plain entries of the common state, and Megatron's two files."""
         state: dict[str, Any] = {}
         common = None
         for name, branch in sharded_state_dict.items():
@@ -97,22 +108,16 @@ class SaveStrategy:
                 else:
                     place = "model" if CHUNK_NAME.fullmatch(str(name)) else _OTHER_LEAVES
                     state.setdefault(place, []).append(_detached(leaf))
-
-        def annotate() -> Annotations:
-            """`Save` calls this before it looks at the state, and shares a failure with all ranks."""
-            if context_for().rank != 0:
-                return Annotations()
-            data, entries = _take_common_file(open_storage(checkpoint_dir)) if common is None else _pickled(common)
-            taken = {_OTHER_LEAVES, *(_key(leaf) for leaves in state.values() for leaf in leaves)}
-            for name, value in entries.items():
-                if type(name) is str and name not in taken and not CHUNK_NAME.fullmatch(name) and _is_encodable(value):
-                    state[name] = Whole(value)
-            config = json.dumps(asdict(_megatron("core").CheckpointingConfig(self.backend, self.version)))
-            step = entries.get("iteration")
-            attachments = {MEGATRON_COMMON: data, MEGATRON_CONFIG: config.encode()}
-            return Annotations(step if type(step) is int else None, attachments=attachments)
-
-        return Save(state, checkpoint_dir, self._options, annotate)
+        if context_for().rank != 0:
+            return state, Annotations()
+        data, entries = _take_common_file(storage) if common is None else _pickled(common)
+        taken = {_OTHER_LEAVES, *(_key(leaf) for leaves in state.values() for leaf in leaves)}
+        for name, value in entries.items():
+            if type(name) is str and name not in taken and not CHUNK_NAME.fullmatch(name) and _is_encodable(value):
+                state[name] = Whole(value)
+        config = json.dumps(asdict(_megatron("core").CheckpointingConfig(self.backend, self.version)))
+        step, attachments = entries.get("iteration"), {MEGATRON_COMMON: data, MEGATRON_CONFIG: config.encode()}
+        return state, Annotations(step=step if type(step) is int else None, attachments=attachments)
 
 
 class LoadStrategy:
@@ -188,16 +193,15 @@ class LoadStrategy:
         return open_checkpoint(open_storage(checkpoint_dir), allow_pickle=self._options.allow_pickle)
 
     def _check(self, leaves: tuple[Any, ...], checkpoint_dir: Location) -> Manifest:
-        """Raises on all ranks, before any tensor has changed."""
+        """The manifest, if it has these leaves and fits common.pt. Otherwise this raises on all ranks."""
         with context_for(self._options.group).ranks("load", self._options.timeout) as ranks:
             storage = open_storage(checkpoint_dir)
-            ranks.call = f"load from {storage.url}"
             _check_finalized(storage)
             checkpoint = open_checkpoint(storage, ranks, self._options.allow_pickle)
             manifest = checkpoint.manifest
             if checkpoint.has_checksums:
                 expected = ranks.broadcast("checking the common state", lambda: _common_checksum(checkpoint))
-                with committed(storage, MEGATRON_COMMON):
+                with missing_is_corrupt(storage, MEGATRON_COMMON):
                     intact = checksum(storage.get(MEGATRON_COMMON)) == expected
                 if not intact:
                     raise CorruptCheckpointError(
@@ -232,7 +236,7 @@ def _new(cls: type[T], interface: str, default: str) -> T:
 
 
 class _Request(NamedTuple):
-    """For newer releases without nvidia-resiliency-ext, which has the request and the queue that takes it."""
+    """An async request, for newer releases without nvidia-resiliency-ext, which has Megatron's own."""
 
     async_fn: Callable[..., None]
     async_fn_args: tuple[Any, ...]
@@ -299,15 +303,15 @@ def _is_encodable(value: object) -> bool:
 
 
 def _pickled(common: dict[Any, Any]) -> tuple[bytes, dict[Any, Any]]:
-    """Newer releases hand the common state over, and read it back only from DCP's files or from common.pt."""
+    """The bytes of common.pt, for newer releases, which hand the common state over and read it back from there."""
     torch.save(common, data := io.BytesIO())
     return data.getvalue(), common
 
 
 def _take_common_file(storage: Storage) -> tuple[bytes, dict[Any, Any]]:
-    """0.16 has just written common.pt. If that was over a checkpoint, its own goes back until ours is committed."""
+    """The common.pt that 0.16 has just written. If that was over a checkpoint, the old one goes back for now."""
     try:
-        with committed(storage, MEGATRON_COMMON):
+        with missing_is_corrupt(storage, MEGATRON_COMMON):
             data = storage.get(MEGATRON_COMMON)
         _check_finalized(storage)
         common = CommonState(PlainFile(storage, MEGATRON_COMMON), 0, len(data))
@@ -319,7 +323,7 @@ def _take_common_file(storage: Storage) -> tuple[bytes, dict[Any, Any]]:
 
 
 def _check_finalized(storage: Storage) -> None:
-    """That save replaces common.pt at a moment of its own, so Megatron may have seen either step's."""
+    """Refuse a folder with an async save under way, of which Megatron may have seen either step's common.pt."""
     if storage.url in _unfinalized:
         raise CheckpointError(f"An async save to {storage.url} has not been finalized. Finalize its request first.")
 
@@ -337,7 +341,7 @@ def _common_checksum(checkpoint: Checkpoint) -> str:
 
 
 def _drop_replaced_dcp(storage: Storage) -> None:
-    """After a save over Megatron's own format, whose loader would join the old tensors to the new common.pt."""
+    """Delete a checkpoint of Megatron's own format, whose tensors its loader would join to the new common.pt."""
     if METADATA in (files := storage.files()):
         storage.delete([METADATA])
         storage.delete(name for name in files if name.endswith(".distcp"))

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ckpt.core.context import Call, Timeout, context_for
 from ckpt.core.errors import CheckpointError
+from ckpt.distributed.context import Timeout, context_for
+from ckpt.distributed.coordinator import Coordinator
 
 
 class Batches:
@@ -39,7 +40,7 @@ class Batches:
             vars(batch).update({name: item for name, item in joined.items() if name != "meta_info"})
             return batch
 
-    def _gathered(self, own: Any, ranks: Call) -> list[Any]:
+    def _gathered(self, own: Any, ranks: Coordinator) -> list[Any]:
         packed, parts = pickle.dumps(own), [b""] * self._group.size()
         ranks.barrier("packing")  # No rank waits for a batch that cannot be sent.
         dist.all_gather_object(parts, packed, self._group)

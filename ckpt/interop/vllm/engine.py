@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import save_file
 
 from ckpt.core.errors import CheckpointError
-from ckpt.interop.architecture import Architecture, UnknownArchitectureError
+from ckpt.interop.huggingface.architecture import Architecture, UnknownArchitectureError
 
 Named = Iterable[tuple[str, torch.Tensor]]
 

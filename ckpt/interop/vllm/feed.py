@@ -10,15 +10,15 @@ import xxhash
 
 from ckpt.core.errors import CheckpointError
 from ckpt.core.memory import bytes_of
-from ckpt.interop.architecture import Architecture
+from ckpt.interop.huggingface.architecture import Architecture
 from ckpt.interop.vllm.engine import Engine
-from ckpt.interop.weights.sources import Stream, Weights
+from ckpt.interop.weights.sources import Stream, WeightSource
 
 
 class Feed:
     """Building one raises unless the source is the engine's model, whichever weights are tied in either."""
 
-    def __init__(self, weights: Weights, engine: Engine) -> None:
+    def __init__(self, weights: WeightSource, engine: Engine) -> None:
         shapes = weights.shapes | {alias: weights.shapes[name] for alias, name in weights.aliases.items()}
         own, tied = engine.architecture(), engine.architecture(at_most_tied=True)
         mismatch = own.mismatch(shapes, "the source")
@@ -60,7 +60,7 @@ class Feed:
         self.is_drained = self._expected <= fed
 
 
-def _check_meaning(weights: Weights, engine: Engine, architecture: Architecture) -> None:
+def _check_meaning(weights: WeightSource, engine: Engine, architecture: Architecture) -> None:
     """Weights of the right shapes may still be those of other heads, or the codes of quantized ones."""
     for name in ("num_attention_heads", "num_key_value_heads"):
         theirs, ours = getattr(engine.config, name, None), weights.config.get(name)

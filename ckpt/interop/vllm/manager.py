@@ -11,14 +11,15 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from ckpt.core.compat.runtime import accelerator, empty_device_cache, free_device_bytes
-from ckpt.core.context import DEFAULT_TIMEOUT, Timeout, context_for, seconds
 from ckpt.core.errors import CheckpointError
 from ckpt.core.values import Encoded, decode_value, encode_value
+from ckpt.distributed.context import DEFAULT_TIMEOUT, Timeout, context_for, seconds
 from ckpt.interop.vllm.batches import Batches
 from ckpt.interop.vllm.engine import Engine
 from ckpt.interop.vllm.sync import SyncOptions, sync
-from ckpt.state.rng import get_rng_state, set_rng_state
-from ckpt.strategies.gather import BUCKET_BYTES
+from ckpt.interop.weights.gather import BUCKET_BYTES
+from ckpt.state.handlers.rng import get_rng_state, set_rng_state
+from ckpt.state.tree import parts_of
 
 _FIRST_SEED = 1000
 
@@ -27,7 +28,7 @@ class FSDPVLLMShardingManager:
     """Inside `with manager:`, the engine is awake and has the module's current weights. All ranks enter together.
 
     Args:
-        module: The model that is trained: FSDP1, FSDP2, or a Megatron model's chunks.
+        module: The model that is trained: a module, or the list of this rank's chunks.
         inference_engine: This rank's `vllm.LLM`.
         device_mesh: The engines' layout, with the dimensions "dp" and "tp".
         sleep_level: 1 moves the engine's weights to the host while it sleeps, and 2 discards them.
@@ -54,7 +55,7 @@ class FSDPVLLMShardingManager:
         self.freed_bytes = 0
         """The device memory that the engine's last sleep gave back."""
         self._engine, self._sleep_level = Engine(inference_engine), sleep_level
-        self._options, self._timeout = SyncOptions(bucket_bytes, scratch_dir), seconds(timeout)
+        self._options, self._timeout = SyncOptions(bucket_bytes=bucket_bytes, scratch_dir=scratch_dir), seconds(timeout)
         self._batches = Batches(device_mesh.get_group("tp"), self._timeout)
         self._place = [device_mesh.get_local_rank("dp"), device_mesh["dp"].size(), device_mesh["tp"].size()]
         self._entries = 0
@@ -126,7 +127,7 @@ class FSDPVLLMShardingManager:
                 self._engine.sleep(self._sleep_level)
                 self.freed_bytes = free_device_bytes() - before
         finally:
-            for chunk in self.module if isinstance(self.module, list | tuple) else [self.module]:
+            for chunk in parts_of(self.module):
                 if isinstance(chunk, torch.nn.Module):
                     chunk.train()
             set_rng_state(training)

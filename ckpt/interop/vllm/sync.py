@@ -10,16 +10,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ckpt.core.context import DEFAULT_TIMEOUT, Call, Timeout, context_for
 from ckpt.core.errors import CheckpointError
+from ckpt.distributed.context import DEFAULT_TIMEOUT, Timeout, context_for
+from ckpt.distributed.coordinator import Coordinator
 from ckpt.interop.vllm.engine import Engine
 from ckpt.interop.vllm.feed import Feed
+from ckpt.interop.weights.gather import BUCKET_BYTES
 from ckpt.interop.weights.sources import open_weights
 from ckpt.storage import StorageOptions
-from ckpt.strategies.gather import BUCKET_BYTES
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class SyncOptions:
     bucket_bytes: int = BUCKET_BYTES
     scratch_dir: str | os.PathLike[str] | None = None
@@ -50,12 +51,17 @@ def sync_model_weights(
         engine = None if llm is None else Engine(llm)
         if engine is not None:
             engine.check_awake()
-        sync(engine, source, ranks, SyncOptions(bucket_bytes, scratch_dir, storage_options))
+        sync(
+            engine,
+            source,
+            ranks,
+            SyncOptions(bucket_bytes=bucket_bytes, scratch_dir=scratch_dir, storage_options=storage_options),
+        )
         if engine is not None:
             engine.forget_prefixes()
 
 
-def sync(engine: Engine | None, source: Any, ranks: Call, options: SyncOptions) -> None:
+def sync(engine: Engine | None, source: Any, ranks: Coordinator, options: SyncOptions) -> None:
     own = None if engine is None else (engine.dtype, _settings(engine))
     dtype, config = ranks.decide("comparing engines", own, _common)
     weights = open_weights(source, config, ranks, options.storage_options)
@@ -71,7 +77,7 @@ def sync(engine: Engine | None, source: Any, ranks: Call, options: SyncOptions) 
         try:
             engine.load(feed.tensors(stream), options.scratch_dir, options.bucket_bytes // 4)
         except CheckpointError as error:
-            error.args = (f"{error} {_MIXED}",)
+            error.advising(_MIXED)
             raise
         except Exception as error:
             raise CheckpointError(f"Loading into vLLM failed: {type(error).__name__}: {error}. {_MIXED}") from error

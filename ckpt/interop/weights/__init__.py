@@ -9,11 +9,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ckpt.core.context import DEFAULT_TIMEOUT, Timeout, context_for
 from ckpt.core.errors import CheckpointError
+from ckpt.distributed.context import DEFAULT_TIMEOUT, Timeout, context_for
+from ckpt.interop.weights.gather import BUCKET_BYTES, vote
 from ckpt.interop.weights.sources import open_weights
 from ckpt.storage import StorageOptions
-from ckpt.strategies.gather import BUCKET_BYTES, vote
 
 
 def stream_weights(
@@ -31,9 +31,9 @@ def stream_weights(
     A tied weight comes once, under its first name. The tensors are the caller's to keep.
 
     Args:
-        source: A module, however it is sharded, its sharded state dict, a Megatron model's chunks, or the path of a
-            checkpoint. It must not change until the stream ends.
-        config: The Hugging Face config of a Megatron model.
+        source: A module, however it is sharded, its sharded state dict, the list of this rank's chunks, or the path of
+            a checkpoint. It must not change until the stream ends.
+        config: The Hugging Face config, for a model whose tensors are fused or have other names.
         dtype: Floating-point weights are cast to it before they are sent.
         bucket_bytes: The stream holds at most twice this, plus the largest tensor.
 

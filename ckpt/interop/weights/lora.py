@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,9 +12,19 @@ from torch import nn
 
 from ckpt.core.box import Shape
 from ckpt.core.errors import CheckpointError
-from ckpt.state.modules import bare_namer
+from ckpt.state.handlers.modules import bare_namer
 
 _PEFT_PREFIX = "base_model.model."
+_ADAPTER = re.compile(r"(^|\.)(lora_\w+|base_layer|modules_to_save|ia3_l|prompt_encoder|parametrizations)(\.|$)")
+
+
+def refuse_adapters(names: Mapping[str, Shape]) -> None:
+    if _ADAPTER.search(".".join(names)):
+        adapter = [name for name in names if _ADAPTER.search(name)][-1]
+        raise CheckpointError(
+            f"The model has LoRA or other adapters that are not merged, such as {adapter!r}, and they would be "
+            "dropped. Call merge_and_unload() on the model, and save or pass that."
+        )
 
 
 class _Update(NamedTuple):

@@ -6,7 +6,7 @@ import json
 import os
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -14,28 +14,26 @@ import torch
 from torch import nn
 
 from ckpt.core.box import Shape
-from ckpt.core.context import Call
+from ckpt.core.compat.tensors import without_wrappers
 from ckpt.core.errors import CheckpointError, CheckpointWarning, enumerate_some
 from ckpt.core.memory import DTYPE_NAME, TORCH_DTYPE
-from ckpt.interop.architecture import refuse_adapters
-from ckpt.interop.megatron.families import EMBEDDING, HEAD
-from ckpt.interop.megatron.live import chunks_of, huggingface_views
-from ckpt.interop.megatron.stored import RenamedCheckpoint, holds_megatron_model
-from ckpt.interop.slabs import model_prefix, unread
-from ckpt.interop.weights.lora import Lora
-from ckpt.pipeline.garbage import collection_paused
-from ckpt.pipeline.load import LoadOptions, default_strategy, open_for_load
-from ckpt.state.megatron.classes import is_model
-from ckpt.state.megatron.model import finish_gathering
-from ckpt.state.modules import ModuleAdapter, without_wrappers
+from ckpt.distributed.coordinator import Coordinator
+from ckpt.interop.weights.gather import Gather, vote
+from ckpt.interop.weights.lora import Lora, refuse_adapters
+from ckpt.interop.weights.maps import WEIGHT_MAPPERS, chunks_of, with_huggingface_names
+from ckpt.pipeline.gc_pause import gc_paused
+from ckpt.pipeline.load import default_strategy
+from ckpt.pipeline.slabs import model_prefix, unread
+from ckpt.planning.metadata import RankMetadata, TensorMetadata
+from ckpt.state.handlers.modules import Stages
 from ckpt.state.tensors import LocalTensor, TensorDescriber, find_ties, is_tensor
 from ckpt.storage import StorageOptions
 from ckpt.strategies.base import folder_argument
 from ckpt.strategies.checkpoint import Checkpoint
 from ckpt.strategies.foreign import parsing
-from ckpt.strategies.gather import Gather, vote
 from ckpt.strategies.huggingface import FOLDER
-from ckpt.strategies.inventory import Holding, Inventory
+from ckpt.strategies.registry import open_checkpoint
+from ckpt.strategies.source import open_source
 
 Stream = Generator[tuple[str, torch.Tensor], None, None]
 
@@ -43,16 +41,18 @@ _SMALLEST_BUCKET = 1 << 10
 _WRAPPERS = 8
 
 
-class Weights(ABC):
+class WeightSource(ABC):
+    """A source that is open on all ranks."""
+
     shapes: dict[str, Shape]
-    """Of all that will be streamed, the same on every rank."""
+    """The shape of each weight that will be streamed, the same on every rank."""
     aliases: dict[str, str]
     """The further names of tied weights, each with the name under which it is streamed."""
     integers: list[str]
     """The weights that are not in floating point."""
     config: Mapping[str, Any] = {}
     """The source's own Hugging Face config, if it has one."""
-    _ranks: Call
+    _ranks: Coordinator
 
     def stream(self, dtype: torch.dtype | None, bucket_bytes: int) -> Stream:
         if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)):
@@ -66,51 +66,54 @@ class Weights(ABC):
     def _stream(self, dtype: torch.dtype | None, bucket_bytes: int) -> Stream: ...
 
 
-def open_weights(source: Any, config: Any, ranks: Call, storage_options: StorageOptions) -> Weights:
+def open_weights(source: Any, config: Any, ranks: Coordinator, storage_options: StorageOptions) -> WeightSource:
     if isinstance(source, str | os.PathLike):
         ranks.context.wait()
-        return _Stored(open_for_load(source, LoadOptions(storage_options=storage_options), ranks), config, ranks)
-    with collection_paused():
+        return _Stored(open_checkpoint(open_source(source, storage_options, ranks.timeout), ranks), config, ranks)
+    with gc_paused():
         if isinstance(source, Mapping):
             return _Live(_described({without_wrappers(str(name)): item for name, item in source.items()}), ranks)
         if not isinstance(source, nn.Module | list | tuple):
             raise CheckpointError(f"The source must be a model, a state dict or a path, not a {type(source).__name__}.")
         chunks = chunks_of(source)
-        if not all(map(is_model, chunks)):
-            stages = ModuleAdapter(chunks)
-            if not stages.names_are_distinct():
-                raise CheckpointError("The modules in the list share names. Pass one model, or the stages of one.")
-            lora = Lora(chunks)
-            live = _Live(_described(lora.in_order(stages.export(()))), ranks, lora)
-            configs = (getattr(module, "config", None) for module in islice(chunks[0].modules(), _WRAPPERS))
-            live.config = next((vars(own) for own in configs if hasattr(own, "model_type")), {})
-            return live
-        finish_gathering(chunks, ranks)
-        views, required, tied = huggingface_views(chunks, config)
-        weights = _Live(views, ranks)
-        if lacking := sorted(required - weights.shapes.keys()):
-            raise CheckpointError(f"No rank has {enumerate_some(lacking, 4)}. Pass all of each rank's chunks.")
-        if ranks.decide("comparing ties", tied, any):
-            weights.aliases[HEAD] = EMBEDDING
-        return weights
+        for mapper in WEIGHT_MAPPERS.parts():
+            if model := mapper.map_live(chunks, config, ranks):
+                weights = _Live(model.views, ranks, ties=model.ties)
+                if lacking := sorted(model.required - weights.shapes.keys()):
+                    raise CheckpointError(f"No rank has {enumerate_some(lacking, 4)}. Pass all of each rank's chunks.")
+                return weights
+        if not (stages := Stages(chunks)).names_are_distinct():
+            raise CheckpointError("The modules in the list share names. Pass one model, or the stages of one.")
+        lora, configs = Lora(chunks), (getattr(m, "config", None) for m in islice(chunks[0].modules(), _WRAPPERS))
+        own_config = next((vars(own) for own in configs if hasattr(own, "model_type")), {})
+        return _Live(_described(lora.in_order(stages.state_dict()), chunks), ranks, lora=lora, config=own_config)
 
 
-class _Live(Weights):
-    def __init__(self, held: dict[str, LocalTensor], ranks: Call, lora: Lora | None = None) -> None:
-        self._lora, self._ranks = lora or Lora([]), ranks
-        ties = find_ties(held)
-        holdings = {
-            name: Holding(
+class _Live(WeightSource):
+    def __init__(
+        self,
+        held: dict[str, LocalTensor],
+        ranks: Coordinator,
+        *,
+        lora: Lora | None = None,
+        config: Mapping[str, Any] = {},
+        ties: Mapping[str, str] = {},
+    ) -> None:
+        """`ties` are those that the tensors' memory does not show."""
+        self._lora, self._ranks, self.config = lora or Lora([]), ranks, config
+        shared = find_ties(held)
+        metadata = {
+            name: TensorMetadata(
                 DTYPE_NAME[local.dtype],
                 local.shape,
                 tuple([(box, True) for box, _ in local.pieces]),
                 "",
-                ties.get(name),
+                shared.get(name),
             )
             for name, local in held.items()
         }
-        self._gather = Gather(Inventory.of(holdings), {name: local.pieces for name, local in held.items()}, ranks)
-        self.shapes, self.aliases = self._lora.merged(self._gather.shapes, self._gather.ties)
+        self._gather = Gather(RankMetadata.of(metadata), {name: local.pieces for name, local in held.items()}, ranks)
+        self.shapes, self.aliases = self._lora.merged(self._gather.shapes, {**self._gather.ties, **ties})
         self.integers = [name for name, dtype in self._gather.dtypes.items() if not dtype.is_floating_point]
         refuse_adapters(self.shapes)
         if not self.shapes:
@@ -123,15 +126,14 @@ class _Live(Weights):
         return self._lora.merge(self._gather.run(cast, bucket_bytes), dtype)
 
 
-class _Stored(Weights):
-    def __init__(self, checkpoint: Checkpoint, config: Any, ranks: Call) -> None:
+class _Stored(WeightSource):
+    def __init__(self, checkpoint: Checkpoint, config: Any, ranks: Coordinator) -> None:
         if (name := f"{FOLDER}/config.json") in checkpoint.manifest.attachments:
             with parsing(checkpoint.storage.describe(name)):
                 self.config = dict(json.loads(checkpoint.attachment(name)))
-        if holds_megatron_model(checkpoint.manifest):
-            checkpoint = RenamedCheckpoint(checkpoint, self.config if config is None else config)
-            for note in checkpoint.notes():
-                warnings.warn(note, CheckpointWarning, stacklevel=4)
+        checkpoint, notes = with_huggingface_names(checkpoint, lambda: self.config if config is None else config)
+        for note in notes:
+            warnings.warn(note, CheckpointWarning, stacklevel=4)
         self._checkpoint, self._ranks = checkpoint, ranks
         self._prefix = prefix = model_prefix(checkpoint.manifest)
         entries = {key: entry for key, entry in checkpoint.manifest.tensors.items() if key.startswith(prefix)}
@@ -169,8 +171,8 @@ class _Stored(Weights):
         vote(ranks, stopping=False)
 
 
-def _described(state: Mapping[str, Any]) -> dict[str, LocalTensor]:
-    describer, held = TensorDescriber(), {}
+def _described(state: Mapping[str, Any], modules: Sequence[nn.Module] = ()) -> dict[str, LocalTensor]:
+    describer, held = TensorDescriber(lambda: modules), {}
     for name, item in state.items():
         if isinstance(item, torch.Tensor | LocalTensor) and is_tensor(item):
             held[name] = describer.describe(item, name)
@@ -180,7 +182,7 @@ def _described(state: Mapping[str, Any]) -> dict[str, LocalTensor]:
 
 
 def _check_alike(settings: list[tuple[str, int]]) -> None:
-    """Or one rank would take another's bytes for something else."""
+    """Refuse settings that differ between ranks, with which one would take another's bytes for something else."""
     if len(distinct := sorted(set(settings))) > 1:
         raise CheckpointError(f"All ranks must pass the same dtype and bucket_bytes, but they pass {distinct}.")
 

@@ -16,7 +16,7 @@ import atheris
 import torch  # noqa: F401 Imported first, so that its imports do not pass through the instrumenting hook.
 
 with atheris.instrument_imports(include=["ckpt"], enable_loader_override=False):
-    import ckpt.strategies.huggingface
+    import ckpt.strategies.huggingface.load
     import ckpt.strategies.torch_dist.load
     import ckpt.strategies.torch_dist.verified
     import ckpt.strategies.zarr.load

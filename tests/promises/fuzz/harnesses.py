@@ -13,13 +13,13 @@ import torch.distributed.checkpoint as dcp
 
 import ckpt
 from ckpt.core.values import Encoded, decode_value, encode_value
-from ckpt.interop.slabs import unread
+from ckpt.pipeline.slabs import unread
 from ckpt.state.saved import SavedTree
 from ckpt.storage import open_storage
-from ckpt.storage.folder import Marker
-from ckpt.strategies.backends import open_checkpoint
+from ckpt.strategies.folder import Marker
 from ckpt.strategies.foreign import PlainFile
-from ckpt.strategies.pickles import materialize, open_archive, restricted_loads
+from ckpt.strategies.registry import open_checkpoint
+from ckpt.strategies.torch_save.pickles import materialize, open_archive, restricted_loads
 from tests.promises.fuzz.forgery import manifest_of, replace_file, seal, with_length
 
 PLAIN = [

@@ -1,0 +1,193 @@
+"""What outlives a call, kept once for each process group.
+
+A context holds the client of the group's key-value store, cached plans, staging buffers, a side group and the pending
+saves. `release` frees them. A forked child starts with no contexts, and so never waits for its parent's saves.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from ckpt.core.compat.runtime import store_of
+from ckpt.core.errors import CheckpointError
+from ckpt.distributed.background import BackgroundTask
+from ckpt.distributed.coordinator import Coordinator
+from ckpt.distributed.plan_cache import PlanCache
+from ckpt.distributed.stager import Stager
+from ckpt.distributed.store_client import StoreClient
+
+Timeout = float | timedelta
+DEFAULT_TIMEOUT = 600.0
+_MOST_PENDING = 4
+
+
+class PendingSave(NamedTuple):
+    """A background save that nobody has waited for yet."""
+
+    task: BackgroundTask
+    call_id: str
+    url: str
+    """Its folder, or that of its run."""
+    stager: Stager
+
+    def touches(self, url: str) -> bool:
+        """Whether one of the two folders is, or lies inside, the other."""
+        return f"{self.url}/".startswith(f"{url}/") or url.startswith(f"{self.url}/")
+
+
+class Context:
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self._group = None if group is None else weakref.ref(group)
+        self.client: StoreClient | None = None
+        if group is not None and group.size() > 1:
+            self.client = StoreClient(store_of(group), group.rank(), group.size())
+            weakref.finalize(self, self.client.close).atexit = False
+        self.plans = PlanCache()
+        self._stagers: list[Stager] = []
+        self._side_group: dist.ProcessGroup | None = None
+        self._pending: list[PendingSave] = []
+        self._calls = 0
+
+    @property
+    def group(self) -> dist.ProcessGroup | None:
+        return None if self._group is None else self._group()
+
+    @property
+    def rank(self) -> int:
+        return 0 if self.client is None else self.client.rank
+
+    def ranks(self, call: str, timeout: Timeout = DEFAULT_TIMEOUT) -> Coordinator:
+        """Start a call. Calls are matched across ranks by their order, so only the training thread starts them."""
+        if self._is_in_background():
+            raise CheckpointError(f"A {call} cannot start from inside a background save. Make it in the training loop.")
+        self._calls += 1
+        return Coordinator(self, self.client, self._calls, call, seconds(timeout))
+
+    @contextlib.contextmanager
+    def preparing(self, call: str, timeout: Timeout) -> Iterator[float]:
+        """Around what a rank does just before it starts a call. A failure here fails that call on all ranks.
+
+        Yields the timeout in seconds.
+        """
+        checked = DEFAULT_TIMEOUT
+        try:
+            yield (checked := seconds(timeout))
+        except BaseException:
+            with self.ranks(call, checked).guard():
+                raise
+
+    def side_group(self, ranks: Coordinator) -> dist.ProcessGroup | None:
+        """The same ranks, for transfers beside the caller's collectives. All of them ask for it together.
+
+        None for a part of the job's ranks, which cannot reliably make a group without the others.
+        """
+        is_possible = ranks.size > 1 and self.group is dist.group.WORLD
+        if is_possible and ranks.decide("connecting", self._side_group is None, any):
+            self.drop_side_group()
+            self._side_group = dist.new_group(timeout=timedelta(seconds=ranks.timeout))
+        return self._side_group
+
+    def drop_side_group(self) -> None:
+        side_group, self._side_group = self._side_group, None
+        if side_group is not None and dist.is_initialized():
+            with contextlib.suppress(ValueError):  # It went with an earlier default group.
+                dist.destroy_process_group(side_group)
+
+    def idle_stager(self, is_same_state: Callable[[Stager], bool]) -> Stager:
+        """A stager that no save is using. Each state gets one at most, so this waits for that state's last save."""
+        oldest = self._pending[: 1 - _MOST_PENDING]
+        self.wait(lambda pending: pending in oldest or is_same_state(pending.stager))
+        idle = [stager for stager in self._stagers if all(stager is not pending.stager for pending in self._pending)]
+        if not idle:
+            self._stagers.append(Stager())
+            return self._stagers[-1]
+        return next(filter(is_same_state, idle), idle[0]) if len(idle) > 1 else idle[0]
+
+    def in_background(self, ranks: Coordinator, url: str, stager: Stager, work: Callable[[], object]) -> BackgroundTask:
+        listed = threading.Event()
+        task = BackgroundTask(ranks.call, ranks.timeout, lambda: listed.wait() and work())
+        self._pending = [*self._pending, PendingSave(task, ranks.id, url, stager)]
+        listed.set()
+        return task
+
+    def has_failed(self) -> bool:
+        """Whether a pending save has failed, so that the next save would raise that."""
+        return any(pending.task.has_failed() for pending in self._pending)
+
+    def note_reported(self, call_id: str) -> None:
+        """Another rank has raised the failure of this save on all ranks, before this one had looked."""
+        for pending in self._pending:
+            if pending.call_id == call_id and not pending.task.is_current():
+                pending.task.dismiss()
+
+    def join(self) -> None:
+        """Wait for the pending saves, and raise a failure that the caller has not seen. Any thread may call this."""
+        for pending in () if self._is_in_background() else self._pending:
+            if (error := pending.task.unreported_failure()) is not None:
+                raise error
+
+    def wait(self, is_chosen: Callable[[PendingSave], bool] = lambda pending: True) -> None:
+        """Like `join`, for the chosen saves. A failure is raised only once, and the stagers are free again."""
+        chosen = [] if self._is_in_background() else list(filter(is_chosen, self._pending))
+        failures = [(pending.task, error) for pending in chosen if (error := pending.task.unreported_failure())]
+        if failures and failures[0][0].done():
+            failures[0][0].dismiss()
+        self._pending = [pending for pending in self._pending if not pending.task.done() or pending.task.has_failed()]
+        if failures:
+            raise failures[0][1]
+
+    def release(self) -> None:
+        try:
+            self.wait()
+        finally:
+            self.plans.clear()
+            while self._stagers:
+                self._stagers.pop().free()
+            self.drop_side_group()
+            if self.client is not None:
+                if self.client.start_afresh_if_broken():
+                    self._calls = 0
+                self.client.close()
+
+    def _is_in_background(self) -> bool:
+        return any(pending.task.is_current() for pending in self._pending)
+
+
+def seconds(timeout: Timeout) -> float:
+    value = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise CheckpointError(f"timeout must be a positive number of seconds or a timedelta, not {timeout!r}.")
+    return min(float(value), threading.TIMEOUT_MAX / 4)
+
+
+_contexts: weakref.WeakKeyDictionary[object, Context] = weakref.WeakKeyDictionary()
+os.register_at_fork(after_in_child=_contexts.clear)
+
+
+def context_for(group: dist.ProcessGroup | None = None) -> Context:
+    """The context of a group: by default of all ranks, or of this process alone if there is no process group."""
+    if group is None and dist.is_available() and dist.is_initialized():
+        group = dist.group.WORLD
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise CheckpointError(f"group must be a ProcessGroup that this rank belongs to, not {group!r}.")
+    owner = Context if group is None else group
+    if owner not in _contexts:
+        _contexts[owner] = Context(group)
+    return _contexts[owner]
+
+
+def release(group: dist.ProcessGroup | None = None) -> None:
+    """Finish the group's pending saves, and free its staging buffers, cached plans and threads.
+
+    After a call has timed out, the group works again once every rank has called this.
+    """
+    context_for(group).release()

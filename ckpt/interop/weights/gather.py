@@ -1,0 +1,199 @@
+"""Gives every rank all of a set of sharded tensors, one bucket at a time, while the caller uses the one before."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import mmap
+import weakref
+from collections import deque
+from collections.abc import Callable, Generator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import NamedTuple
+
+import torch
+
+from ckpt.core.box import Box
+from ckpt.core.errors import CheckpointError, MissingRankError, TransferError, name_ranks
+from ckpt.core.memory import TORCH_DTYPE, aligned, carve, copy_each
+from ckpt.core.shard import ShardedTensor
+from ckpt.distributed.coordinator import Coordinator
+from ckpt.distributed.transport import Transfer, Transport, open_transport
+from ckpt.planning.gather import Holders, plan_gather
+from ckpt.planning.metadata import RankMetadata
+
+BUCKET_BYTES = 64 << 20
+_HUGE_PAGE_BYTES = 2 << 20
+_STACK_BYTES = 256 << 10  # Smaller tensors that are laid out alike travel as one, since each costs more than its bytes.
+
+Pieces = Mapping[str, Sequence[tuple[Box, torch.Tensor]]]
+Cast = Callable[[str, torch.dtype], torch.dtype]
+
+
+class _Stack(NamedTuple):
+    """Tensors of one layout, side by side on a new first axis."""
+
+    keys: list[str]
+    layout: Holders
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return aligned(len(self.keys) * math.prod(self.layout.shape) * self.dtype.itemsize)
+
+
+class _BufferPool:
+    """Clearing fresh host memory takes about as long as filling it, so a bucket that no tensor views is used again."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._spare: deque[mmap.mmap] = deque(maxlen=1)
+
+    def take(self, size: int) -> torch.Tensor:
+        if self._device.type != "cpu" or size < _HUGE_PAGE_BYTES:
+            return torch.empty(size, dtype=torch.uint8, device=self._device)
+        memory = self._spare.pop() if self._spare else None
+        if memory is None or len(memory) != size:
+            # Not a page_buffer, which would read as zeros in an engine that is forked later.
+            memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+            with contextlib.suppress(AttributeError, OSError):
+                memory.madvise(mmap.MADV_HUGEPAGE)
+        lease = memoryview(memory)  # The tensor's storage holds the only reference to it.
+        weakref.finalize(lease, self._give_back, weakref.ref(self), memory).atexit = False
+        return torch.frombuffer(lease, dtype=torch.uint8)
+
+    @staticmethod
+    def _give_back(owner: weakref.ref[_BufferPool], memory: mmap.mmap) -> None:
+        if (buckets := owner()) is not None:
+            buckets._spare.append(memory)
+
+
+def vote(ranks: Coordinator, stopping: bool) -> None:
+    """Between two steps of a stream. Leaving it early is an error unless all ranks do."""
+
+    def count(votes: list[bool]) -> None:
+        if any(votes) and not all(votes):
+            gone = name_ranks(rank for rank, vote in enumerate(votes) if vote)
+            raise CheckpointError(f"The weights were not taken to the end on {gone}. See the error there.")
+
+    ranks.decide("streaming", stopping, count)
+
+
+class Gather:
+    """A planned gather, which all ranks build together. It knows `shapes` and `ties`, and `run` moves the data."""
+
+    def __init__(self, metadata: RankMetadata, pieces: Pieces, ranks: Coordinator) -> None:
+        self._pieces, self._ranks = pieces, ranks
+        (self._layout_of, self._layouts, self.ties), _ = ranks.context.plans.get(
+            ranks, "planning", metadata, metadata.packed, lambda reports: (plan_gather(reports), [None] * ranks.size)
+        )
+        self.shapes = {key: self._layouts[number].shape for key, number in self._layout_of.items()}
+        self.dtypes = {key: TORCH_DTYPE[self._layouts[number].dtype] for key, number in self._layout_of.items()}
+        devices = (data.device for held in pieces.values() for _, data in held)
+        self._device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+    def run(self, cast: Cast, bucket_bytes: int) -> Generator[tuple[str, torch.Tensor], None, None]:
+        """A tensor's memory is not used again while the tensor lives, so the caller may keep it.
+
+        Three loads can be alive: one arriving, one being handed out, and the one of the caller's last tensor. With
+        each at half a bucket, and a quarter each way for the exchange, that makes two buckets.
+        """
+        ranks, loads = self._ranks, self._loads(cast, bucket_bytes // 2)
+        sizes = [sum(stack.nbytes for stack in stacks) for stacks, _ in loads]
+        usual = max((size for size in sizes if size <= bucket_bytes // 2), default=0)
+        sizes, buckets = [max(size, usual) for size in sizes], _BufferPool(self._device)
+        limit = bucket_bytes * 3 // 2 + max(sizes, default=0)
+        side_group = ranks.context.side_group(ranks)
+        is_ahead = side_group is not None or ranks.size == 1
+        # Both ends of a message must use the same one of the group's backends.
+        via = self._device if ranks.decide("connecting", self._device.type != "cpu", all) else None
+        transport = (
+            open_transport(ranks, group=side_group, device=via, bucket_bytes=bucket_bytes // 4)
+            if ranks.size > 1
+            else None
+        )
+        stream = None if self._device.type == "cpu" else torch.Stream(self._device)
+        arriving: Future[dict[str, torch.Tensor]] | None = None
+
+        def start(number: int) -> Future[dict[str, torch.Tensor]]:
+            with torch.inference_mode(False):
+                bucket = buckets.take(sizes[number])
+            vote(ranks, stopping=False)  # No rank waits for data from one that has failed.
+            if stream is not None:  # The caller may still be writing the weights, or reading this bucket's last load.
+                stream.wait_stream(torch.accelerator.current_stream(self._device))
+            return thread.submit(fetch, loads[number][0], bucket)
+
+        def fetch(stacks: Sequence[_Stack], bucket: torch.Tensor) -> dict[str, torch.Tensor]:
+            if stream is not None:
+                torch.accelerator.set_device_index(self._device)
+            with stream or contextlib.nullcontext():
+                tensors = self._fetch(stacks, bucket, transport)
+            if stream is not None:
+                stream.synchronize()
+            return tensors
+
+        with ThreadPoolExecutor(1, "ckpt-gather") as thread:
+            try:
+                for number, (_, keys) in enumerate(loads):
+                    tensors, arriving = (arriving or start(number)).result(), None
+                    if is_ahead and number + 1 < len(loads) and sum(sizes[max(number - 1, 0) : number + 2]) <= limit:
+                        arriving = start(number + 1)
+                    for key in keys:
+                        yield key, tensors.pop(key)
+                vote(ranks, stopping=False)
+            except (TransferError, MissingRankError):
+                ranks.context.drop_side_group()
+                raise
+            finally:
+                wait([arriving] if arriving else [])
+
+    def _loads(self, cast: Cast, limit: int) -> list[tuple[list[_Stack], list[str]]]:
+        loads: list[tuple[dict[object, _Stack], list[str]]] = []
+        stored = [(TORCH_DTYPE[layout.dtype], math.prod(layout.shape)) for layout in self._layouts]
+        size = 0
+        for key, number in self._layout_of.items():
+            dtype = cast(key, stored[number][0])
+            nbytes = stored[number][1] * dtype.itemsize
+            if not loads or size + nbytes > limit:
+                loads.append(({}, []))
+                size = 0
+            size += nbytes
+            stacks, keys = loads[-1]
+            if (name := (number, dtype) if nbytes < _STACK_BYTES else key) not in stacks:
+                stacks[name] = _Stack([], self._layouts[number], dtype)
+            stacks[name].keys.append(key)
+            keys.append(key)
+        return [(list(stacks.values()), keys) for stacks, keys in loads]
+
+    def _fetch(
+        self, stacks: Sequence[_Stack], bucket: torch.Tensor, transport: Transport | None
+    ) -> dict[str, torch.Tensor]:
+        rank, size = self._ranks.rank, self._ranks.size
+        outgoing: dict[int, list[Transfer]] = {}
+        incoming: dict[int, list[Transfer]] = {}
+        tensors: dict[str, torch.Tensor] = {}
+        start = 0
+        for stack in stacks:
+            shape = (len(stack.keys), *stack.layout.shape)
+            whole = ShardedTensor("", carve(bucket, start, stack.dtype, shape), stack.dtype, shape, Box.whole(shape))
+            start += stack.nbytes
+            # The tensors of a stack list their boxes in one order.
+            for position, (box, _) in enumerate(self._pieces.get(stack.keys[0], ())):
+                own = [self._pieces[key][position][1] for key in stack.keys]
+                copy_each(whole.view(_stacked(box, shape[0])).unbind(), own)
+            for box, holders in stack.layout.holders:
+                transfer = Transfer(_stacked(box, shape[0]), stack.dtype, [whole])
+                if rank not in holders:
+                    incoming.setdefault(holders[rank * len(holders) // size], []).append(transfer)
+                    continue
+                for taker in range(size):
+                    if holders[taker * len(holders) // size] == rank and taker not in holders:
+                        outgoing.setdefault(taker, []).append(transfer)
+            tensors |= zip(stack.keys, whole.view().unbind(), strict=True)
+        if transport is not None:
+            transport.swap(outgoing, incoming)
+        return tensors
+
+
+def _stacked(box: Box, count: int) -> Box:
+    return Box((0, *box.offset), (count, *box.shape))

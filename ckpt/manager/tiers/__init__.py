@@ -1,0 +1,1 @@
+"""Where a step goes first, and where else it is."""

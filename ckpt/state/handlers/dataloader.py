@@ -1,0 +1,205 @@
+"""The position of a data loader, restored without touching the random streams that the training uses."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import weakref
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from ckpt.core.compat import loaders
+from ckpt.core.errors import CheckpointError
+from ckpt.state.handler import Handled, Restore
+from ckpt.state.handlers.rng import get_rng_state, set_rng_state
+from ckpt.state.live import StateContext
+from ckpt.state.load_context import LoadContext
+from ckpt.state.sampler import STATE_TAG, ElasticSampler
+from ckpt.state.tree import PerRank, is_stateful
+
+log = logging.getLogger("ckpt")
+
+_FORGETFUL = (data.RandomSampler, data.WeightedRandomSampler, data.SubsetRandomSampler)
+_REPLAYABLE = (data.SequentialSampler, data.DistributedSampler, list, tuple, range)
+_AFRESH = "or leave 'dataloader' out with select= to start the data afresh"
+
+
+def position_of(loader: Any) -> Handled:
+    """What stands for a loader in a state. Raises now, and not at the resume, if its position cannot be restored."""
+    if not is_stateful(loader):
+        raise CheckpointError(
+            f"dataloader= cannot restore the position of a {type(loader).__name__}. Use torchdata's "
+            "StatefulDataLoader (pip install torchdata), which takes the same arguments as DataLoader."
+        )
+    return Handled(loader, LoaderPosition(loader) if hasattr(loader, "next_iter_state") else OwnPosition())
+
+
+class OwnPosition:
+    """Handles a loader of which nothing is known but that it has a state."""
+
+    def export(self, loader: Any, context: StateContext) -> PerRank[Any]:
+        return PerRank(loader.state_dict())
+
+    def prepare(self, loader: Any, context: LoadContext) -> Restore | None:
+        if not context.has_value():
+            context.report_missing()
+            return None
+        return self._prepare(loader, context, context.value())
+
+    def _prepare(self, loader: Any, context: LoadContext, saved: Any) -> Restore:
+        if not context.same_ranks and not (isinstance(saved, dict) and STATE_TAG in saved):
+            raise _other_rank_count(context)
+        return partial(loader.load_state_dict, saved)
+
+
+class LoaderPosition(OwnPosition):
+    """Handles one StatefulDataLoader."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self._sampler = getattr(loader.batch_sampler, "sampler", loader.batch_sampler) or loader.sampler
+        if isinstance(self._sampler, _FORGETFUL) and not is_stateful(self._sampler):
+            raise CheckpointError(
+                f"The dataloader's {type(self._sampler).__name__} keeps no state, so a resume would draw another "
+                "order. Use ckpt.ElasticSampler, or pass shuffle=True to the StatefulDataLoader."
+            )
+        if not getattr(loader, "in_order", True):
+            raise CheckpointError("A dataloader with in_order=False has no position to restore. Pass in_order=True.")
+
+    def export(self, loader: Any, context: StateContext) -> PerRank[Any]:
+        begun = loaders.has_begun(loader)
+        return PerRank(
+            {
+                "loader": self._loader.state_dict() if begun else self._loader.next_iter_state,
+                "settings": self._settings(),
+                "generators": [generator.get_state() for generator in self._generators()],
+                "epoch": getattr(self._sampler, "epoch", None),
+                "sampler": self._sampler.state_dict() if isinstance(self._sampler, ElasticSampler) else None,
+            }
+        )
+
+    def _prepare(self, loader: Any, context: LoadContext, saved: Any) -> Restore:
+        state, settings = saved["loader"], self._settings()
+        if loaders.has_begun(loader):
+            log.warning("The dataloader's position applies to its next iter(). An iterator made earlier ignores it.")
+        elastic = None
+        if isinstance(self._sampler, ElasticSampler) and saved["sampler"] is not None:
+            # A loader with workers remembers the sampler as of its last batch, which is before a dropped remainder.
+            in_pass = state is not None and not loaders.has_finished(state)
+            elastic = (_sampler_state_in(state) if in_pass else None) or saved["sampler"]
+            self._sampler.check_state(elastic)
+        if context.same_ranks and saved["settings"] == settings:
+            if state is not None and not self._knows_its_place():
+                context.warn(
+                    f"The dataloader's {type(self._sampler).__name__} has no state_dict, so it is replayed up to the "
+                    "saved position. That is right only if it gives the same order again."
+                )
+            return partial(self._continue, saved, elastic)
+        if elastic is not None and not (state and loaders.batches_to_replay(state)):
+            return partial(self._deal_again, elastic, state is None or loaders.has_finished(state))
+        if elastic is not None:
+            raise CheckpointError(
+                "The dataloader was saved between two of its snapshots, so it can only go on with the same ranks and "
+                f"settings. Use snapshot_every_n_steps=1, {_AFRESH}."
+            )
+        if not context.same_ranks:
+            raise _other_rank_count(context)
+        changes = [
+            f"{name} was {old!r} and is {settings.get(name)!r}"
+            for name, old in saved["settings"].items()
+            if old != settings.get(name)
+        ]
+        raise CheckpointError(
+            f"The dataloader's position cannot be restored: {'; '.join(changes)}. Build it as it was, {_AFRESH}."
+        )
+
+    def _continue(self, saved: Any, elastic: dict[str, Any] | None) -> None:
+        loader, sampler, state = self._loader, self._sampler, saved["loader"]
+        if isinstance(sampler, ElasticSampler):
+            if state is None and elastic is not None:
+                # Not begun since it was built or dealt again. At the very start there is no pass to go on with.
+                self._deal_again(elastic, finished=elastic["position"] == elastic["first"])
+            # A loader in a reference cycle is collected queues first, and then waits 5 s for each of its workers.
+            sampler.when_leaving_restored_pass(partial(_skip_restored_pass, weakref.ref(loader)))
+        elif saved["epoch"] is not None and hasattr(sampler, "set_epoch"):
+            sampler.set_epoch(saved["epoch"])
+        loader.load_state_dict(state or {})
+        if state is not None:
+            # Making an iterator draws a seed, which the unbroken run does not do here. So it is made now, for the
+            # next `iter` to return, and the draw is undone.
+            streams = get_rng_state()
+            loader.state_dict()
+            set_rng_state(streams)
+            if self._is_spent(state):
+                log.warning(
+                    "The save came after the last batch of a pass, so the next loop over the dataloader ends at once, "
+                    "as it did then. A loop that takes its epoch from the step count must allow for that."
+                )
+            if isinstance(sampler, ElasticSampler) and loaders.has_finished(state):
+                sampler.end_restored_pass()
+        for generator, generator_state in zip(self._generators(), saved["generators"], strict=True):
+            generator.set_state(generator_state)
+
+    def _deal_again(self, elastic: dict[str, Any], finished: bool) -> None:
+        """Begin a new iterator at the saved position, with whatever ranks, workers and batch size there are now."""
+        self._loader.load_state_dict({})
+        self._sampler.load_state_dict(elastic)
+        if finished:
+            self._sampler.end_restored_pass()
+
+    def _is_spent(self, state: dict[str, Any]) -> bool:
+        if isinstance(self._loader.dataset, data.IterableDataset) or loaders.has_finished(state):
+            return False
+        with contextlib.suppress(TypeError):  # A sampler need not have a length.
+            return loaders.batches_taken(self._loader) >= len(self._loader)
+        return False
+
+    def _knows_its_place(self) -> bool:
+        kind = type(self._sampler)
+        return (
+            isinstance(self._loader.dataset, data.IterableDataset)  # torchdata warns if it has to replay one.
+            or isinstance(self._sampler, _REPLAYABLE)
+            or is_stateful(self._sampler)
+            or is_stateful(self._loader.batch_sampler)
+            or kind.__module__.startswith("torchdata.")
+        )
+
+    def _generators(self) -> list[torch.Generator]:
+        candidates = self._loader.generator, getattr(self._sampler, "generator", None)
+        return [generator for generator in candidates if isinstance(generator, torch.Generator)]
+
+    def _settings(self) -> dict[str, object]:
+        loader, sampler = self._loader, self._sampler
+        is_stream = isinstance(loader.dataset, data.IterableDataset)
+        return {
+            "the sampler": type(sampler).__name__,
+            "the number of samples": None
+            if is_stream or not hasattr(loader.dataset, "__len__")
+            else len(loader.dataset),
+            "batch_size": getattr(loader.batch_sampler, "batch_size", None),
+            "num_workers": loader.num_workers,
+            "the number of generators": len(self._generators()),
+            **{f"the sampler's {name}": getattr(sampler, name, None) for name in ("num_replicas", "rank", "seed")},
+        }
+
+
+def _skip_restored_pass(reference: weakref.ref[Any]) -> None:
+    if (loader := reference()) is not None:
+        loaders.skip_restored_pass(loader)
+
+
+def _sampler_state_in(state: object) -> dict[str, Any] | None:
+    """The sampler's state as of the last batch that the training took. The sampler itself is ahead, by the prefetch."""
+    if not isinstance(state, dict):
+        return None
+    return state if STATE_TAG in state else next(filter(None, map(_sampler_state_in, state.values())), None)
+
+
+def _other_rank_count(context: LoadContext) -> CheckpointError:
+    return CheckpointError(
+        f"The dataloader's position was saved on {context.saved.manifest.world_size} ranks, and means something else "
+        f"on {context.size}. Use a ckpt.ElasticSampler from the start of a run, resume on as many ranks, {_AFRESH}."
+    )

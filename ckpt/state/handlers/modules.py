@@ -1,0 +1,159 @@
+"""Modules, under the names of the bare model, whatever wraps it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckpt.core.box import Shape
+from ckpt.core.compat.fsdp1 import FullyShardedDataParallel
+from ckpt.core.compat.tensors import without_wrappers
+from ckpt.core.errors import CheckpointError
+from ckpt.state.handler import Restore
+from ckpt.state.handlers.fsdp1 import FlatModule
+from ckpt.state.handlers.parameters import FlatRange, ParamInfo
+from ckpt.state.handlers.stateful import stages_of
+from ckpt.state.live import StateContext
+from ckpt.state.load_context import LoadContext
+from ckpt.state.tree import Branch
+
+_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel, FullyShardedDataParallel)
+
+
+class Stages:
+    """One module, or the pipeline stages of one model that a rank holds."""
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._modules: list[tuple[nn.Module | FlatModule, Callable[[str], str]]] = []
+        for module in modules:
+            wrappers = _wrappers_in(module)
+            is_flat = any(isinstance(wrapper, FullyShardedDataParallel) for wrapper in wrappers.values())
+            self._modules.append((FlatModule(module) if is_flat else module, bare_namer(module, wrappers)))
+
+    def named_parameters(self) -> Iterator[tuple[str, torch.Tensor, Shape, FlatRange | None]]:
+        """Each name, the tensor that an optimizer steps for it, its true shape, and where it lies in that tensor."""
+        for module, bare in self._modules:
+            if isinstance(module, FlatModule):
+                yield from ((bare(name), *rest) for name, *rest in module.named_parameters())  # type: ignore[misc]
+            else:
+                for name, parameter in module.named_parameters(remove_duplicate=False):
+                    yield bare(name), parameter, tuple(parameter.shape), None
+
+    def names_are_distinct(self) -> bool:
+        if len(self._modules) == 1:
+            return True
+        seen: dict[str, object] = {}
+        items = ((bare(name), item) for module, bare in self._modules for name, item in _state(module).items())
+        return all(seen.setdefault(name, item) is item for name, item in items)
+
+    def state_dict(self) -> Branch:
+        return Branch((bare(name), item) for module, bare in self._modules for name, item in _state(module).items())
+
+    def prepare(self, context: LoadContext) -> Restore:
+        for module, _ in self._modules:
+            if isinstance(module, FlatModule):
+                module.reshard()
+        states = [_state(module) for module, _ in self._modules]
+        restorers = [
+            context.load(Branch((bare(name), item) for name, item in state.items()), is_fixed=True)
+            for state, (_, bare) in zip(states, self._modules, strict=True)
+        ]
+
+        def restore() -> None:
+            # The tensors are already filled. This is for hooks, extra state, and entries that are computed copies.
+            for state, (module, bare), restorer in zip(states, self._modules, restorers, strict=True):
+                loaded = restorer()
+                state.update({name: loaded[bare(name)] for name in state})
+                module.load_state_dict(state)
+
+        return restore
+
+
+class ModuleHandler:
+    def matches(self, obj: Any, context: StateContext) -> bool:
+        if not stages_of(obj, context, "model", nn.Module):
+            return False
+        return isinstance(obj, nn.Module) or context.shared(Models).of(obj).names_are_distinct()
+
+    def export(self, obj: Any, context: StateContext) -> Branch:
+        return context.shared(Models).of(obj).state_dict()
+
+    def prepare(self, obj: Any, context: LoadContext) -> Restore:
+        return context.shared(Models).of(obj).prepare(context)
+
+
+class Models:
+    """The modules of one state, and the names that they give to the tensors which its optimizers step."""
+
+    def __init__(self, context: StateContext) -> None:
+        self._context = context
+        self._stages: dict[int, tuple[object, Stages]] = {}
+
+    def of(self, obj: Any) -> Stages:
+        if id(obj) not in self._stages:  # Making one walks the whole model.
+            self._stages[id(obj)] = obj, Stages([obj] if isinstance(obj, nn.Module) else obj)
+        return self._stages[id(obj)][1]
+
+    def params_in(self, tensor: torch.Tensor) -> list[ParamInfo]:
+        return self._params.get(id(tensor), [])
+
+    @cached_property
+    def _params(self) -> dict[int, list[ParamInfo]]:
+        params: dict[int, list[ParamInfo]] = {}
+        for tensor, param in self._named_parameters():
+            known = params.setdefault(id(tensor), [])
+            if known and (param.range is None or known[-1].range is param.range):  # Another name for the same.
+                known[-1].keys.update(param.keys)
+            else:
+                known.append(param)
+        return params
+
+    def _named_parameters(self) -> Iterator[tuple[torch.Tensor, ParamInfo]]:
+        """The model's parameters go by their own names, and any others by their whole keys."""
+        for path, key, value in self._context.leaves(stop=self._context.handler_for):
+            if isinstance(value, torch.Tensor):
+                yield value, ParamInfo({key: key}, tuple(value.shape))
+            elif isinstance(value, nn.Module) or isinstance(self._context.handler_for(value, path), ModuleHandler):
+                for name, tensor, shape, flat_range in self.of(value).named_parameters():
+                    whole = f"{key}.{name}" if path else name
+                    yield tensor, ParamInfo({name if path[-1:] == ("model",) else whole: whole}, shape, flat_range)
+
+
+def bare_namer(module: nn.Module, wrappers: dict[str, nn.Module] | None = None) -> Callable[[str], str]:
+    """A function that drops the wrappers' attributes from a dotted name."""
+    # "module" is a name that models use too, so it is dropped only below a real data-parallel wrapper.
+    parents = {
+        without_wrappers(f"{name}." if name else "")
+        for name, child in (_wrappers_in(module) if wrappers is None else wrappers).items()
+        if not isinstance(child, FullyShardedDataParallel)
+    }
+    innermost_first = sorted(parents, key=len, reverse=True)
+
+    def bare(name: str) -> str:
+        name = without_wrappers(name)
+        for parent in innermost_first:
+            if name.startswith(f"{parent}module."):
+                name = parent + name[len(parent) + len("module.") :]
+        return name
+
+    return bare
+
+
+def _wrappers_in(module: nn.Module) -> dict[str, nn.Module]:
+    return {name: child for name, child in module.named_modules(remove_duplicate=False) if isinstance(child, _WRAPPERS)}
+
+
+def _state(module: nn.Module | FlatModule) -> dict[str, Any]:
+    if isinstance(module, FlatModule):
+        return module.state_dict()
+    # Detaching a DTensor goes through its dispatcher, and costs more than saving a small one.
+    keeps_vars = "keep_vars" in inspect.signature(module.state_dict).parameters
+    state = module.state_dict(keep_vars=True) if keeps_vars else module.state_dict()
+    if not isinstance(state, dict):
+        raise CheckpointError(f"{type(module).__name__}.state_dict() must return a dict, not {type(state).__name__}.")
+    return state

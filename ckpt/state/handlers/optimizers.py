@@ -1,0 +1,231 @@
+"""Optimizers, by parameter name. State is allocated from the checkpoint, so no dummy step is ever taken."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim import LBFGS, Optimizer
+
+from ckpt.core.errors import CheckpointError, enumerate_some
+from ckpt.state.handler import Restore
+from ckpt.state.handlers.modules import Models
+from ckpt.state.handlers.optimizer_state import StateLoader, export_state
+from ckpt.state.handlers.parameters import ParamInfo
+from ckpt.state.handlers.stateful import stages_of
+from ckpt.state.live import StateContext
+from ckpt.state.load_context import LoadContext
+from ckpt.state.tree import Branch, Whole
+
+_MEMBERSHIP = ("params", "param_names")
+_SCHEDULER_SETTINGS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}
+GroupOrigin = tuple[int, int, int]
+"""The rank that saved a parameter group, at which position, among how many."""
+
+
+class _SavedGroup(NamedTuple):
+    group: dict[str, Any]
+    origin: GroupOrigin
+
+
+@dataclass(frozen=True, slots=True)
+class OptimizerRestore:
+    """Restores optimizers, and tells their schedulers which saved group each of their groups has become."""
+
+    restore: Restore
+    origins: Mapping[Optimizer, Sequence[GroupOrigin]]
+
+    def __call__(self) -> None:
+        self.restore()
+
+
+class OptimizerHandler:
+    """Stores `state.<parameter>.<field>`, and `param_groups`, a list whose `params` are names."""
+
+    def matches(self, obj: Any, context: StateContext) -> bool:
+        return bool(stages_of(obj, context, "optimizer", Optimizer))
+
+    def export(self, obj: Any, context: StateContext) -> Branch:
+        return _Optimizers(obj, context).export()
+
+    def prepare(self, obj: Any, context: LoadContext) -> Restore | None:
+        return _Optimizers(obj, context).prepare(context)
+
+
+class _Optimizers:
+    """One optimizer, or those of a rank's stages. Building it checks that all their parameters have names."""
+
+    def __init__(self, obj: Any, context: StateContext) -> None:
+        self._optimizers = stages_of(obj, context, "optimizer", Optimizer)
+        self._params_in = context.shared(Models).params_in
+        self._check_names()
+
+    def export(self) -> Branch:
+        tree, groups, rests = Branch(state=Branch()), [], []
+        for optimizer in self._optimizers:
+            native = optimizer.state_dict()
+            for group, packed in zip(optimizer.param_groups, native["param_groups"], strict=True):
+                groups.append({**_settings(packed), "params": [param.name for param in self._params(group)]})
+                for parameter, index in zip(group["params"], packed["params"], strict=True):
+                    if fields := native["state"].get(index):
+                        export_state(parameter, self._params_in(parameter), fields, tree)
+            rests.append(_rest(native))
+        return Branch(tree, param_groups=Whole(groups), **({"rest": rests} if any(rests) else {}))
+
+    def prepare(self, context: LoadContext) -> Restore | None:
+        groups_at = context.child("param_groups")
+        if not groups_at.has_value():
+            context.report_missing()
+            return None
+        context.ignore(context.saved.keys_under(context.path))
+        saved = self._saved_groups(groups_at)
+        natives = [optimizer.state_dict() for optimizer in self._optimizers]
+        rests = [_rest(native) for native in natives]
+        restore_rest = context.child("rest").load(rests) if any(rests) else lambda: rests
+
+        loader = StateLoader(context)
+        states: dict[torch.Tensor, Any] = {}
+        settings: dict[int, dict[str, Any]] = {}
+        origins = {}
+        for optimizer in self._optimizers:
+            sources = [self._source_of(group, saved, groups_at) for group in optimizer.param_groups]
+            for position, group in enumerate(optimizer.param_groups if len(self._optimizers) == 1 else ()):
+                if not group["params"]:  # It has no name to go by.
+                    own, rank = groups_at.value(), groups_at.savers()[0]
+                    if position < len(own) and not own[position]["params"]:
+                        sources[position] = _SavedGroup(own[position], (rank, position, len(own)))
+            if all(sources):
+                origins[optimizer] = [source.origin for source in sources if source]
+            for group, source in zip(optimizer.param_groups, sources, strict=True):
+                if source and groups_at.is_selected:
+                    settings[id(group)] = _settings(source.group)
+                    _check_kind(optimizer, settings[id(group)], context.key)
+                names = [param.name for param in self._params(group)]
+                if isinstance(optimizer, LBFGS) and source and source.group["params"] != names:
+                    raise CheckpointError(
+                        f"{context.key!r} cannot be resharded: LBFGS keeps its history over all its parameters in a "
+                        "row, and they differ here, or are in another order. Leave it out with select=."
+                    )
+                for parameter in group["params"]:
+                    params = self._params_in(parameter)
+                    if any(name in saved for param in params for name in param.keys):
+                        fields = loader.allocate(parameter, params, optimizer.state.get(parameter, {}))
+                        states |= {} if fields is None else {parameter: fields}
+
+        def restore() -> None:
+            for optimizer, native, rest in zip(self._optimizers, natives, restore_rest(), strict=True):
+                _apply(optimizer, {**native, **rest}, states, settings)
+
+        return OptimizerRestore(restore, origins)
+
+    def _groups(self) -> Iterator[dict[str, Any]]:
+        return (group for optimizer in self._optimizers for group in optimizer.param_groups)
+
+    def _params(self, group: dict[str, Any]) -> list[ParamInfo]:
+        return [param for parameter in group["params"] for param in self._params_in(parameter)]
+
+    def _check_names(self) -> None:
+        seen = set()
+        for parameter in (parameter for group in self._groups() for parameter in group["params"]):
+            if not (params := self._params_in(parameter)):
+                raise CheckpointError(
+                    f"The optimizer has a parameter of shape {tuple(parameter.shape)} that no module in the state "
+                    "holds, so it has no name. Put the model in the same state, and build the optimizer after "
+                    "wrapping or moving the model."
+                )
+            if params[0].name in seen:
+                raise CheckpointError(
+                    f"The optimizer has two parameters named {params[0].name!r}, or one twice. Give the modules "
+                    "different names in the state, and each optimizer its own."
+                )
+            seen.add(params[0].name)
+
+    def _saved_groups(self, at: LoadContext) -> dict[str, _SavedGroup]:
+        """The saved group of each parameter name. Pipeline stages saved different ones, on different ranks."""
+        found: dict[str, _SavedGroup] = {}
+        unknown = [param for group in self._groups() for param in self._params(group)]
+        total = len(unknown)
+        for rank in at.savers():
+            groups = at.value(rank)
+            for position, group in enumerate(groups):
+                found = dict.fromkeys(group["params"], _SavedGroup(group, (rank, position, len(groups)))) | found
+            if not (unknown := [param for param in unknown if found.keys().isdisjoint(param.keys)]):
+                return found
+        listed = enumerate_some(param.name for param in unknown)
+        if len(unknown) == total:
+            raise CheckpointError(
+                f"The saved optimizer knows none of this one's parameters: it has {enumerate_some(found, 3)}, and "
+                f"this one {listed}. Keep the model under the same name, or leave the optimizer out with select=."
+            )
+        at.warn(f"The saved optimizer did not train {listed}, so no state was loaded for them.")
+        return found
+
+    def _source_of(self, group: dict[str, Any], saved: dict[str, _SavedGroup], at: LoadContext) -> _SavedGroup | None:
+        names = [name for param in self._params(group) for name in param.keys if name in saved]
+        candidates = list({saved[name].origin: name for name in names}.values())
+        for name in candidates[1:] if at.is_selected else ():
+            if repr(_settings(saved[name].group)) != repr(_settings(saved[candidates[0]].group)):
+                raise CheckpointError(
+                    f"{candidates[0]!r} and {name!r} share a parameter group here, but had different settings in "
+                    f"{at.key!r}. Group them as they were saved, or keep your own settings by selecting only the "
+                    "optimizer's state."
+                )
+        return saved[candidates[0]] if candidates else None
+
+
+def _rest(native: dict[str, Any]) -> dict[str, Any]:
+    """What a subclass adds to the usual two entries."""
+    return {name: item for name, item in native.items() if name not in ("state", "param_groups")}
+
+
+def _settings(group: dict[str, Any]) -> dict[str, Any]:
+    return {name: item for name, item in group.items() if name not in _MEMBERSHIP}
+
+
+def _check_kind(optimizer: Optimizer, saved: dict[str, Any], key: str) -> None:
+    """Refuse another class's state: each side has settings that the other lacks. Single ones come and go with torch."""
+    lacking = optimizer.defaults.keys() - saved.keys()
+    foreign = saved.keys() - optimizer.defaults.keys() - optimizer.param_groups[0].keys() - _SCHEDULER_SETTINGS
+    if lacking and foreign:
+        raise CheckpointError(
+            f"{key!r} was saved by another kind of optimizer than {type(optimizer).__name__}: it has the settings "
+            f"{enumerate_some(sorted(foreign))}, and lacks {enumerate_some(sorted(lacking))}. Use the same kind, or "
+            "leave it out with select=."
+        )
+
+
+def _apply(
+    optimizer: Optimizer, native: dict[str, Any], states: dict[torch.Tensor, Any], settings: dict[int, dict[str, Any]]
+) -> None:
+    """Go through `load_state_dict`, for its hooks and its choice of devices, and then undo its casts."""
+    packed_state, packed_groups, exact = dict(native["state"]), [], {}
+    for group, packed in zip(optimizer.param_groups, native["param_groups"], strict=True):
+        loaded = dict(settings.get(id(group), {}))
+        for name, item in loaded.items():
+            if isinstance(item, torch.Tensor) and isinstance(group.get(name), torch.Tensor):
+                loaded[name] = item.to(group[name].device)
+        packed_groups.append({**packed, **loaded})
+        for parameter, index in zip(group["params"], packed["params"], strict=True):
+            if fields := states.get(parameter, packed_state.get(index)):
+                packed_state[index] = exact[parameter] = fields
+            else:
+                packed_state.pop(index, None)
+    groups = list(optimizer.param_groups)
+    optimizer.load_state_dict({**native, "state": packed_state, "param_groups": packed_groups})
+
+    # Callers and captured graphs hold on to the group dicts and to tensor learning rates, so those objects stay.
+    for position, (group, replacement) in enumerate(zip(groups, optimizer.param_groups, strict=True)):
+        for name, item in list(replacement.items()):
+            old = group.get(name)
+            if name == "lr" and isinstance(old, torch.Tensor) and getattr(item, "dtype", old.dtype) == old.dtype:
+                item = old.copy_(item.reshape(old.shape)) if isinstance(item, torch.Tensor) else old.fill_(item)
+            group[name] = item
+        optimizer.param_groups[position] = group
+    for parameter, fields in exact.items():
+        cast = optimizer.state[parameter]
+        for field, item in fields.items():
+            if field in cast and field != "step":
+                moved = isinstance(item, torch.Tensor) and isinstance(cast[field], torch.Tensor)
+                cast[field] = item.to(cast[field].device) if moved and item.device != cast[field].device else item

@@ -1,0 +1,109 @@
+"""The caller's state for the length of one save or load, and the view of it that a handler gets."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import nn
+
+from ckpt.core.errors import CheckpointError
+from ckpt.core.manifest import Path
+from ckpt.core.memory import storage_address
+from ckpt.core.shard import ShardedTensor
+from ckpt.core.values import MAX_DEPTH
+from ckpt.distributed.coordinator import Coordinator
+from ckpt.state.handler import HANDLERS, Handled, Handling
+from ckpt.state.tensors import PLAIN_TENSORS, is_tensor
+from ckpt.state.tree import CONTAINERS, SCALARS, Branch, PerRank, Placed, Whole, is_container, leaves_of
+
+T = TypeVar("T")
+
+_NEVER_HANDLED = SCALARS | PLAIN_TENSORS | {Branch, PerRank, Placed, Whole, ShardedTensor}
+
+
+class StateContext:
+    """One place in a state, and what a handler may ask about the rest."""
+
+    __slots__ = ("_live", "key", "path")
+
+    def __init__(self, live: LiveState, path: Path, key: str) -> None:
+        self._live, self.path, self.key = live, path, key
+
+    def leaves(self, stop: Callable[[Any, Path], object] | None = None) -> Iterator[tuple[Path, str, Any]]:
+        """The path, key and value of everything in the whole state but its containers, unless `stop` picks one."""
+        return leaves_of(self._live.root, stop)
+
+    def handler_for(self, obj: object, path: Path) -> Handling | None:
+        return None if (handled := self._live.handled(obj, path, "")) is None else handled.handler
+
+    def shared(self, make: Callable[[StateContext], T]) -> T:
+        """The result of `make`, which is called once in a save or load. It suits objects that depend on each other."""
+        return self._live.shared(make)
+
+    def barrier(self, phase: str) -> None:
+        """Wait for all ranks, or raise the failure of one. A collective cannot say which rank is missing."""
+        self._live.ranks.barrier(phase)
+
+
+class LiveState:
+    """Finds the handler of each object. Leaving its `with` block lets go of what the handlers have shared."""
+
+    def __init__(self, root: object, ranks: Coordinator) -> None:
+        self.root, self.ranks = root, ranks
+        self._handlers = HANDLERS.parts()
+        self._with_own_keys = [handler for handler in self._handlers if getattr(handler, "has_own_keys", False)]
+        self._shared: dict[object, Any] = {}
+        if not is_container(root) and self.handled(root, (), "") is None:
+            raise CheckpointError(
+                f"state must be a dict, a list or an object with state_dict(), not a {type(root).__name__}. "
+                "Pass {'name': value}."
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._shared.clear()
+
+    def handled(self, value: object, path: Path, key: str) -> Handled | None:
+        if type(value) in _NEVER_HANDLED:
+            return None
+        if isinstance(value, Handled):
+            return value
+        context = StateContext(self, path, key)
+        return next((Handled(value, handler) for handler in self._handlers if handler.matches(value, context)), None)
+
+    def has_own_keys(self, value: object, path: Path, key: str) -> bool:
+        return any(handler.matches(value, StateContext(self, path, key)) for handler in self._with_own_keys)
+
+    def is_plain(self, value: Any, path: Path, key: str, depth: int = 0) -> bool:
+        """Whether a value is stored in one piece: it holds no tensor, no marker and no object that has a handler."""
+        if type(value) in SCALARS or depth > MAX_DEPTH:
+            return True
+        if type(value) not in CONTAINERS and (
+            is_tensor(value) or isinstance(value, PerRank | Whole | Branch) or self.handled(value, path, key)
+        ):
+            return False
+        if isinstance(value, dict | list | tuple):
+            for item in value.values() if isinstance(value, dict) else value:
+                if type(item) not in SCALARS and not self.is_plain(item, path, key, depth + 1):
+                    return False
+        return True
+
+    def shared(self, make: Callable[[StateContext], T]) -> T:
+        if make not in self._shared:
+            self._shared[make] = make(StateContext(self, (), ""))
+        result: T = self._shared[make]
+        return result
+
+    def modules(self) -> list[nn.Module]:
+        return [value for _, _, value in leaves_of(self.root) if isinstance(value, nn.Module)]
+
+    def frozen_keys(self, shards: Sequence[ShardedTensor]) -> set[str]:
+        """The keys of the shards that lie in the memory of a parameter which does not train."""
+        parameters: list[torch.Tensor] = [p for _, _, p in leaves_of(self.root) if isinstance(p, nn.Parameter)]
+        parameters += [parameter for module in self.modules() for parameter in module.parameters()]
+        frozen = {storage_address(parameter) for parameter in parameters if not parameter.requires_grad} - {0}
+        return {s.key for s in shards if frozen and s.data is not None and storage_address(s.data) in frozen}

@@ -1,0 +1,142 @@
+"""What a handler may ask of a load, at one place in the state."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+
+from ckpt.core.box import Shape
+from ckpt.core.manifest import Path
+from ckpt.state.handler import Restore
+from ckpt.state.live import StateContext
+from ckpt.state.saved import SavedTree
+from ckpt.state.tree import step_into
+
+if TYPE_CHECKING:
+    from ckpt.state.load_walk import LoadWalk
+
+NOTHING: Any = object()
+Owner = Literal["caller", "module", "object"]
+
+
+class LoadContext(StateContext):
+    """One place in the state that is being loaded. Its methods note what is to happen, and change no object."""
+
+    __slots__ = ("_walk", "given", "is_selected", "owner")
+
+    def __init__(
+        self, walk: LoadWalk, path: Path, key: str, is_selected: bool, owner: Owner = "caller", given: Any = NOTHING
+    ) -> None:
+        self._walk, self._live, self.path, self.key = walk, walk.live, path, key
+        self.is_selected = is_selected
+        """Whether `select` covers all of this place."""
+        self.owner = owner
+        """Whose containers these are. The caller's are updated in place, and any others are copied and handed back."""
+        self.given = given
+        """What was saved here, if that is part of a plain value saved further up."""
+
+    @property
+    def rank(self) -> int:
+        return self._live.ranks.rank
+
+    @property
+    def size(self) -> int:
+        return self._live.ranks.size
+
+    @property
+    def saved(self) -> SavedTree:
+        return self._walk.saved
+
+    @property
+    def same_ranks(self) -> bool:
+        """Whether the checkpoint was saved by as many ranks as load it."""
+        return self.size == self.saved.manifest.world_size
+
+    # What was saved at this place.
+
+    def child(self, index: Any, container: object = {}, given: Any = NOTHING) -> LoadContext:
+        """The context of an item of this place, which is a dict unless `container` says otherwise."""
+        path, key = step_into(container, index, self.path, self.key)
+        return LoadContext(self._walk, path, key, self.is_selected or self.selects(key), self.owner, given)
+
+    def load(self, template: Any, *, is_fixed: bool = False) -> Restore:
+        """Load into a tree like the one that `export` gave. The function that is returned then gives the loaded tree.
+
+        If `is_fixed`, as for a module, all its tensors are filled in place and it gains no items.
+        """
+        owner: Owner = "module" if is_fixed else "object"
+        place = LoadContext(self._walk, self.path, self.key, self.is_selected, owner, self.given)
+        return self._walk.visit(template, place)
+
+    def has_value(self) -> bool:
+        """Whether one plain value was saved here."""
+        return self.given is not NOTHING or self._walk.key_of(self) in self.saved.manifest.values
+
+    def value(self, rank: int | None = None) -> Any:
+        """That value, as `rank` saved it, or by default the saver that is most like this rank."""
+        if self.given is not NOTHING:
+            return self.given
+        self.ignore([key := self._walk.key_of(self)])
+        return self.peek(key, self.savers()[0] if rank is None else rank)
+
+    def savers(self) -> list[int]:
+        """The ranks that saved a value of their own, or else one that stands for all. The most like this one first."""
+        holders = self.saved.manifest.values[self._walk.key_of(self)].holders if self.given is NOTHING else [0]
+        nearest = self.rank * self.saved.manifest.world_size // self.size
+        return sorted(holders, key=lambda rank: abs(rank - nearest))
+
+    # What was saved under a key of the checkpoint, wherever that lies.
+
+    def want(self, tensor: Any, key: str) -> None:
+        """Have this tensor, or this rank's boxes of it, filled in place from `key`."""
+        self._walk.claimed.add(key)
+        self._walk.items.add(key, self._walk.describer.describe(tensor, key))
+
+    def want_zeros(self, padding: torch.Tensor) -> None:
+        self._walk.items.add_padding(padding)
+
+    def read_value(self, key: str) -> Any:
+        return self._walk.read_value(key)
+
+    def read_scalar(self, key: str, into: torch.Tensor) -> torch.Tensor:
+        """Read a stored scalar now, for when what to allocate depends on it."""
+        self._walk.checkpoint.read(self._walk.describer.describe(into, key).shards(key))
+        return into
+
+    def peek(self, key: str, rank: int = 0) -> Any:
+        """A saved value, without its counting as loaded."""
+        return self._walk.checkpoint.value(key, rank)
+
+    def ignore(self, keys: Iterable[str]) -> None:
+        """Count these keys as loaded, so that they are not unexpected."""
+        self._walk.claimed.update(keys)
+
+    def is_loaded(self, key: str) -> bool:
+        return key in self._walk.claimed
+
+    def selects(self, key: str) -> bool:
+        """Whether `select` covers a key that the state has."""
+        self._walk.selected.update(self._walk.selection.matching(key))
+        return self._walk.selection.covers(key)
+
+    def select_also(self, names: Sequence[str]) -> None:
+        """The checkpoint has under these names what was selected, so that what the state lacks there is unexpected."""
+        self._walk.widen_selection(names)
+
+    def restorer_of(self, obj: object) -> Restore | None:
+        """What the handler of another object of the state has returned. Ask while restoring, when all have."""
+        return self._walk.restorers.get(id(obj))
+
+    # What the user is to be told.
+
+    def report_missing(self, key: str | None = None) -> None:
+        self._walk.missing.append(self.key if key is None else key)
+
+    def report_wrong_shape(self, key: str, saved: Shape, here: Shape) -> None:
+        self._walk.items.wrong_shapes[key] = saved, here
+
+    def warn(self, message: str) -> None:
+        """Give a CheckpointWarning once the load has succeeded. The same message is given only once."""
+        self._walk.warnings[message] = None

@@ -1,0 +1,299 @@
+"""The walk over a live state beside a checkpoint: what to read, what is amiss, and how to put it all in place.
+
+Building a `LoadWalk` changes nothing in the state, so a load that is refused leaves it as it was.
+"""
+
+from __future__ import annotations
+
+import copy as shallow
+from collections import deque
+from collections.abc import Sequence
+from itertools import count, takewhile
+from typing import Any
+
+import numpy as np
+import torch
+from torch.distributed.tensor import DTensor
+
+from ckpt.core.errors import CheckpointError, enumerate_some
+from ckpt.core.manifest import Path, TensorEntry
+from ckpt.core.memory import TORCH_DTYPE
+from ckpt.core.shard import ShardedTensor
+from ckpt.core.values import MAX_DEPTH
+from ckpt.state.flatten import checked_shard
+from ckpt.state.handler import Restore
+from ckpt.state.live import LiveState
+from ckpt.state.load_context import NOTHING, LoadContext
+from ckpt.state.read_items import ReadItems
+from ckpt.state.saved import SavedTree
+from ckpt.state.tensors import LocalTensor, TensorDescriber, is_tensor
+from ckpt.state.tree import (
+    PerRank,
+    Selection,
+    accessors,
+    index_of,
+    is_container,
+    is_stateful,
+    items_of,
+    parts_of,
+)
+from ckpt.strategies.checkpoint import Checkpoint
+
+_CONTAINER_TRAITS = ("default_factory", "maxlen", "shape", "dtype")
+
+
+class LoadWalk:
+    """One rank's walk. The matching reads its findings, and handlers add to them through a `LoadContext`."""
+
+    def __init__(self, live: LiveState, checkpoint: Checkpoint, selection: Selection) -> None:
+        self.live, self.checkpoint, self.selection = live, checkpoint, selection
+        self.saved, self.items = SavedTree(checkpoint.manifest), ReadItems(checkpoint.manifest)
+        self.describer = TensorDescriber(live.modules)
+        self.claimed: set[str] = set()
+        self.missing: list[str] = []
+        self.selected: set[str] = set()
+        """The names of the selection that the state has."""
+        self.warnings: dict[str, None] = {}
+        self.restorers: dict[int, Restore | None] = {}
+        """What each handler has returned, by the id of its object, and of each of that object's stages."""
+        self._borrowed: list[str] = []
+        self._path_of: dict[str, Path] = {}
+        self._additions: dict[Path, dict[Any, Any]] = {}
+        self._filled: set[int] = set()
+        self._restore = self.visit(live.root, LoadContext(self, (), "", selection.names is None))
+        self.missing += self.items.missing()
+        self.items.separate_overlaps()
+
+    def adoptable(self) -> list[str]:
+        """Saved values that this state lacks, but has a dict or list to put in."""
+        values = self.saved.manifest.values
+        return [key for key, entry in values.items() if key not in self.claimed and entry.path[:-1] in self._additions]
+
+    def adopt(self, key: str) -> None:
+        entry = self.saved.manifest.values[key]
+        value = self.read_value(key)
+        self._additions[entry.path[:-1]][index_of(entry.path[-1])] = PerRank(value) if entry.per_rank else value
+
+    def restore(self) -> list[str]:
+        """Put values in place and hand objects their state, once the tensors have been read. Returns the warnings."""
+        self.items.finish()
+        samples = self.items.samples()
+        self._restore()
+        self.items.check_unchanged(samples)
+        del self._restore, self.restorers  # They refer back to this object, which would keep every tensor alive.
+        borrowed = (
+            f"{enumerate_some(self._borrowed)} differed between the {self.saved.manifest.world_size} ranks that saved "
+            f"the checkpoint. Rank {self.live.ranks.rank} of {self.live.ranks.size} got the first rank's value, "
+            "normally rank 0's."
+        )
+        return [*self.warnings, *([borrowed] if self._borrowed else [])]
+
+    def read_value(self, key: str) -> Any:
+        entry, rank = self.saved.manifest.values[key], self.live.ranks.rank
+        same_ranks = self.live.ranks.size == self.saved.manifest.world_size
+        if entry.per_rank and (not same_ranks or entry.holder_for(rank) != rank):
+            self._borrowed.append(key)
+        self.claimed.add(key)
+        return self.checkpoint.value(key, rank if same_ranks else 0)
+
+    def widen_selection(self, aliases: Sequence[str]) -> None:
+        if not all(map(self.selection.covers, aliases)):
+            self.selection = Selection(self.selection.names, aliases)
+
+    def visit(self, value: Any, place: LoadContext) -> Restore:
+        """Note what to read for this value, and return the function that then gives what belongs in its place."""
+        if isinstance(value, ShardedTensor):
+            return self._visit_shard(value, place)
+        path, key = place.path, place.key
+        is_passed_over = path and not place.is_selected and not self.selection.reaches_into(key)
+        if is_passed_over and not self.live.has_own_keys(value, path, key):
+            return lambda: value
+        if len(path) > MAX_DEPTH:
+            raise CheckpointError(f"Cannot load into {key[:80]!r}: it contains itself or is nested too deeply.")
+        if handled := self.live.handled(value, path, key):
+            restore = handled.handler.prepare(handled.obj, place)
+            self.restorers |= dict.fromkeys(map(id, (value, *parts_of(value))), restore)
+            return lambda: (restore and restore(), value)[1]
+        if is_tensor(value):
+            return self._visit_tensor(value, place) if place.is_selected else lambda: value
+        if isinstance(value, PerRank):
+            return self._visit_per_rank(value, place) if place.is_selected else lambda: value
+        if path and place.is_selected and self.live.is_plain(value, path, key):
+            if place.has_value():
+                loaded = self._value(place)
+            elif place.owner == "object" or (place.owner == "caller" and _is_placeholder(value, place)):
+                loaded = self._allocate(place)
+            else:
+                loaded = NOTHING
+            if loaded is not NOTHING:
+                return lambda: self._refill(value, loaded) if place.owner == "caller" else loaded
+            if not (is_container(value) and self.saved.has(path)):
+                self.missing.append(key)
+                return lambda: value
+        return self._visit_container(value, place) if is_container(value) else lambda: value
+
+    def _visit_container(self, container: Any, place: LoadContext) -> Restore:
+        whole = self._value(place) if place.path and place.has_value() else None
+        given = dict(items_of(whole)) if is_container(whole) else {}
+        is_simple = place.is_selected and place.owner != "object" and not given and isinstance(container, dict)
+        restorers = {}
+        for index, item in items_of(container):
+            if type(item) is DTensor and is_simple and type(index) is str and self._want_stored(item, place, index):
+                continue
+            restorers[index] = self.visit(item, place.child(index, container, given.pop(index, NOTHING)))
+        additions: dict[Any, Any] = {}
+        if place.owner != "module" and (place.path or not isinstance(container, tuple)):
+            additions = {index: item for index, item in given.items() if place.child(index, whole).is_selected}
+            # An item cannot follow one that stays out of the list.
+            if isinstance(container, dict) or self._only_values_follow(place, len(container)):
+                self._additions[place.path] = additions
+        elif (
+            not place.path
+            and isinstance(container, tuple)
+            and any(self.live.is_plain(item, (), "") for item in container)
+        ):
+            raise CheckpointError("A tuple cannot be filled in place with plain values. Pass a dict or a list.")
+
+        def restore() -> Any:
+            items = {index: restorer() for index, restorer in restorers.items()}
+            if isinstance(container, dict):
+                result = (
+                    container if place.owner == "caller" and self._first_fill(container) else shallow.copy(container)
+                )
+                for index, item in (items | additions).items():
+                    result[index] = item
+                return result
+            listed = [*items.values(), *(additions[index] for index in sorted(additions))]
+            if isinstance(container, list):
+                return self._refill(container, listed) if place.owner == "caller" else listed
+            if len(listed) == len(container) and all(new is old for new, old in zip(listed, container, strict=True)):
+                return container
+            return container._make(listed) if hasattr(container, "_make") else tuple(listed)
+
+        return restore
+
+    def _want_stored(self, tensor: DTensor, parent: LoadContext, name: str) -> bool:
+        """A shortcut for a DTensor that is stored as a tensor, at a third of `visit`'s cost. False for any other."""
+        key = self.saved.key_at.get(path := (*parent.path, name))
+        if key is None or key not in self.saved.manifest.tensors or self._path_of.setdefault(key, path) != path:
+            return False
+        parent.want(tensor, key)
+        return True
+
+    def _visit_tensor(self, tensor: Any, place: LoadContext) -> Restore:
+        key = self.key_of(place)
+        local = self.describer.describe(tensor, place.key)
+        if place.owner == "object" and not local.sharded and 0 in local.shape:
+            if (grown := self._allocate(place)) is not NOTHING:
+                return lambda: grown.to(tensor.device)
+        elif place.owner == "object" and not local.is_small:
+            self.items.watch(key, local)
+        elif place.owner == "object":
+            # Such a tensor is often shared with something else, as a scheduler's rates are with its optimizer's.
+            tensor = tensor.detach().clone()
+            local = self.describer.describe(tensor, place.key)
+        if place.has_value():
+            loaded = self._value(place)
+            if not is_tensor(loaded):
+                if place.owner == "module" or local.sharded:
+                    raise CheckpointError(f"{key!r} is a tensor here, but a {type(loaded).__name__} in the checkpoint.")
+                return lambda: loaded
+            self.items.add_loaded(key, local, loaded)
+        else:
+            self.claimed.add(key)
+            self.items.add(key, local)
+        return lambda: tensor
+
+    def _visit_shard(self, shard: ShardedTensor, place: LoadContext) -> Restore:
+        if place.selects(shard.key) or place.is_selected:
+            shard.init_data()
+            pieces = [] if 0 in shard.box.shape else [(shard.box, checked_shard(shard).view())]
+            place.want(LocalTensor(shard.dtype, tuple(shard.global_shape), pieces), shard.key)
+        return lambda: shard
+
+    def _visit_per_rank(self, marker: PerRank[Any], place: LoadContext) -> Restore:
+        old = marker.value
+        if not place.has_value():
+            # It may have been saved without the marker.
+            restore = self.visit(old, place)
+            return lambda: (setattr(marker, "value", restore()), marker)[1]  # type: ignore[func-returns-value]
+        loaded = self._value(place)
+        if isinstance(old, torch.nn.Module) and isinstance(loaded, dict):
+            for name, tensor in old.state_dict().items():
+                if name not in loaded:
+                    self.missing.append(f"{place.key}.{name}")
+                elif isinstance(tensor, torch.Tensor) and tensor.shape != loaded[name].shape:
+                    place.report_wrong_shape(f"{place.key}.{name}", tuple(loaded[name].shape), tuple(tensor.shape))
+
+        def put_back() -> PerRank[Any]:
+            if is_stateful(old):
+                accessors(old)[1](loaded)
+            elif isinstance(old, torch.Tensor) and isinstance(loaded, torch.Tensor):
+                if (old.shape, old.dtype, old.layout) == (loaded.shape, loaded.dtype, torch.strided):
+                    old.detach().copy_(loaded)
+                else:
+                    marker.value = loaded.to(old.device)
+            else:
+                marker.value = self._refill(old, loaded)
+            return marker
+
+        return put_back
+
+    def _allocate(self, place: LoadContext) -> Any:
+        """Make the saved tensors that the program has not, and for which it holds a placeholder such as None or []."""
+        tensors = self.saved.manifest.tensors
+        keys = list(self.saved.keys_under(place.path))
+        if not keys or any(tensors[key].sharded for key in keys if key in tensors):
+            return NOTHING
+
+        def tensor(key: str, entry: TensorEntry) -> torch.Tensor:
+            data = torch.empty(entry.shape, dtype=TORCH_DTYPE[entry.dtype], device="cpu")
+            place.want(data, key)
+            return data
+
+        return self.saved.build(place.path, tensor, self.read_value)
+
+    def _value(self, place: LoadContext) -> Any:
+        return place.given if place.given is not NOTHING else self.read_value(self.key_of(place))
+
+    def key_of(self, place: LoadContext) -> str:
+        """The saved key for a place: by its path, or else by its dotted name, so that nesting need not match."""
+        key = self.saved.key_at.get(place.path, place.key)
+        if self._path_of.setdefault(key, place.path) != place.path and (
+            key in self.saved.manifest.tensors or key in self.saved.manifest.values
+        ):
+            raise CheckpointError(f"Two places in the state are both called {key!r}, and one was saved. Rename one.")
+        return key
+
+    def _only_values_follow(self, place: LoadContext, length: int) -> bool:
+        paths = takewhile(self.saved.has, ((*place.path, index) for index in count(length)))
+        return all(self.saved.key_at.get(path) in self.saved.manifest.values for path in paths)
+
+    def _first_fill(self, container: object) -> bool:
+        """Whether to fill this container. One that stands at two places is replaced at the second."""
+        first = id(container) not in self._filled
+        self._filled.add(id(container))
+        return first
+
+    def _refill(self, old: Any, new: Any) -> Any:
+        """`new`, in `old`'s own container if it can be, so that other references to it see the change."""
+        if type(old) is not type(new) or old is new or not self._first_fill(old):
+            return new
+        if any(getattr(old, name, None) != getattr(new, name, None) for name in _CONTAINER_TRAITS):
+            return new
+        if isinstance(old, dict | set):
+            old.clear()
+            old.update(new)
+        elif isinstance(old, list | deque):
+            old.clear()
+            old.extend(new)
+        elif isinstance(old, np.ndarray) and old.flags.writeable and old.flags.owndata:
+            old[...] = new
+        else:
+            return new
+        return old
+
+
+def _is_placeholder(value: Any, place: LoadContext) -> bool:
+    """Whether a value may stand for tensors. An empty "state" is a new optimizer's, which filling would not reach."""
+    return not is_container(value) or (not value and place.path[-1] != "state")

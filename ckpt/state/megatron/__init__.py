@@ -1,1 +1,0 @@
-"""megatron-core's objects as shards. Nothing here imports it until one of its objects has turned up."""

@@ -1,0 +1,81 @@
+"""The stores by their URL schemes. Each is imported on first use, so that a job on a disk waits for no other."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ckpt.core.errors import CheckpointError
+from ckpt.core.extras import import_extra, lazy
+from ckpt.storage.base import Storage
+
+Location = str | os.PathLike[str] | Storage
+StorageOptions = Mapping[str, Any] | None
+Factory = Callable[[str, Mapping[str, Any], float], Storage]
+
+_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+._-]*")
+_FACTORIES: dict[str, Factory] = {}
+_ANY_OTHER: Factory = lazy("ckpt.storage.filesystem.storage:FsspecStorage")
+
+
+class StorageUrl(str):
+    """A URL that remembers its store, so that code which is handed only a URL opens it with the same credentials."""
+
+    storage: Storage
+
+    @classmethod
+    def of(cls, storage: Storage) -> StorageUrl:
+        url = cls(storage.url)
+        url.storage = storage
+        return url
+
+
+def open_storage(location: Location, options: StorageOptions = None, timeout: float = 600.0) -> Storage:
+    """The store for a location. This touches no file and opens no connection.
+
+    `options` are those of the URL's fsspec file system, and `timeout` is how long a failing request is retried.
+    """
+    if isinstance(location, Storage):
+        return location
+    if isinstance(location, StorageUrl):
+        return location.storage
+    text = os.fspath(location) if isinstance(location, str | os.PathLike) else None
+    if not isinstance(text, str) or not text:
+        raise CheckpointError(f"The path must be a non-empty str, a PathLike or a URL, not {location!r}.")
+    text = text.removeprefix("file://")
+    scheme, is_url, _ = text.partition("://")
+    if not is_url:
+        if text.startswith(("s3:/", "gs:/")):
+            raise CheckpointError("The path looks like a URL that has lost a slash. Pass a URL as a str, not a Path.")
+        storage: Storage = lazy("ckpt.storage.local.storage:LocalStorage")(text)
+        return storage
+    if not isinstance(options, Mapping | None):
+        raise CheckpointError(f"storage_options must be a dict, not a {type(options).__name__}.")
+    storage = _FACTORIES.get(scheme.lower(), _ANY_OTHER)(text, options or {}, timeout)
+    if not isinstance(storage, Storage):
+        raise CheckpointError(f"The factory for {scheme}:// must return a Storage, not a {type(storage).__name__}.")
+    return storage
+
+
+def register_storage(scheme: str, factory: Factory) -> None:
+    """Open URLs that begin with `scheme://` with `factory(url, storage_options, timeout)`. Call it on every rank.
+
+    The factory must not touch the store yet. It takes the place of whatever served that scheme before.
+    """
+    if not isinstance(scheme, str) or not _SCHEME.fullmatch(scheme) or scheme.lower() == "file":
+        raise CheckpointError(f"scheme must be a name such as 'mystore', without '://' and not 'file', not {scheme!r}.")
+    if not callable(factory):
+        raise CheckpointError(f"factory must be a function of a URL, its options and a timeout, not {factory!r}.")
+    _FACTORIES[scheme.lower()] = factory
+
+
+def _open_s3(url: str, options: Mapping[str, Any], timeout: float) -> Storage:
+    import_extra("s3fs", "s3", "An s3:// URL")
+    storage: Storage = lazy("ckpt.storage.s3:S3Storage.from_url")(url, options, timeout)
+    return storage
+
+
+register_storage("s3", _open_s3)
+register_storage("s3a", _open_s3)

@@ -1,0 +1,177 @@
+"""One try at saving to a folder: a marker first, kept fresh, then the commit."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Collection, Iterable, Mapping
+
+from ckpt.core.compat.threads import start_thread
+from ckpt.core.errors import CheckpointError, CorruptCheckpointError, StorageError
+from ckpt.core.manifest import MANIFEST, Manifest
+from ckpt.storage.base import Storage
+from ckpt.strategies import folder
+from ckpt.strategies.folder import Marker
+
+CLAIM_LIFETIME = 60.0
+_REFRESHES_PER_LIFETIME = 20
+
+log = logging.getLogger("ckpt")
+
+
+class Attempt:
+    """The side of a save that one rank runs for all who share a folder.
+
+    With `claim`, the save writes files of fixed names. It then has the folder to itself, and refuses one that
+    holds a committed checkpoint, which it could not replace atomically.
+    """
+
+    def __init__(self, storage: Storage, attempt_id: str, *, claim: bool = False) -> None:
+        self.storage, self.id, self._claim = storage, attempt_id, claim
+        self._name = folder.marker_name(attempt_id, claim)
+        self._marker = Marker(created=time.time())
+        self._lifetime = CLAIM_LIFETIME if claim else folder.MARKER_LIFETIME
+        self._refreshed, self._longest_lapse = time.time(), 0.0
+        self._writing_marker = threading.Lock()
+        self._stopped = threading.Event()
+        self._may_be_committed = False
+
+    def begin(self, fixed_names: Collection[str] = ()) -> None:
+        """Write the marker. `fixed_names` are the files and folders to come whose names do not carry the id."""
+        self._replaced()
+        self._refresh()
+        start_thread("ckpt-marker", self._beat)
+        if self._claim:
+            self._wait_for_rivals()
+            if (damaged := self._replaced()) is not None:
+                folder.retire(self.storage, damaged)
+        if names := set(fixed_names):
+            # A kill can leave a folder that was made but never filled.
+            filled = {name for name in names & set(self.storage.folders()) if self.storage.child(name).walk()}
+            if taken := filled | (names & self.storage.files().keys()):
+                raise CheckpointError(
+                    f"{self.storage.describe(min(taken))} is in the way of this save. Delete it, or save elsewhere."
+                )
+            self.own(fixed_names)
+
+    def own(self, names: Iterable[str]) -> None:
+        """Declare files and folders of fixed names before writing them, so that they can be cleaned up."""
+        self._marker = Marker(created=self._marker.created, owns=(*self._marker.owns, *names))
+        self._refresh()
+
+    def commit(self, manifest: Manifest, attachments: Mapping[str, bytes]) -> None:
+        rivals = set(folder.markers_in(self.storage.files()).values()) - {self.id}
+        previous = self._replaced()
+        if previous is None and attachments:
+            self.own(attachments)
+            self._copy_out(attachments)
+        obsolete = [name for name in folder.fixed_names(previous) if name not in attachments] if previous else []
+        if previous is not None:
+            Marker(created=time.time(), owns=tuple(obsolete)).write(self.storage, folder.marker_name(previous.attempt))
+        data = manifest.to_bytes()
+        # Half of the marker's lifetime is left for the commit itself and for clocks that differ.
+        lapse = max(self._longest_lapse, time.time() - self._refreshed)
+        if lapse > self._lifetime / 2 or self._name not in self.storage.files():
+            raise StorageError(
+                f"The save to {self.storage.url} was not committed: its marker expired or was deleted, so a clean-up "
+                "may have taken its files. Save again."
+            )
+        self._may_be_committed = True
+        self.storage.publish(MANIFEST, data)
+        self._stop()
+        if previous is not None:
+            self._copy_out(attachments)
+        try:
+            self.storage.delete([self._name])
+            if previous is not None:
+                folder.discard(self.storage, previous.attempt, obsolete, folder.marker_name(previous.attempt))
+            if rivals:
+                self._discard_overtaken(rivals)
+            folder.sweep(self.storage)
+        except (OSError, StorageError) as error:
+            log.warning("%s is committed, but older files in it could not be deleted: %s", self.storage.url, error)
+
+    def _discard_overtaken(self, rivals: set[str]) -> None:
+        """Of two commits at one moment, the later replaces the earlier without having seen it.
+
+        Both then come here. One whose marker is gone has made its commit, so if the manifest that is read after the
+        listing is another's, it has been replaced.
+        """
+        files = self.storage.files()
+        finished = {self.id, *rivals} - set(folder.markers_in(files).values())
+        with contextlib.suppress(CheckpointError):
+            replaced = finished - {folder.read_manifest(self.storage).attempt}
+            self.storage.delete(name for name, writer in folder.data_in(files).items() if writer in replaced)
+
+    def abandon(self, *, writers_stopped: bool) -> None:
+        """Give up. While some rank may still be writing, the marker stays, and the files go when it expires."""
+        self._stop()
+        if writers_stopped and not self._may_be_committed:
+            with contextlib.suppress(OSError, StorageError):
+                folder.discard(self.storage, self.id, self._marker.owns, self._name)
+                self.storage.prune()
+
+    def _replaced(self) -> Manifest | None:
+        """The checkpoint that a commit would replace. Raises if there is one that must not be replaced."""
+        try:
+            previous = Manifest.from_bytes(self.storage.get(MANIFEST), self.storage.describe(MANIFEST))
+        except (FileNotFoundError, CorruptCheckpointError):
+            return None
+        if previous.attempt == self.id:  # An upload that is made again must not delete its own files.
+            return None
+        if problem := folder.misnamed(
+            self.storage, previous
+        ):  # Somebody put it here, and it may be the last of its step.
+            raise CheckpointError(f"This save would delete another step. {problem}")
+        # A run that has fallen back from a damaged step must be able to save that step again.
+        if self._claim and not folder.known_damaged(previous, self.storage.files()):
+            raise CheckpointError(
+                f"{self.storage.url} holds a checkpoint, and this backend cannot replace one atomically. "
+                "Save to a new path, or use the safetensors backend."
+            )
+        return previous
+
+    def _wait_for_rivals(self) -> None:
+        """Of two claims the older wins, as soon as it shows by a refresh that its job is alive."""
+        first_seen: dict[str, float] = {}
+        while True:
+            files = self.storage.files()
+            rivals = {name: id for name, id in folder.markers_in(files).items() if ".claim" in name and id != self.id}
+            if not rivals:
+                return
+            now = files[self._name].modified + time.time() - self._refreshed
+            for name, attempt in rivals.items():
+                rival = Marker.read(self.storage, name)
+                if now - files[name].modified > CLAIM_LIFETIME:
+                    self._replaced()
+                    folder.discard(self.storage, attempt, rival.owns, name)
+                elif files[name].modified != first_seen.setdefault(name, files[name].modified) and (
+                    (rival.created, attempt) < (self._marker.created, self.id)
+                ):
+                    raise CheckpointError(f"Another job is saving to {self.storage.url}. Give each job its own path.")
+            time.sleep(CLAIM_LIFETIME / 240)
+
+    def _copy_out(self, attachments: Mapping[str, bytes]) -> None:
+        for name, data in attachments.items():
+            self.storage.put(name, data)
+
+    def _refresh(self) -> None:
+        with self._writing_marker:
+            if self._stopped.is_set():
+                return
+            started = time.time()
+            self._marker.write(self.storage, self._name)
+            self._longest_lapse = max(self._longest_lapse, time.time() - self._refreshed)
+            self._refreshed = started
+
+    def _beat(self) -> None:
+        while not self._stopped.wait(self._lifetime / _REFRESHES_PER_LIFETIME):
+            with contextlib.suppress(OSError, StorageError):  # `commit` notices if this goes on for too long.
+                self._refresh()
+
+    def _stop(self) -> None:
+        self._stopped.set()
+        with self._writing_marker:  # A refresh that is under way must not land after the marker has been deleted.
+            pass

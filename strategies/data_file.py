@@ -1,0 +1,210 @@
+"""A data file: valid safetensors, whose last tensor holds a checksum for each block of the others."""
+
+from __future__ import annotations
+
+import json
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from itertools import zip_longest
+from typing import Literal, NamedTuple
+
+import xxhash
+
+from ckpt.core import limits
+from ckpt.core.box import Box, Shape
+from ckpt.core.buffers import page_buffer
+from ckpt.core.dtypes import ITEMSIZE, SAFETENSORS_CODE
+from ckpt.core.errors import CorruptCheckpointError
+from ckpt.core.manifest import BLOCK_BYTES, StoredFile, checksum
+from ckpt.storage import Storage
+from ckpt.storage.whole_files import buffer_for, missing_is_corrupt
+
+log = logging.getLogger("ckpt")
+
+CHECKSUMS = "checksums"
+_DIGEST_BYTES = 8
+_ITEMSIZE_OF_CODE = {code: ITEMSIZE[name] for name, code in SAFETENSORS_CODE.items()}
+
+
+class Entry(NamedTuple):
+    name: str
+    dtype: str
+    shape: Shape
+
+
+def shard_name(key: str, box: Box) -> str:
+    return key + _suffix(box.offset)
+
+
+@lru_cache(maxsize=1024)
+def _suffix(offset: Shape) -> str:
+    return f"@{','.join(map(str, offset))}"
+
+
+def _block_count(shape: Sequence[int], itemsize: int, block_bytes: int) -> int:
+    nbytes = math.prod(shape) * itemsize
+    return min(nbytes, 1) if nbytes <= block_bytes else len(Box.whole(shape).blocks(block_bytes // itemsize))
+
+
+def encode_header(header: Mapping[str, object]) -> bytes:
+    """What precedes the data in a safetensors file, padded so that the data is aligned."""
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(len(text) + 8) % 64)
+    return len(text).to_bytes(8, "little") + text
+
+
+def file_head(entries: Sequence[Entry]) -> tuple[bytes, int, int]:
+    """The head of a file of these entries, and the sizes of its data and of its checksums."""
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    size = count = 0
+    for entry in entries:
+        itemsize = ITEMSIZE[entry.dtype]
+        code, shape = SAFETENSORS_CODE.get(entry.dtype), entry.shape
+        start, size = size, size + math.prod(shape) * itemsize
+        count += _block_count(shape, itemsize, BLOCK_BYTES)
+        header[entry.name] = {
+            "dtype": code or "U8",
+            "shape": shape if code else (*shape, itemsize),
+            "data_offsets": (start, size),
+        }
+    table_bytes = count * _DIGEST_BYTES
+    header[CHECKSUMS] = {"dtype": "U8", "shape": (count, _DIGEST_BYTES), "data_offsets": (size, size + table_bytes)}
+    return encode_header(header), size, table_bytes
+
+
+def write_file(
+    storage: Storage,
+    name: str,
+    role: Literal["tensors", "values"],
+    rank: int,
+    entries: Sequence[Entry],
+    blocks: Iterable[memoryview],
+) -> StoredFile:
+    """`blocks` yields the entries' data in order, cut by `Box.blocks`."""
+    head, data_bytes, table_bytes = file_head(entries)
+    size = len(head) + data_bytes + table_bytes
+    table = bytearray()
+    with storage.create(name, size) as file:
+        file.write(memoryview(head))
+        for block in blocks:
+            table += xxhash.xxh3_64_digest(block)
+            file.write(block)
+        file.write(memoryview(table))
+    return StoredFile(name, role, rank, size, len(head), len(table), checksum(head + table))
+
+
+def write_blobs(storage: Storage, attempt: str, rank: int, blobs: Mapping[str, bytes]) -> StoredFile:
+    entries = [Entry(name, "uint8", (len(data),)) for name, data in blobs.items()]
+    blocks = (
+        memoryview(data)[i : i + BLOCK_BYTES] for data in blobs.values() for i in range(0, len(data), BLOCK_BYTES)
+    )
+    return write_file(storage, f"rank{rank}-{attempt}.values.safetensors", "values", rank, entries, blocks)
+
+
+class Extent(NamedTuple):
+    """Where an entry lies in its file."""
+
+    offset: int
+    nbytes: int
+    first_block: int
+    shape: Sequence[int]
+    itemsize: int
+
+
+class DataFile:
+    """A data file whose index has been read and verified."""
+
+    def __init__(self, storage: Storage, stored: StoredFile, block_bytes: int) -> None:
+        self._storage, self._name, self._block_bytes = storage, stored.name, block_bytes
+        self.url = storage.describe(stored.name)
+        if stored.head + stored.tail > min(stored.size, limits.FILE_BYTES):
+            raise CorruptCheckpointError(f"{self.url} has an index of an impossible size.")
+        head = buffer_for(storage, stored.name, 0, stored.head)
+        table = buffer_for(storage, stored.name, stored.size - stored.tail, stored.tail)
+        parts = [(stored.size - stored.tail, memoryview(table)), (0, memoryview(head))]
+        for offset, part in parts:
+            self.read_into(offset, [part])
+        self._check(lambda: checksum(bytes(head + table)) == stored.checksum, parts, "its index")
+        self.head, self._table = head, bytes(table)
+        self.extents: dict[str, Extent] = {}
+        try:
+            block = 0
+            for name, entry in json.loads(head[8:]).items():
+                if name not in ("__metadata__", CHECKSUMS):
+                    (start, stop), itemsize = entry["data_offsets"], _ITEMSIZE_OF_CODE[entry["dtype"]]
+                    nbytes = math.prod(limits.checked_shape(entry["shape"])) * itemsize
+                    if type(start) is not int or not 0 <= start <= stop <= stored.size or stop - start != nbytes:
+                        raise ValueError(name)
+                    if nbytes > block_bytes * (len(table) // _DIGEST_BYTES - block):
+                        raise ValueError(f"{name} has more blocks than there are checksums")
+                    self.extents[name] = Extent(stored.head + start, nbytes, block, entry["shape"], itemsize)
+                    block += _block_count(entry["shape"], itemsize, block_bytes)
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+            raise CorruptCheckpointError(f"{self.url} has a malformed header ({error!r}).") from None
+
+    def extent(self, name: str, nbytes: int | None = None) -> Extent:
+        extent = self.extents.get(name)
+        if extent is None or nbytes not in (None, extent.nbytes):
+            raise CorruptCheckpointError(f"{self.url} does not hold {name!r} as the manifest describes it.")
+        return extent
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        with missing_is_corrupt(self._storage, self._name):
+            self._storage.read_into(self._name, offset, buffers)
+
+    def verify(self, block: int, offset: int, data: memoryview, key: str) -> None:
+        expected = self._table[block * _DIGEST_BYTES : (block + 1) * _DIGEST_BYTES]
+        if xxhash.xxh3_64_digest(data) != expected:
+            self._check(lambda: xxhash.xxh3_64_digest(data) == expected, [(offset, data)], repr(key))
+
+    def has_digests(self, name: str, digests: Iterable[bytes]) -> bool:
+        """Whether these are the checksums of the entry's blocks. It stops at the first that is not."""
+        _, _, first, shape, itemsize = self.extents[name]
+        stop = first + _block_count(shape, itemsize, self._block_bytes)
+        stored = (self._table[block * _DIGEST_BYTES : (block + 1) * _DIGEST_BYTES] for block in range(first, stop))
+        return all(ours == theirs for ours, theirs in zip_longest(stored, digests))
+
+    def read_whole(self, name: str) -> bytes:
+        """A one-dimensional entry of bytes."""
+        extent = self.extent(name)
+        data = memoryview(buffer_for(self._storage, self._name, extent.offset, extent.nbytes))
+        self.read_into(extent.offset, [data])
+        for block, start in enumerate(range(0, extent.nbytes, self._block_bytes), extent.first_block):
+            self.verify(block, extent.offset + start, data[start : start + self._block_bytes], name.partition(":")[2])
+        return data.tobytes()
+
+    def stream(self) -> Iterator[memoryview]:
+        """The whole file, verified. Each part is valid until the next is asked for."""
+        yield memoryview(self.head)
+        buffer = memoryview(page_buffer(2 * self._block_bytes))
+        batch: list[tuple[int, int, memoryview, str]] = []
+        filled = 0
+
+        def read_batch() -> memoryview:
+            self.read_into(batch[0][1], [buffer[:filled]])
+            for block in batch:
+                self.verify(*block)
+            return buffer[:filled]
+
+        for name, (offset, _, first, shape, itemsize) in self.extents.items():
+            for number, box in enumerate(Box.whole(shape).blocks(self._block_bytes // itemsize), first):
+                size = box.numel * itemsize
+                if filled + size > len(buffer):
+                    yield read_batch()
+                    batch, filled = [], 0
+                batch.append((number, offset, buffer[filled : filled + size], name))
+                offset, filled = offset + size, filled + size
+        if batch:
+            yield read_batch()
+        yield memoryview(self._table)
+
+    def _check(self, intact: Callable[[], bool], parts: Sequence[tuple[int, memoryview]], what: str) -> None:
+        if not intact() and (backup := self._storage.backup) is not None:
+            log.warning("The local copy of %s fails its checksum in %s. Fetching that part.", self.url, what)
+            with missing_is_corrupt(backup, self._name):
+                for offset, part in parts:
+                    backup.read_into(self._name, offset, [part])
+        if not intact():
+            raise CorruptCheckpointError(f"{self.url} fails its checksum in {what}.")

@@ -1,0 +1,1 @@
+"""The checkpoints that Megatron's own save writes, for reading."""

@@ -1,0 +1,1 @@
+"""The files of `torch.save`, read through an allow-list and without loading them whole."""
