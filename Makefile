@@ -4,12 +4,34 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 MEGATRON_NEWEST := 0.21.0
 NEWEST := .megatron/$(MEGATRON_NEWEST)
-NEWEST_TESTS := $(addprefix tests/megatron/test_,strategies.py sharded_state_dicts.py optimizers.py)
+NEWEST_TESTS := $(addprefix tests/interop/megatron/test_,strategies.py sharded_state_dicts.py optimizers.py)
 VLLM := 0.32.0
 VLLM_VENV := .venv-vllm
 VLLM_INSTALL := $(VLLM_VENV)/bin/uv pip install --quiet --python $(VLLM_VENV)/bin/python
+QUICK_TESTS := tests/core tests/planning/test_balance.py tests/planning/test_layout.py tests/planning/test_load.py \
+	tests/distributed/test_coordinator.py tests/distributed/test_store_traffic.py \
+	tests/storage/test_conformance.py tests/storage/test_local.py \
+	tests/strategies/test_commit.py tests/strategies/test_extending.py tests/strategies/test_format_versions.py \
+	tests/strategies/test_fully_parallel.py tests/state tests/pipeline \
+	tests/manager/test_manager.py tests/manager/test_resume.py tests/manager/test_retention.py \
+	tests/interop/weights/test_stream.py tests/tools/test_edge_cases.py tests/test_public_api.py
+CORE_TESTS := tests/core tests/distributed tests/state tests/pipeline \
+	$(addprefix tests/strategies/test_,commit.py exchange.py format.py format_versions.py fully_parallel.py \
+		per_rank.py pickles.py torch_dist.py) \
+	$(addprefix tests/manager/test_,manager.py exact_resume.py data_position.py overlap.py resume.py)
 
-.PHONY: demo test stress test-install test-megatron-newest test-vllm lint bench
+# Python 3.12.1 is one of the three releases that cannot start a thread at exit.
+VERSIONS := oldest middle newest
+VERSION_oldest := 3.11 torch==2.8.0
+VERSION_middle := 3.12.1 torch==2.11.0
+VERSION_newest := 3.13 torch
+VERSION_bare := $(VERSION_middle)
+TEST_PACKAGES := pytest pytest-timeout pytest-xdist hypothesis cloudpickle torchdata s3fs zarr
+
+# uv installs packages uncompiled, and each rank imports thousands of their modules.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-quick test-versions stress test-install test-megatron-newest test-vllm lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py $(if $(MODEL),--model $(MODEL))
@@ -17,6 +39,17 @@ demo: $(READY)
 # Many tests wait for ranks, servers and deadlines, so more workers than cores pay.
 test: $(READY)
 	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile $(ARGS)
+
+test-quick: $(READY)
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile $(QUICK_TESTS) $(ARGS)
+
+test-versions: $(READY) $(VERSIONS:%=.venv-%/.ready) .venv-bare/.ready
+	for name in $(VERSIONS); do \
+		.venv-$$name/bin/python -m pytest --numprocesses 3 --dist loadfile $(CORE_TESTS) $(ARGS) || exit; \
+	done
+	CKPT_PYTHONS="$(VERSIONS:%=.venv-%/bin/python)" $(BIN)/python -m pytest tests/packaging/check_versions.py
+	CKPT_TEST_DEVICE=cpu .venv-bare/bin/python -m pytest tests/gpu
+	CKPT_TEST_DEVICE=cpu .venv-bare/bin/python -m benchmarks gpu --repeats 1
 
 # The trials of the promises, at full length.
 stress: $(READY)
@@ -28,9 +61,8 @@ test-install: $(READY)
 test-megatron-newest: $(READY) $(NEWEST)/.ready
 	PYTHONPATH=$(abspath $(NEWEST)) EXPECTED_MEGATRON=$(MEGATRON_NEWEST) $(BIN)/python -m pytest $(NEWEST_TESTS) $(ARGS)
 
-# Its packages were installed uncompiled, and each process of an engine imports thousands of their modules.
 test-vllm: $(VLLM_VENV)/.ready
-	PYTHONDONTWRITEBYTECODE= $(VLLM_VENV)/bin/python -m pytest tests/vllm $(ARGS)
+	$(VLLM_VENV)/bin/python -m pytest tests/interop/vllm/engine $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -45,6 +77,13 @@ $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
 	$(BIN)/python -m pip install --quiet --group dev --editable ".[all]"
+	touch $@
+
+# ckpt itself is not installed in these, and the bare one has only its dependencies and pytest. They share uv's cache.
+$(VERSIONS:%=.venv-%/.ready) .venv-bare/.ready: .venv-%/.ready: pyproject.toml | $(READY)
+	$(BIN)/uv venv --quiet --clear --python $(firstword $(VERSION_$*)) .venv-$*
+	$(BIN)/uv pip install --quiet --python .venv-$*/bin/python --requirements pyproject.toml $(lastword $(VERSION_$*)) \
+		$(if $(filter bare,$*),pytest,$(TEST_PACKAGES))
 	touch $@
 
 # The newest megatron-core declares Python 3.12. These are the two things that it needs of it.
@@ -76,5 +115,5 @@ $(VLLM_VENV)/.ready: pyproject.toml
 		| sed '/^torch==/q' > $(VLLM_VENV)/requirements.txt
 	echo triton > $(VLLM_VENV)/excluded.txt
 	$(VLLM_INSTALL) --requirements $(VLLM_VENV)/requirements.txt --excludes $(VLLM_VENV)/excluded.txt --editable . \
-		megatron-core==0.16.1 peft pytest pytest-timeout hypothesis botocore
+		megatron-core==0.16.1 peft pytest pytest-timeout cloudpickle
 	touch $@

@@ -1,40 +1,40 @@
 """Measure ckpt beside its peers, and print the medians and the ratios that it aims for."""
 
 import argparse
+import pkgutil
 import sys
 import tempfile
 import time
 import traceback
 from pathlib import Path
 
-from benchmarks import disk, gpu, growth, layouts, megatron, reuse, s3, scale, step, sync, training, tree_view
 from benchmarks.report import print_results, write_json
 from benchmarks.suite import Options, Suite
 from benchmarks.workloads import WORKLOADS
 
-SUITES: dict[str, Suite] = {
-    "disk": disk.SUITE,
-    "training": training.SUITE,
-    "replicas": layouts.REPLICAS,
-    "reshard": layouts.RESHARD,
-    "growth": growth.SUITE,
-    "reuse": reuse.SUITE,
-    "scale": scale.SUITE,
-    "gpu": gpu.SUITE,
-    "s3": s3.SUITE,
-    "step": step.SUITE,
-    "inspect": tree_view.SUITE,
-    "megatron": megatron.SUITE,
-    "sync": sync.SUITE,
+# Only those that are asked for are imported, since some need packages that a GPU machine may lack.
+SUITES = {
+    "disk": "disk:SUITE",
+    "training": "training:SUITE",
+    "replicas": "layouts:REPLICAS",
+    "reshard": "layouts:RESHARD",
+    "growth": "growth:SUITE",
+    "reuse": "reuse:SUITE",
+    "scale": "scale:SUITE",
+    "gpu": "gpu:SUITE",
+    "s3": "s3:SUITE",
+    "step": "step:SUITE",
+    "inspect": "tree_view:SUITE",
+    "megatron": "megatron:SUITE",
+    "sync": "sync:SUITE",
 }
 
 
 def parse_arguments() -> argparse.Namespace:
-    contenders = list(dict.fromkeys(name for suite in SUITES.values() for name in suite.contenders))
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)} (default: all)")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="default: all")
-    parser.add_argument("--contenders", nargs="+", choices=contenders, default=contenders, help="default: all")
+    parser.add_argument("--contenders", nargs="+", metavar="NAME", help="default: all")
     parser.add_argument("--repeats", type=int, default=5, metavar="N", help="timed rounds (default: %(default)s)")
     parser.add_argument("--dir", type=Path, default="runs", help="a folder on the disk to test (default: %(default)s)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every timing and ratio to this file")
@@ -48,11 +48,15 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
+    suites: dict[str, Suite] = {n: pkgutil.resolve_name(f"benchmarks.{SUITES[n]}") for n in arguments.suites or SUITES}
+    known = list(dict.fromkeys(name for suite in suites.values() for name in suite.contenders))
+    if unknown := [name for name in arguments.contenders or () if name not in known]:
+        raise SystemExit(f"These suites have no contender {unknown[0]!r}. Choose from {', '.join(known)}.")
     arguments.dir.mkdir(parents=True, exist_ok=True)
     results, failures = {}, {}
-    for name in arguments.suites or SUITES:
-        suite, start = SUITES[name], time.monotonic()
-        contenders = [contender for contender in suite.contenders if contender in arguments.contenders]
+    for name, suite in suites.items():
+        start = time.monotonic()
+        contenders = [contender for contender in suite.contenders if contender in (arguments.contenders or known)]
         if not contenders:
             continue
         try:

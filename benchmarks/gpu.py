@@ -1,5 +1,9 @@
-"""The model on up to 2 GPUs, in a job whose default group is NCCL. Skipped without a GPU."""
+"""The model on up to 2 GPUs, in a job whose default group is NCCL. Skipped without a GPU.
 
+CKPT_TEST_DEVICE=cpu runs it on gloo, which checks only the benchmark.
+"""
+
+import os
 from functools import partial
 
 import torch
@@ -16,15 +20,18 @@ OVERLAP = "ckpt-overlap"
 
 
 def run(options: Options) -> Results:
+    if os.environ.get("CKPT_TEST_DEVICE") == "cpu":
+        return Results(run_on_ranks(2, partial(_measure, "a dry run on the CPU", "cpu", options)), [])
     if not torch.cuda.is_available():
         print("gpu: skipped, since this machine has no accelerator.")
         return Results([], [])
     ranks = min(2, torch.cuda.device_count())
-    return Results(run_on_ranks(ranks, partial(_measure, f"model on {ranks} GPU(s)", options), "nccl"), [])
+    return Results(run_on_ranks(ranks, partial(_measure, f"model on {ranks} GPU(s)", "cuda", options), "nccl"), [])
 
 
-def _measure(workload: str, options: Options) -> list[Timing]:
-    state, figures = random_state("model", device="cuda"), Figures()
+def _measure(workload: str, device: str, options: Options) -> list[Timing]:
+    state, figures = random_state("model", device=device), Figures()
+    accelerator = torch.get_device_module(device)
     contenders: dict[str, Contender] = {
         name: Managed(state, *model_and_adam(state), options.scratch / name, overlap=True)
         if name == OVERLAP
@@ -36,17 +43,18 @@ def _measure(workload: str, options: Options) -> list[Timing]:
     def load(name: str, seconds: list[float]) -> None:
         page_cache.evict(options.scratch / name)
         erase(state)
-        torch.cuda.synchronize()
+        accelerator.synchronize()
         with timed(seconds):
             contenders[name].load(state, options.scratch / name)
-            torch.cuda.synchronize()
+            accelerator.synchronize()
         check_loaded(name, state)
         page_cache.delete(options.scratch / name)
 
     for name in interleave(options.contenders, options.repeats):
         with timed(figures[name, "async stall"]):
             wait = contenders[name].async_save(options.scratch / name)
-            torch.cuda.current_stream().synchronize()  # What training's stream has to wait for is a stall too.
+            if device == "cuda":  # What training's stream has to wait for is a stall too.
+                accelerator.current_stream().synchronize()
         wait()
         load(name, [])
         if name != OVERLAP:

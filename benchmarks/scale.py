@@ -15,9 +15,9 @@ from torch.distributed.checkpoint import DefaultSavePlanner, SavePlan, WriteItem
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 
-from benchmarks.simulated_model import Model
-from benchmarks.simulation import Job
 from benchmarks.suite import Options, Results, Suite, Target, Timing
+from tests.support.simulated_job import SimulatedJob
+from tests.support.simulated_model import Model
 
 T = TypeVar("T")
 
@@ -54,7 +54,7 @@ def simulate(model: Model) -> dict[str, float]:
     """The memory includes the simulation's own record of the other ranks, so rank 0 needs less."""
     gc.disable()  # As it is during a save or a load.
     before = _megabytes("VmRSS")
-    job = Job(model)
+    job = SimulatedJob(model)
     save, repeated, load = job.save(), job.save_again(), job.load()
     return {
         SAVE: save.seconds,

@@ -121,9 +121,7 @@ class Attempt:
             return None
         if previous.attempt == self.id:  # An upload that is made again must not delete its own files.
             return None
-        if problem := folder.misnamed(
-            self.storage, previous
-        ):  # Somebody put it here, and it may be the last of its step.
+        if problem := folder.misnamed(self.storage, previous):  # It may be the last copy of its step.
             raise CheckpointError(f"This save would delete another step. {problem}")
         # A run that has fallen back from a damaged step must be able to save that step again.
         if self._claim and not folder.known_damaged(previous, self.storage.files()):

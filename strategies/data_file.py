@@ -14,7 +14,7 @@ import xxhash
 
 from ckpt.core import limits
 from ckpt.core.box import Box, Shape
-from ckpt.core.buffers import page_buffer
+from ckpt.core.buffers import in_batches, page_buffer
 from ckpt.core.dtypes import ITEMSIZE, SAFETENSORS_CODE
 from ckpt.core.errors import CorruptCheckpointError
 from ckpt.core.manifest import BLOCK_BYTES, StoredFile, checksum
@@ -179,25 +179,20 @@ class DataFile:
         """The whole file, verified. Each part is valid until the next is asked for."""
         yield memoryview(self.head)
         buffer = memoryview(page_buffer(2 * self._block_bytes))
-        batch: list[tuple[int, int, memoryview, str]] = []
-        filled = 0
 
-        def read_batch() -> memoryview:
-            self.read_into(batch[0][1], [buffer[:filled]])
-            for block in batch:
-                self.verify(*block)
-            return buffer[:filled]
+        def blocks() -> Iterator[tuple[int, int, int, str]]:
+            for name, (offset, _, first, shape, itemsize) in self.extents.items():
+                for number, box in enumerate(Box.whole(shape).blocks(self._block_bytes // itemsize), first):
+                    yield number, offset, (size := box.numel * itemsize), name
+                    offset += size
 
-        for name, (offset, _, first, shape, itemsize) in self.extents.items():
-            for number, box in enumerate(Box.whole(shape).blocks(self._block_bytes // itemsize), first):
-                size = box.numel * itemsize
-                if filled + size > len(buffer):
-                    yield read_batch()
-                    batch, filled = [], 0
-                batch.append((number, offset, buffer[filled : filled + size], name))
-                offset, filled = offset + size, filled + size
-        if batch:
-            yield read_batch()
+        for batch in in_batches(blocks(), lambda block: block[2], len(buffer)):
+            self.read_into(batch[0][1], [filled := buffer[: sum(size for _, _, size, _ in batch)]])
+            start = 0
+            for number, offset, size, name in batch:
+                self.verify(number, offset, filled[start : start + size], name)
+                start += size
+            yield filled
         yield memoryview(self._table)
 
     def _check(self, intact: Callable[[], bool], parts: Sequence[tuple[int, memoryview]], what: str) -> None:

@@ -1,16 +1,29 @@
+import contextlib
 import os
 import secrets
 
-import hypothesis
 import pytest
 
 from tests.support import s3
 from tests.support.proxy import proxy_to
+from tests.support.ranks import end_shared_ranks
+from tests.support.stress import SEED
 
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", AWS_EC2_METADATA_DISABLED="true")
 
-hypothesis.settings.register_profile("untimed", deadline=None, suppress_health_check=[hypothesis.HealthCheck.too_slow])
-hypothesis.settings.load_profile("untimed")
+with contextlib.suppress(ImportError):  # tests/gpu runs without it. The tests that need it import it themselves.
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile("untimed", deadline=None, suppress_health_check=[HealthCheck.too_slow])
+    settings.load_profile("untimed")
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(f"The trials were drawn with CKPT_SEED={SEED}.")
+
+
+def pytest_sessionfinish():
+    end_shared_ranks()
 
 
 @pytest.fixture

@@ -58,7 +58,7 @@ def page(request, tmp_path, monkeypatch):
     page.assert_all_ran()
 
 
-class Job:
+class Given:
     """What the pages take for granted: a model, an optimizer, a scheduler, and a way to train them."""
 
     def __init__(self, seed=0, steps=0):
@@ -105,8 +105,8 @@ def language_model(seed=0):
 
 def assert_resumes(page, phrase):
     """A job that ends after step 502 is run again from other weights, and goes on from step 500."""
-    page.run(phrase, **(first := Job()).names, total_steps=502)
-    page.run(phrase, **(second := Job(seed=1)).names, total_steps=502)
+    page.run(phrase, **(first := Given()).names, total_steps=502)
+    page.run(phrase, **(second := Given(seed=1)).names, total_steps=502)
     assert (first.steps, second.steps) == (502, 2)
     return first, second
 
@@ -133,12 +133,12 @@ def test_the_readme(page, tmp_path, monkeypatch):
 @runs("docs/overlap.md")
 def test_overlap(page):
     assert_resumes(page, "overlap=True")
-    assert_same(ckpt.read("runs/a/step_00000500", select="model")["model"], Job(steps=500).weights)
+    assert_same(ckpt.read("runs/a/step_00000500", select="model")["model"], Given(steps=500).weights)
 
 
 @runs("docs/preemption.md")
 def test_preemption(page):
-    job = Job()
+    job = Given()
 
     def train_until_signalled():
         job.train()
@@ -156,7 +156,7 @@ def test_preemption(page):
 
 @runs("docs/manager.md")
 def test_the_manager(page):
-    first, second = Job(), Job(seed=1)
+    first, second = Given(), Given(seed=1)
     for job in (first, second):
         page.run("StatefulDataLoader", **job.names, dataset=noise(14, 3), train_on=job.train, total_steps=510)
     assert (first.steps, second.steps) == (510, 10)
@@ -169,10 +169,10 @@ def test_the_manager(page):
 
 @runs("docs/guide.md")
 def test_the_guide(page):
-    job = Job(steps=2)
+    job = Given(steps=2)
     names = page.run("async_save", **job.names)
     assert names["future"].done() and not names["report"].missing
-    assert_same(names["weights"], Job(steps=2).weights)
+    assert_same(names["weights"], Given(steps=2).weights)
 
     with mock.patch.dict(values._BY_TYPE), mock.patch.dict(values._BY_TAG):
         page.run("register_codec", ckpt=ckpt)
@@ -182,7 +182,7 @@ def test_the_guide(page):
 
 @runs("docs/moving.md")
 def test_moving(page):
-    old, new = Job(steps=2), Job(seed=1)
+    old, new = Given(steps=2), Given(seed=1)
     old.save_with_dcp("runs/dcp/step_500")
 
     page.run("runs/dcp", **new.names)
@@ -193,7 +193,7 @@ def test_moving(page):
 
 @runs("docs/dcp.md")
 def test_dcp(page):
-    old, new = Job(steps=2), Job(seed=1)
+    old, new = Given(steps=2), Given(seed=1)
     old.save_with_dcp("runs/dcp/step_500", lr_scheduler=old.scheduler.state_dict())
 
     page.run("runs/dcp", **new.names)
@@ -201,7 +201,7 @@ def test_dcp(page):
     assert new.scheduler.last_epoch == 2
 
     # The block's second half is another program, which has a model of its own.
-    other = Job(seed=2, steps=1)
+    other = Given(seed=2, steps=1)
     names = {"torch": torch, "get_state_dict": lambda *_: get_state_dict(other.model, other.optimizer)}
     page.run("torch_dist", **new.names, **names, path="for-torch")
     assert_same(other.contents, old.contents)
@@ -209,7 +209,7 @@ def test_dcp(page):
 
 @runs("docs/per-rank.md")
 def test_per_rank_folders(page):
-    old, new = Job(steps=2), Job(seed=1)
+    old, new = Given(steps=2), Given(seed=1)
     weights, moments = get_state_dict(old.model, old.optimizer)
     rng = {"cpu": torch.get_rng_state(), "numpy": np.random.get_state(), "random": random.getstate()}
     extra = {"lr_scheduler": old.scheduler.state_dict(), "rng": rng}
@@ -239,14 +239,14 @@ def test_zarr(page):
 
 @runs("docs/storage.md")
 def test_storage(page):
-    job = Job()
+    job = Given()
     page.run("s3://", **job.names, state={"model": job.model})
     assert_same(ckpt.read(f"{page.bucket}/run/final"), {"model": job.weights})
 
 
 @runs("docs/tiers.md")
 def test_two_tiers(page):
-    job = Job(steps=1)
+    job = Given(steps=1)
     with page.run("local_dir", **job.names)["manager"] as manager:
         manager.save(100)
 
@@ -283,7 +283,7 @@ def test_hugging_face(page):
 
 def follow_the_vllm_page(page):
     from ckpt.interop.vllm import stream_weights, sync_model_weights
-    from tests.interop.stand_ins import RecordingEngine, assert_weights, sharded_by_layer, weights_of
+    from tests.support.engines import RecordingEngine, assert_weights, sharded_by_layer, weights_of
 
     expected, model = weights_of(language_model()), sharded_by_layer(language_model())
     llm, prompts = RecordingEngine(language_model()), torch.full((2, 3), dist.get_rank())
@@ -316,7 +316,7 @@ def follow_the_megatron_page(page):
     from tests.support.megatron_cpu import cuda_stand_ins
 
     layout = megatron_training.Layout(tp=2).enter()
-    first, second, third = (megatron_training.Job(layout, seed, num_layers=1) for seed in range(3))
+    first, second, third = (megatron_training.MegatronJob(layout, seed, num_layers=1) for seed in range(3))
     for job in (first, second):
         # Only the first of the 500 steps trains, to keep this quick. The second job resumes with none left.
         steps = iter([0])

@@ -1,10 +1,14 @@
-"""Large page-aligned buffers."""
+"""Large page-aligned buffers, and batches that fit into one."""
 
 from __future__ import annotations
 
 import contextlib
 import mmap
 import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _MADV_WIPEONFORK = 18
 _LONG_COPY = 256 << 10
@@ -28,3 +32,17 @@ def copy_bytes(target: memoryview, source: memoryview) -> None:
         import numpy as np  # Not at the top: reading a manifest should not have to wait for this import.
 
         np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8))
+
+
+def in_batches(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> Iterator[list[T]]:
+    """The items in order, in lists of at most `limit` bytes. An item that is larger has a list to itself."""
+    batch: list[T] = []
+    filled = 0
+    for item in items:
+        if batch and filled + size_of(item) > limit:
+            yield batch
+            batch, filled = [], 0
+        batch.append(item)
+        filled += size_of(item)
+    if batch:
+        yield batch

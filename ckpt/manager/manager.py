@@ -101,22 +101,7 @@ class CheckpointManager:
         timeout: Timeout = DEFAULT_TIMEOUT,
         storage_options: StorageOptions = None,
     ) -> None:
-        self._settings = Settings.checked(
-            every=every,
-            keep_last=keep_last,
-            keep_every=keep_every,
-            keep_best=keep_best,
-            best_metric=best_metric,
-            best_mode=best_mode,
-            time_limit=time_limit,
-            handle_signals=handle_signals,
-            overlap=overlap,
-            reuse_unchanged=reuse_unchanged,
-            on_event=on_event,
-            backend=backend,
-            check_replicas=check_replicas,
-            timeout=timeout,
-        )
+        self._settings = Settings.checked(locals())
         save_strategy(backend)
         if root is None and (every or time_limit or keep_last or keep_every or keep_best):
             raise CheckpointError("every, time_limit and the keep_ settings need root=, the folder of the run.")
@@ -262,19 +247,15 @@ class CheckpointManager:
 
     def _tier(self) -> Tier:
         """Where steps go first. All ranks ask together, since finding the nodes takes a call."""
-        if self._first_tier is None and self._local is None:
-            self._first_tier = SharedTier(self._root(), self._retention, self._context.rank, self._baseline)
-        elif self._first_tier is None and self._local is not None:
-            shared = SharedTier(self._root(), self._retention, self._context.rank, Baseline())
-            with self._context.ranks("look at local_dir", self._timeout) as ranks:
-                self._first_tier = NodeTier(
-                    self._local,
-                    shared,
-                    ranks,
-                    self._baseline if self._settings.reuse_unchanged else None,
-                    self._announce,
-                )
-        assert self._first_tier is not None
+        if self._first_tier is None:
+            baseline = self._baseline if self._local is None else Baseline()
+            tier: Tier
+            tier = shared = SharedTier(self._root(), self._retention, self._context.rank, baseline)
+            if self._local is not None:
+                reused = self._baseline if self._settings.reuse_unchanged else None
+                with self._context.ranks("look at local_dir", self._timeout) as ranks:
+                    tier = NodeTier(self._local, shared, ranks, reused, self._announce)
+            self._first_tier = tier
         return self._first_tier
 
     def _state(self) -> dict[str, Any]:

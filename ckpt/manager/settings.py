@@ -43,9 +43,10 @@ class Settings(BaseModel):
         return self
 
     @classmethod
-    def checked(cls, **arguments: Any) -> Settings:
+    def checked(cls, arguments: Mapping[str, Any]) -> Settings:
+        """Those of the constructor's arguments that are settings."""
         try:
-            return cls(**arguments)
+            return cls(**{name: arguments[name] for name in cls.model_fields})
         except ValidationError as error:
             names = dict.fromkeys(str(problem["loc"][0]) for problem in error.errors())
             problems = [

@@ -5,10 +5,12 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import torch
 
 from ckpt.core.box import Box
+from ckpt.core.buffers import in_batches
 from ckpt.core.manifest import Manifest
 from ckpt.core.memory import TORCH_DTYPE, as_integers, carve, copy, host_bytes
 from ckpt.core.shard import ShardedTensor
@@ -36,18 +38,8 @@ def read_box(checkpoint: Checkpoint, key: str, box: Box) -> torch.Tensor:
 
 def batches(shards: Iterable[ShardedTensor]) -> Iterator[list[ShardedTensor]]:
     """The shards in order: large ones cut into slabs, and small ones together, to be read in one go."""
-    batch: list[ShardedTensor] = []
-    size = 0
-    for shard in shards:
-        for box in shard.box.blocks(SLAB_BYTES // shard.dtype.itemsize):
-            slab = ShardedTensor(shard.key, None, shard.dtype, shard.global_shape, box)
-            if batch and size + slab.nbytes > SLAB_BYTES:
-                yield batch
-                batch, size = [], 0
-            batch.append(slab)
-            size += slab.nbytes
-    if batch:
-        yield batch
+    cut = (replace(s, data=None, box=box) for s in shards for box in s.box.blocks(SLAB_BYTES // s.dtype.itemsize))
+    return in_batches(cut, lambda slab: slab.nbytes, SLAB_BYTES)
 
 
 def slabs(checkpoint: Checkpoint, shards: Iterable[ShardedTensor]) -> Iterator[ShardedTensor]:

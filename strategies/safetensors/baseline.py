@@ -54,9 +54,8 @@ class Baseline:
 
         try:
             tag = target.clone(file.name, self.storage, same.name, file.size, proof, report)
-            if (
-                proof is None or tag != proof
-            ):  # The clone is read rather than its source, which could change or go in between.
+            # The clone is read rather than its source, which could change or go in between.
+            if proof is None or tag != proof:
                 for _ in DataFile(target, file, BLOCK_BYTES).stream():
                     report()
         except (OSError, StorageError, CorruptCheckpointError) as error:

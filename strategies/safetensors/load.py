@@ -23,7 +23,7 @@ from ckpt.strategies.checkpoint import Checkpoint
 from ckpt.strategies.data_file import DataFile, shard_name
 
 
-class _Stored(NamedTuple):
+class _StoredBox(NamedTuple):
     """A box in a file, as it is for all tensors of one layout."""
 
     rank: int
@@ -36,7 +36,7 @@ class _Stored(NamedTuple):
 class SafetensorsCheckpoint(Checkpoint):
     def __init__(self, storage: Storage, manifest: Manifest) -> None:
         super().__init__(storage, manifest)
-        self._overlaps: dict[object, list[_Stored]] = {}
+        self._overlaps: dict[object, list[_StoredBox]] = {}
         self._blocks: dict[tuple[int, int], list[Box]] = {}
         self._several: dict[int, list[DataFile]] = {}
 
@@ -68,7 +68,7 @@ class SafetensorsCheckpoint(Checkpoint):
 
     def read(self, shards: Sequence[ShardedTensor]) -> None:
         tensors = self.manifest.tensors
-        wanted: dict[tuple[int, str], tuple[_Stored, list[ShardedTensor]]] = {}
+        wanted: dict[tuple[int, str], tuple[_StoredBox, list[ShardedTensor]]] = {}
         for shard in shards:
             entry = tensors.get(shard.key)
             form = entry and (entry.placement, entry.dtype, entry.shape, shard.box.offset, shard.box.shape)
@@ -115,7 +115,7 @@ class SafetensorsCheckpoint(Checkpoint):
             self._several[rank] = [DataFile(self.storage, file, self.manifest.block_bytes) for file in stored]
         return self._several[rank]
 
-    def _stored_in(self, entry: TensorEntry, shard: ShardedTensor) -> list[_Stored]:
+    def _stored_in(self, entry: TensorEntry, shard: ShardedTensor) -> list[_StoredBox]:
         """The stored boxes that overlap a wanted shard."""
         index, ranks = self.owners(entry.placement, entry.shape)
         overlaps = list(index.overlaps(shard.box))
@@ -127,5 +127,5 @@ class SafetensorsCheckpoint(Checkpoint):
         for position, _ in overlaps:
             box = shard.box if index.boxes[position] == shard.box else index.boxes[position]  # `is` beats `==`.
             blocks = [(b, b.numel * dtype.itemsize) for b in box.blocks(self.manifest.block_bytes // dtype.itemsize)]
-            found.append(_Stored(ranks[position], shard_name("", box), dtype, box.numel * dtype.itemsize, blocks))
+            found.append(_StoredBox(ranks[position], shard_name("", box), dtype, box.numel * dtype.itemsize, blocks))
         return found

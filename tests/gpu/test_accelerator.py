@@ -102,63 +102,67 @@ def build(device, seed):
     return model, torch.optim.AdamW(model.parameters(), lr=0.01)
 
 
+def run(device, seed, **options):
+    model, optimizer = build(device, seed)
+    states = {}
+    with ckpt.CheckpointManager(model, optimizer, **options) as manager:
+        for step in range(manager.resume() if options else 0, 3):
+            model(noise(8, 64, seed=step).to(device)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if options:
+                keep_busy(device)
+                manager.step()
+            else:
+                states[step + 1] = on_host(model.state_dict())
+    return states or on_host(model.state_dict())
+
+
+def resume_overlapped(path, device):
+    unbroken = run(device, 0)
+    assert_same(run(device, 0, root=path, every=1, overlap=True), unbroken[3])
+    for step, expected in unbroken.items():
+        assert_same(ckpt.read(path / f"step_{step:08d}", select="model")["model"], expected)
+    forget_after(path, 1)
+    assert_same(run(device, 1, root=path), unbroken[3])
+
+
 def test_an_overlapped_run_with_only_the_devices_group_resumes_exactly(path, device, job):
-    def run(seed, **options):
-        model, optimizer = build(device, seed)
-        states = {}
-        with ckpt.CheckpointManager(model, optimizer, **options) as manager:
-            for step in range(manager.resume() if options else 0, 3):
-                model(noise(8, 64, seed=step).to(device)).square().mean().backward()
-                optimizer.step()
-                optimizer.zero_grad()
-                if options:
-                    keep_busy(device)
-                    manager.step()
-                else:
-                    states[step + 1] = on_host(model.state_dict())
-        return states or on_host(model.state_dict())
+    run_ranks(function=resume_overlapped, path=path, device=device, **job)
 
-    def check():
-        unbroken = run(0)
-        assert_same(run(0, root=path, every=1, overlap=True), unbroken[3])
-        for step, expected in unbroken.items():
-            assert_same(ckpt.read(path / f"step_{step:08d}", select="model")["model"], expected)
-        forget_after(path, 1)
-        assert_same(run(1, root=path), unbroken[3])
 
-    run_ranks(function=check, **job)
+def reshard_and_exchange(path, device):
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    whole = {"rows": noise(1025, 600), "replica": noise(900, 900, seed=1), "host": noise(700, 700, seed=2)}
+
+    def placed(tensors, split):
+        return tensors | {
+            "rows": distributed(tensors["rows"].to(device), mesh, split),
+            "replica": tensors["replica"].to(device),
+        }
+
+    ckpt.save(placed(whole, Shard(0)), path)
+    for split in (Shard(1), Replicate()):
+        target = placed({key: torch.zeros_like(tensor) for key, tensor in whole.items()}, split)
+        ckpt.load(target, path)
+        assert_same(on_host(target), whole)
 
 
 def test_a_job_with_only_the_devices_group_reshards_and_exchanges(path, device, job):
-    def check():
-        mesh = init_device_mesh(device, (dist.get_world_size(),))
-        whole = {"rows": noise(1025, 600), "replica": noise(900, 900, seed=1), "host": noise(700, 700, seed=2)}
+    run_ranks(function=reshard_and_exchange, path=path, device=device, **job)
 
-        def placed(tensors, split):
-            return tensors | {
-                "rows": distributed(tensors["rows"].to(device), mesh, split),
-                "replica": tensors["replica"].to(device),
-            }
 
-        ckpt.save(placed(whole, Shard(0)), path)
-        for split in (Shard(1), Replicate()):
-            target = placed({key: torch.zeros_like(tensor) for key, tensor in whole.items()}, split)
-            ckpt.load(target, path)
-            assert_same(on_host(target), whole)
-
-    run_ranks(function=check, **job)
+def stream(device):
+    model, _ = build(device, 0)
+    expected = {name: tensor + 1 for name, tensor in on_host(model.state_dict()).items()}
+    keep_busy(device)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 1
+    streamed = dict(stream_weights(model, bucket_bytes=1 << 16))
+    assert {tensor.device.type for tensor in streamed.values()} == {device}
+    assert_same(on_host(streamed), expected)
 
 
 def test_streamed_weights_are_whole_on_the_device_and_the_callers_to_keep(device, job):
-    def check():
-        model, _ = build(device, 0)
-        expected = {name: tensor + 1 for name, tensor in on_host(model.state_dict()).items()}
-        keep_busy(device)
-        with torch.no_grad():
-            for parameter in model.parameters():
-                parameter += 1
-        streamed = dict(stream_weights(model, bucket_bytes=1 << 16))
-        assert {tensor.device.type for tensor in streamed.values()} == {device}
-        assert_same(on_host(streamed), expected)
-
-    run_ranks(function=check, **job)
+    run_ranks(function=stream, device=device, **job)

@@ -8,8 +8,8 @@ import torch
 from hypothesis import strategies as st
 
 import ckpt
-from tests.core.test_values import keys, values
 from tests.support.boxes import tilings
+from tests.support.plain_values import keys, values
 
 DTYPES = [
     getattr(torch, name)

@@ -9,7 +9,7 @@ import ckpt
 from ckpt.core.box import Box
 from ckpt.interop.vllm import sync_model_weights
 from ckpt.strategies import CheckpointLoadStrategy, FullyParallelLoadStrategyWrapper
-from tests.interop.stand_ins import RecordingEngine, assert_weights, weights_of
+from tests.support.engines import RecordingEngine, assert_weights, weights_of
 from tests.support.states import assert_same, noise
 
 WORLD_SIZE = 3

@@ -1,6 +1,5 @@
 """Stop each kind of job at each of its storage operations in turn."""
 
-import random
 from collections import Counter
 
 import pytest
@@ -8,7 +7,7 @@ import pytest
 from tests.support.crash_jobs import BACKENDS, CRASHES
 from tests.support.s3 import BUCKET
 from tests.support.stops import stopping
-from tests.support.stress import STRESS
+from tests.support.stress import STRESS, dice_for
 
 
 def stop_everywhere(name, make, root, local, samples):
@@ -27,7 +26,7 @@ def stop_everywhere(name, make, root, local, samples):
 
     operations, _ = trial(0)
     stops = range(1, len(operations) + 1)
-    resumed = Counter(trial(stop)[1] for stop in (stops if STRESS else random.Random(name).sample(stops, samples)))
+    resumed = Counter(trial(stop)[1] for stop in (stops if STRESS else dice_for(name).sample(stops, samples)))
     if STRESS:
         print(f"\ncrashes, {name}: {resumed.total()} stops; resumed {dict(resumed)}")
     return operations
@@ -35,12 +34,12 @@ def stop_everywhere(name, make, root, local, samples):
 
 @pytest.mark.parametrize("name", CRASHES)
 def test_a_job_that_stops_anywhere_on_a_disk_loses_nothing_and_blocks_nothing(name, tmp_path):
-    stop_everywhere(f"disk, {name}", CRASHES[name], tmp_path / "run", tmp_path / "local", samples=1)
+    stop_everywhere(f"disk, {name}", CRASHES[name], tmp_path / "run", tmp_path / "local", samples=3)
 
 
 @pytest.mark.parametrize("name", CRASHES if STRESS else ["overwrite-reuse", "gc-zarr", "upload-safetensors"])
 def test_a_job_that_stops_anywhere_on_s3_loses_nothing_and_blocks_nothing(name, s3_url, tmp_path):
-    stop_everywhere(f"S3, {name}", CRASHES[name], s3_url, tmp_path, samples=1)
+    stop_everywhere(f"S3, {name}", CRASHES[name], s3_url, tmp_path, samples=2)
 
 
 @pytest.mark.parametrize("backend", [b for b in BACKENDS if b != "zarr"] if STRESS else ["safetensors"])
@@ -48,7 +47,7 @@ def test_a_job_that_stops_amid_an_upload_in_parts_leaves_none_open(backend, s3_s
     def make(root, local):
         return CRASHES[f"first save-{backend}"](root, local, width=9 << 16)
 
-    operations = stop_everywhere(f"S3, in parts-{backend}", make, s3_url, tmp_path, samples=1)
+    operations = stop_everywhere(f"S3, in parts-{backend}", make, s3_url, tmp_path, samples=2)
     assert any(operation.startswith("upload_part") for operation in operations)
     uploads = s3_server.client().list_multipart_uploads(Bucket=BUCKET).get("Uploads", [])
     assert not [upload["Key"] for upload in uploads if f"s3://{BUCKET}/{upload['Key']}".startswith(s3_url)]

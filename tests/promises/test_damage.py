@@ -1,6 +1,5 @@
 """Whatever happens to a checkpoint's files, a load raises or gives the exact state, and `verify` finds the damage."""
 
-import random
 import re
 import shutil
 import tempfile
@@ -21,7 +20,7 @@ from ckpt.strategies.source import open_source
 from ckpt.tools.verify import verify_checkpoint
 from tests.support.ranks import run_ranks
 from tests.support.states import assert_same, distributed, mesh_of, noise
-from tests.support.stress import STRESS, trials
+from tests.support.stress import STRESS, dice_for, trials
 
 FORMS = {
     "safetensors": {},
@@ -152,7 +151,7 @@ def victim(request, runs):
 
 
 def test_a_flipped_byte_in_any_file_never_gives_wrong_state(victim):
-    chance = random.Random(0)
+    chance = dice_for("damage")
     names = list(victim.files)
     # Each file gets its share of half the flips, however small it is. The rest fall on all bytes alike.
     count = trials(2 * len(names), 2000)
@@ -170,7 +169,7 @@ def test_a_flipped_byte_in_any_file_never_gives_wrong_state(victim):
 
 
 def test_a_file_that_is_cut_or_deleted_never_gives_wrong_state(victim):
-    chance = random.Random(0)
+    chance = dice_for("damage")
     for name, content in victim.files.items():
         victim.suffer(name, None, "deleted")
         lengths = sorted({0, 1, len(content) - 1, *(chance.randrange(len(content)) for _ in range(12))})

@@ -14,6 +14,7 @@ from torch import nn
 import ckpt
 from ckpt.storage import open_storage
 from ckpt.tools.main import main
+from tests.support.runs import folder_of
 from tests.support.states import assert_same, noise
 from tests.support.stress import trials
 
@@ -52,7 +53,7 @@ def test_a_config_and_an_index_mean_the_same_however_they_are_spelt(tmp_path, sp
         assert_same(safetensors.torch.load_file(output / "model.safetensors"), weights)
 
 
-class Job:
+class StampedRun:
     """A model whose weights say which step it is at."""
 
     def __init__(self, root, **options):
@@ -72,39 +73,35 @@ class Job:
         return step
 
 
-def step_in(root, number):
-    return root / f"step_{number:08d}"
-
-
 def contents(*paths):
     return {file: file.read_bytes() for path in paths for file in (path, *path.rglob("*")) if file.is_file()}
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_stray_files_in_a_run_change_nothing_and_stay(tmp_path, backend):
-    Job(tmp_path, backend=backend).save(1, 2)
+    StampedRun(tmp_path, backend=backend).save(1, 2)
     for folder in [tmp_path, *(path for path in tmp_path.rglob("*") if path.is_dir())]:
         (folder / ".DS_Store").write_bytes(b"\0\0\0\1Bud1")
-    (step_in(tmp_path, 2) / "._manifest.json").write_bytes(b"\0\5\x16\7")
+    (folder_of(tmp_path, 2) / "._manifest.json").write_bytes(b"\0\5\x16\7")
     strays = [tmp_path / name for name in ("step_00000009.tar", "step_00000008", "notes.txt", "._step_00000002")]
     for file in strays:
         file.write_text("mine")
     for name in ("step_00000001 copy", "step_00000001.bak", "step_00000007 (1)", "step_7", "best"):
-        strays.append(shutil.copytree(step_in(tmp_path, 1), tmp_path / name))
+        strays.append(shutil.copytree(folder_of(tmp_path, 1), tmp_path / name))
     (tmp_path / "latest").symlink_to("step_00000001")
     (tmp_path / "dangling").symlink_to("nowhere")
     before = contents(*strays, tmp_path / ".DS_Store")
 
     with warnings.catch_warnings(action="error", category=ckpt.CheckpointWarning):
-        assert Job(tmp_path).resume() == 2
+        assert StampedRun(tmp_path).resume() == 2
     assert main(["verify", tmp_path]) == 0
     assert_same(ckpt.read(tmp_path / "latest", select="model")["model"]["weight"], noise(2, 3, seed=1))
-    job = Job(tmp_path, backend=backend, keep_last=1)
+    job = StampedRun(tmp_path, backend=backend, keep_last=1)
     job.save(3, 4)
     assert main(["gc", tmp_path, "--delete"]) == 0
 
     assert job.manager.steps() == [4]
-    assert Job(tmp_path).resume() == 4
+    assert StampedRun(tmp_path).resume() == 4
     assert (main(["list", tmp_path]), main(["verify", tmp_path])) == (0, 0)
     assert contents(*strays, tmp_path / ".DS_Store") == before
     assert os.readlink(tmp_path / "latest") == "step_00000001"
@@ -112,15 +109,15 @@ def test_stray_files_in_a_run_change_nothing_and_stay(tmp_path, backend):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_copy_with_a_steps_name_is_neither_resumed_nor_deleted(tmp_path, backend, capsys):
-    Job(tmp_path, backend=backend).save(10, 20)
-    copies = [shutil.copytree(step_in(tmp_path, 10), step_in(tmp_path, number)) for number in (5, 30, 99)]
+    StampedRun(tmp_path, backend=backend).save(10, 20)
+    copies = [shutil.copytree(folder_of(tmp_path, 10), folder_of(tmp_path, number)) for number in (5, 30, 99)]
     before = contents(*copies)
 
     with pytest.warns(ckpt.CheckpointWarning, match="Rename it"):
-        assert Job(tmp_path).resume() == 20
+        assert StampedRun(tmp_path).resume() == 20
     with pytest.raises(ckpt.CheckpointError, match="Rename it"):
-        Job(tmp_path, backend=backend, keep_last=1).save(30)
-    job = Job(tmp_path, backend=backend, keep_last=1)
+        StampedRun(tmp_path, backend=backend, keep_last=1).save(30)
+    job = StampedRun(tmp_path, backend=backend, keep_last=1)
     job.save(40, 100)
     assert main(["gc", tmp_path, "--delete"]) == 0
 
@@ -134,27 +131,27 @@ def test_a_copy_with_a_steps_name_is_neither_resumed_nor_deleted(tmp_path, backe
 
 @pytest.mark.parametrize("tier", ["root", "local"])
 def test_neither_of_two_tiers_replaces_a_copy_with_a_steps_name(tmp_path, tier):
-    Job(tmp_path / "root", local_dir=tmp_path / "local").save(1)
-    copy = shutil.copytree(step_in(tmp_path / tier, 1), step_in(tmp_path / tier, 2))
+    StampedRun(tmp_path / "root", local_dir=tmp_path / "local").save(1)
+    copy = shutil.copytree(folder_of(tmp_path / tier, 1), folder_of(tmp_path / tier, 2))
     before = contents(copy)
 
     with pytest.warns(ckpt.CheckpointWarning, match="Rename it"):
-        assert Job(tmp_path / "root", local_dir=tmp_path / "local").resume() == 1
+        assert StampedRun(tmp_path / "root", local_dir=tmp_path / "local").resume() == 1
     with pytest.raises(ckpt.CheckpointError, match="Rename it"):
-        Job(tmp_path / "root", local_dir=tmp_path / "local").save(2)
+        StampedRun(tmp_path / "root", local_dir=tmp_path / "local").save(2)
 
     assert contents(copy) == before
 
 
 def test_a_renamed_step_is_good_again_under_the_name_that_the_error_gives(tmp_path):
-    Job(tmp_path).save(1)
-    step_in(tmp_path, 1).rename(step_in(tmp_path, 2))
+    StampedRun(tmp_path).save(1)
+    folder_of(tmp_path, 1).rename(folder_of(tmp_path, 2))
 
     with pytest.raises(ckpt.CheckpointError, match="Rename it to step_00000001"):
-        Job(tmp_path).resume()
-    step_in(tmp_path, 2).rename(step_in(tmp_path, 1))
+        StampedRun(tmp_path).resume()
+    folder_of(tmp_path, 2).rename(folder_of(tmp_path, 1))
 
-    assert Job(tmp_path).resume() == 1
+    assert StampedRun(tmp_path).resume() == 1
 
 
 @pytest.fixture(params=["disk", "file", "memory", "s3"])
@@ -172,10 +169,10 @@ def test_a_run_works_under_any_name_on_every_store(store, backend):
     names = trials([together], [together, *ODD_NAMES])
     for name in names:
         root = f"{store}/{name}"
-        job = Job(root, backend=backend, keep_last=1)
+        job = StampedRun(root, backend=backend, keep_last=1)
         job.save(1, 2)
 
-        assert Job(root).resume() == 2
+        assert StampedRun(root).resume() == 2
         assert open_storage(root).folders() == ["step_00000002"]
         assert (main(["verify", root]), main(["gc", root, "--delete"])) == (0, 0)
         assert main(["convert", f"{root}/step_00000002", f"{root}/{name}", "--backend", backend]) == 0

@@ -1,7 +1,6 @@
 """SIGKILL a two-rank training run at a random moment, start it again, and compare it with an unbroken run."""
 
 import os
-import random
 import subprocess
 import time
 from collections import Counter
@@ -14,7 +13,7 @@ from ckpt import CheckpointManager
 from tests.support.disk import age
 from tests.support.ranks import Died, gather, run_ranks
 from tests.support.states import assert_same
-from tests.support.stress import trials
+from tests.support.stress import dice_for, trials
 from tests.support.training import Job, fsdp
 
 STEPS = 5
@@ -51,7 +50,7 @@ def unbroken_run():
 
 def run_until_killed(place, settings, seed):
     """Another process sends the signals, so that they can land anywhere, and not just where Python changes threads."""
-    draw, job, pids = random.Random(seed), Job(parallelize=fsdp), gather(os.getpid())
+    draw, job, pids = dice_for(seed), Job(parallelize=fsdp), gather(os.getpid())
     fatal_step = draw.randrange(1, STEPS - 1)
     first = " ".join(map(str, draw.sample(pids, draw.choice([1, 2]))))
     try:

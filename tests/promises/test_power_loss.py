@@ -1,13 +1,12 @@
 """Cut the power before each system call of each kind of job: whatever was not fsynced may vanish."""
 
-import random
 from unittest import mock
 
 import pytest
 
 from tests.support.crash_jobs import CRASHES
 from tests.support.power import Disk
-from tests.support.stress import STRESS
+from tests.support.stress import STRESS, dice_for
 
 
 def always():
@@ -20,7 +19,7 @@ def never():
 
 def outcomes(crash, top, seed, first=lambda: None):
     """The disk, and each distinct pair of what it may hold and what the user had been told by then."""
-    disk, draw, found = Disk(top), random.Random(seed), {}
+    disk, draw, found = Disk(top), dice_for(seed), {}
 
     def maybe():
         return draw.random() < 0.5
@@ -54,7 +53,7 @@ def test_a_power_loss_at_any_moment_loses_nothing_committed_and_blocks_nothing(n
     crash.prepare()
     disk, cases = outcomes(crash, tmp_path, name)
     promised = [case for case in cases if case[1]][:1]  # The first of these has lost all that was not synced.
-    check(crash, disk, cases if STRESS else promised + random.Random(name).sample(cases, 2))
+    check(crash, disk, cases if STRESS else promised + dice_for(name).sample(cases, 2))
     if STRESS:
         print(f"\npower loss, {name}: {len(cases)} distinct states of the disk")
 

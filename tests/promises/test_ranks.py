@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import random
 import re
 from dataclasses import replace
 
@@ -18,7 +17,7 @@ from tests.promises.rank_calls import CALLS, WORLD_SIZE
 from tests.promises.rank_faults import SILENCES, Case, Stage
 from tests.support.ranks import run_ranks
 from tests.support.states import assert_same, mesh_of, noise
-from tests.support.stress import STRESS, trials
+from tests.support.stress import STRESS, dice_for, trials
 
 FAULTS = ("raises", *SILENCES, "loses its disk", "makes another call", "passes another path")
 PATIENT = 30.0  # For a fault that the others need not wait out.
@@ -54,7 +53,7 @@ def sampled(cases, dice):
 
 
 def campaign(folder, store_port):
-    stage, dice = Stage(folder, store_port), random.Random(0)
+    stage, dice = Stage(folder, store_port), dice_for("ranks")
     clean = {outcome.case.call: outcome for outcome in stage.run(Case(call, timeout=PATIENT) for call in CALLS)}
     cases = [case for call in CALLS for case in cases_of(call, clean[call].points, dice)]
     cases = [replace(case, store_on_rank_0=dice.random() < 0.5) for case in cases]
@@ -120,7 +119,7 @@ def test_every_other_rank_raises_in_time_and_names_the_rank_that(results, fault)
         print("the last rank raised after {:.1f} s, with timeout={:g}".format(*slowest))
 
 
-def train(steps, after_backward=lambda step, state: None):
+def train_amid_messages(steps, after_backward=lambda step, state: None):
     """Returns the whole weights before each step, and every loss."""
     torch.manual_seed(0)
     model, mesh = nn.Sequential(nn.Linear(7, 11), nn.Tanh(), nn.Linear(11, 5)), mesh_of()
@@ -155,10 +154,10 @@ def test_saves_amid_collectives_change_no_loss_and_hold_the_weights_of_their_ste
             call = ckpt.save if step % 4 == 3 else ckpt.async_save
             pending.append(call(state, tmp_path / str(step), backend=backends[step % 3], timeout=60))
 
-        weights, losses = train(steps, save)
+        weights, losses = train_amid_messages(steps, save)
         for future in filter(None, pending):
             future.result()
-        assert_same((weights, losses), train(steps))
+        assert_same((weights, losses), train_amid_messages(steps))
         for step in range(dist.get_rank(), steps, WORLD_SIZE):
             assert_same(ckpt.read(tmp_path / str(step), select="model")["model"], weights[step])
 

@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import ckpt
+from ckpt.core.compat.tensors import HAS_TWO_STRIDED_RULES
 from ckpt.strategies import CheckpointLoadStrategy, FullyParallelLoadStrategyWrapper
 from tests.support.disk import names, stored_bytes
 from tests.support.ranks import on_ranks, run_ranks
@@ -19,6 +20,10 @@ WHOLE = {"even": noise(8, 12, 4), "uneven": noise(7, 5, 3, seed=1), "short": noi
 
 def layouts_of_four_ranks():
     line, grid = mesh_of(4), mesh_of(2, 2)
+    strided = {
+        "fsdp over tp": (grid, _StridedShard(0, split_factor=2), Shard(0)),
+        "strided": (line, _StridedShard(1, split_factor=3)),
+    }
     return {
         "rows": (line, Shard(0)),
         "columns": (line, Shard(1)),
@@ -27,9 +32,7 @@ def layouts_of_four_ranks():
         "hsdp": (grid, Replicate(), Shard(0)),
         "tiles": (grid, Shard(1), Shard(0)),
         "rows twice": (grid, Shard(0), Shard(0)),
-        "fsdp over tp": (grid, _StridedShard(0, split_factor=2), Shard(0)),
-        "strided": (line, _StridedShard(1, split_factor=3)),
-    }
+    } | ({} if HAS_TWO_STRIDED_RULES else strided)  # tests/core/test_compat.py has the strided shards of old torches.
 
 
 def laid_out(layout, fill=torch.clone):

@@ -53,9 +53,9 @@ def other_claims_expired():
     """As if a minute had passed: a store's clock cannot be set."""
     begin = attempt.Attempt.begin
 
-    def begin_later(self):
+    def begin_later(self, *names):
         with mock.patch.object(attempt, "CLAIM_LIFETIME", 0.0):
-            begin(self)
+            begin(self, *names)
 
     return mock.patch.object(attempt.Attempt, "begin", begin_later)
 

@@ -1,4 +1,4 @@
-"""The code in docs/extending.md, and the registry that it uses."""
+"""The code in docs/extending.md, and the registries that it uses."""
 
 import re
 from pathlib import Path
@@ -9,15 +9,19 @@ import torch
 from torch.distributed.tensor import Shard
 
 import ckpt
+from ckpt.state.handler import HANDLERS
+from ckpt.storage.registry import _FACTORIES
 from ckpt.strategies import Checkpoint, SafetensorsSaveStrategy, register_backend, registry
 from tests.support.disk import flip_bit
 from tests.support.ranks import on_ranks
+from tests.support.runs import stamped
 from tests.support.states import assert_same, distributed, mesh_of, noise
 
 
 @pytest.fixture(autouse=True)
 def own_registry():
-    with mock.patch.dict(registry._BACKENDS):
+    handlers = mock.patch.object(HANDLERS, "_parts", HANDLERS.parts()[::-1])
+    with mock.patch.dict(registry._BACKENDS), mock.patch.dict(_FACTORIES), handlers:
         yield
 
 
@@ -33,10 +37,31 @@ def test_the_documented_store_holds_any_backend():
     assert_same(page["restored"], {"w": torch.arange(6), "step": 3})
 
     for backend in ("safetensors", "zarr", "zarr-small"):
-        ckpt.save({"w": noise(5)}, page["store"].child(backend), backend=backend)
+        ckpt.save({"w": noise(5)}, f"dict://{backend}", backend=backend)
         target = {"w": torch.zeros(5)}
-        ckpt.load(target, page["store"].child(backend))
+        ckpt.load(target, f"dict://{backend}")
         assert_same(target, {"w": noise(5)})
+
+
+def test_the_documented_handler_and_store_keep_and_resume_a_run():
+    buffer_class = run_the_page()["ReplayBuffer"]
+    buffer, resumed = buffer_class(), buffer_class()
+    with ckpt.CheckpointManager(stamped(1), root="dict://run", extra={"buffer": buffer}, keep_last=1) as manager:
+        for step in (1, 2):
+            buffer.rows = noise(5000 * step, 4)
+            manager.save(step)
+
+    with ckpt.CheckpointManager(stamped(0), root="dict://run", extra={"buffer": resumed}) as manager:
+        assert (manager.resume(), manager.steps()) == (2, [2])
+    assert_same(resumed.rows, buffer.rows)
+    with pytest.raises(ckpt.CheckpointError, match=r"Missing.*'other'"):
+        ckpt.load({"other": resumed}, "dict://run/step_00000002")
+
+
+@pytest.mark.parametrize(("scheme", "factory"), [("a://", dict), ("file", dict), ("", dict), ("a", None)])
+def test_a_bad_scheme_or_factory_is_refused(scheme, factory):
+    with pytest.raises(ckpt.CheckpointError, match=r"scheme must|factory must"):
+        ckpt.storage.register_storage(scheme, factory)
 
 
 @on_ranks(2)

@@ -16,6 +16,7 @@ from ckpt.storage import open_storage
 from tests.support.disk import counting_reads
 from tests.support.language_models import logits, tiny_qwen
 from tests.support.ranks import run_ranks
+from tests.support.states import assert_same
 
 INDEX = "model.safetensors.index.json"
 
@@ -25,10 +26,6 @@ def sharded(path):
     tiny_qwen().save_pretrained(path, max_shard_size="30KB")
     assert len(list(path.glob("*.safetensors"))) > 2
     return path
-
-
-def assert_same(found, expected):
-    torch.testing.assert_close(dict(found), dict(expected), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("max_shard_size", ["30KB", "1GB"])
@@ -41,7 +38,7 @@ def test_a_folder_loads_into_a_model(path, tied, max_shard_size):
 
 
 def test_a_folder_is_read_under_model(sharded):
-    assert_same(ckpt.read(sharded)["model"], tiny_qwen().state_dict())
+    assert_same(ckpt.read(sharded)["model"], dict(tiny_qwen().state_dict()))
 
 
 def test_a_manager_starts_from_pretrained_weights(sharded):
@@ -71,19 +68,19 @@ def test_the_links_of_a_hub_cache_are_followed(sharded, tmp_path):
     for number, file in enumerate(sharded.iterdir()):
         (blobs / str(number)).write_bytes(file.read_bytes())
         (snapshot / file.name).symlink_to(f"../../blobs/{number}")
-    assert_same(ckpt.read(snapshot)["model"], tiny_qwen().state_dict())
+    assert_same(ckpt.read(snapshot)["model"], dict(tiny_qwen().state_dict()))
 
 
 def test_a_folder_is_read_from_s3(sharded, s3_url):
     for file in sharded.iterdir():
         open_storage(s3_url).put(file.name, file.read_bytes())
-    assert_same(ckpt.read(s3_url)["model"], tiny_qwen().state_dict())
+    assert_same(ckpt.read(s3_url)["model"], dict(tiny_qwen().state_dict()))
 
 
 def test_ranks_reshard_and_each_reads_only_its_slices(sharded, tmp_path):
     weight, file = torch.randn(3000, 1024), tmp_path / "wide.safetensors"
     safetensors.torch.save_file({"weight": weight}, file)
-    config, expected = transformers.AutoConfig.from_pretrained(sharded), tiny_qwen().state_dict()
+    config, expected = transformers.AutoConfig.from_pretrained(sharded), dict(tiny_qwen().state_dict())
 
     def load():
         mesh = init_device_mesh("cpu", (dist.get_world_size(),))

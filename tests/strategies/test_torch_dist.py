@@ -24,7 +24,7 @@ from ckpt.core.box import Box
 from ckpt.core.manifest import BLOCK_BYTES
 from ckpt.storage import open_storage
 from ckpt.strategies.registry import open_checkpoint, save_strategy
-from tests.fixtures import make_torch_dist_1
+from tests.fixtures import version_1
 from tests.support.ranks import gather, run_ranks
 from tests.support.states import assert_same, distributed, mesh_of, noise
 
@@ -261,7 +261,7 @@ def test_the_writer_takes_a_block_at_a_time_and_writes_the_metadata_last(path):
 
 def test_version_1_is_read_without_a_pickle_and_also_as_plain_dcp(path):
     with mock.patch("ckpt.strategies.torch_save.pickles._Unpickler", side_effect=AssertionError):
-        assert_same(ckpt.read(make_torch_dist_1.FOLDER), make_torch_dist_1.whole_state())
+        assert_same(ckpt.read(version_1.TORCH_DIST), version_1.tied_state("embed"))
 
-    shutil.copytree(make_torch_dist_1.FOLDER, path / "bare", ignore=shutil.ignore_patterns("*.json"))
-    assert_same(ckpt.read(path / "bare"), make_torch_dist_1.whole_state())
+    shutil.copytree(version_1.TORCH_DIST, path / "bare", ignore=shutil.ignore_patterns("*.json"))
+    assert_same(ckpt.read(path / "bare"), version_1.tied_state("embed"))

@@ -23,7 +23,7 @@ from ckpt.core.memory import TORCH_DTYPE
 from ckpt.strategies import FullyParallelSaveStrategyWrapper, ZarrSaveStrategy
 from ckpt.strategies.zarr.grid import Grid
 from ckpt.strategies.zarr.names import node_names
-from tests.fixtures.make_zarr_1 import FOLDER, whole_state
+from tests.fixtures.version_1 import ZARR, tied_state
 from tests.support.boxes import cells, shapes, tilings
 from tests.support.disk import before, disk_full, flip_bit
 from tests.support.ranks import gather, on_ranks
@@ -86,7 +86,7 @@ def test_compression_without_the_extra_says_what_to_install(path):
         with pytest.raises(ckpt.CheckpointError, match=r"pip install '\.\[zarr\]'"):
             ckpt.save({"w": noise(3)}, path, backend="zarr-zstd")
         with pytest.raises(ckpt.CheckpointError, match=r"pip install '\.\[zarr\]'"):
-            ckpt.read(FOLDER)
+            ckpt.read(ZARR)
 
 
 def test_compression_is_off_unless_asked_for(tmp_path):
@@ -278,5 +278,5 @@ def test_a_failed_save_takes_its_arrays_away(path):
 
 
 def test_version_1_stays_readable():
-    assert_same(ckpt.read(FOLDER), whole_state())
-    assert_same(read_with_zarr(FOLDER), {key: whole_state()[key] for key in ("rows", "a/b")})
+    assert_same(ckpt.read(ZARR), tied_state("a/b"))
+    assert_same(read_with_zarr(ZARR), {key: tied_state("a/b")[key] for key in ("rows", "a/b")})

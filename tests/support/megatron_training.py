@@ -37,7 +37,7 @@ class Layout:
         return self
 
 
-class Job:
+class MegatronJob:
     """A model with its optimizer and scheduler, built as Megatron's training loop does, in a layout already entered."""
 
     @cuda_stand_ins()

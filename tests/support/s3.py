@@ -12,10 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import botocore.config
-import botocore.exceptions
-import botocore.session
-
 BUCKET = "checkpoints"
 KEY, SECRET = "dummy-access-key", "dummy/secret+key"
 
@@ -45,6 +41,9 @@ class Server:
 
     def client(self) -> Any:
         """Plain botocore, to look at the bucket without going through ckpt."""
+        import botocore.config  # Not at the top, since tests/gpu runs without it.
+        import botocore.session
+
         config = botocore.config.Config(retries={"total_max_attempts": 1}, proxies={}, read_timeout=30)
         keys = {"aws_access_key_id": KEY, "aws_secret_access_key": SECRET}
         return botocore.session.Session().create_client(
@@ -65,6 +64,8 @@ def free_port() -> int:
 @contextlib.contextmanager
 def serve(folder: Path) -> Iterator[Server]:
     """Run a server that has the empty bucket `BUCKET`, with its data and its log in `folder`."""
+    import botocore.exceptions
+
     minio = shutil.which("minio")
     if minio is None and os.environ.get("CI"):
         raise RuntimeError("CI must test against MinIO, and there is no minio on PATH")

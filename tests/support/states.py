@@ -46,26 +46,30 @@ def assert_same(actual, expected, where="state"):
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), f"{where} is {actual!r}"
         assert bits(actual) == bits(expected), f"{where} is {actual!r}, not {expected!r}"
         return
-    mismatch = f"{where} is {actual!r}, not {expected!r}"
-    assert type(actual) is type(expected), mismatch
+
+    def mismatch():
+        return f"{where} is {actual!r:.2000}, not {expected!r:.2000}"
+
+    assert type(actual) is type(expected), mismatch()
     if isinstance(expected, np.ndarray | np.generic):
-        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), mismatch
-        assert actual.tobytes() == expected.tobytes(), mismatch
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), mismatch()
+        is_boxed = expected.dtype == object  # Its bytes are addresses.
+        assert actual.tolist() == expected.tolist() if is_boxed else actual.tobytes() == expected.tobytes(), mismatch()
     elif isinstance(expected, dict):
         assert _typed(actual) == _typed(expected), f"{where} has keys {list(actual)}, not {list(expected)}"
         for key in expected:
             assert_same(actual[key], expected[key], f"{where}[{key!r}]")
     elif isinstance(expected, list | tuple):
-        assert len(actual) == len(expected), mismatch
+        assert len(actual) == len(expected), mismatch()
         for index, pair in enumerate(zip(actual, expected, strict=True)):
             assert_same(*pair, f"{where}[{index}]")
     elif isinstance(expected, set | frozenset):
-        assert _typed(actual) == _typed(expected), mismatch
+        assert _typed(actual) == _typed(expected), mismatch()
     elif isinstance(expected, float):
         both_nan = actual != actual and expected != expected
-        assert both_nan or struct.pack("d", actual) == struct.pack("d", expected), mismatch
+        assert both_nan or struct.pack("d", actual) == struct.pack("d", expected), mismatch()
     else:
-        assert actual == expected, mismatch
+        assert actual == expected, mismatch()
 
 
 def _typed(items):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ckpt.core.box import Shape
+from ckpt.core.buffers import in_batches
 from ckpt.core.errors import CheckpointError
 from ckpt.core.memory import DTYPE_NAME, TORCH_DTYPE, bytes_of
 from ckpt.interop.huggingface.architecture import Architecture, UnknownArchitectureError
@@ -81,12 +82,9 @@ def export(
         stored = reduce(torch.promote_types, floats)  # from_pretrained casts all weights to it.
         config |= dict.fromkeys({"dtype", "torch_dtype"} & {"dtype", *config}, DTYPE_NAME[stored])
 
-    groups = list(_grouped(list(weights.values()), max_shard_bytes))
-    names = (
-        [SINGLE]
-        if len(groups) == 1
-        else [f"model-{i + 1:05d}-of-{len(groups):05d}.safetensors" for i in range(len(groups))]
-    )
+    groups = list(in_batches(weights.values(), lambda weight: weight.nbytes, max_shard_bytes))
+    numbered = [f"model-{i + 1:05d}-of-{len(groups):05d}.safetensors" for i in range(len(groups))]
+    names = numbered if len(groups) > 1 else [SINGLE]
     result.tensors, result.nbytes = len(weights), sum(weight.nbytes for weight in weights.values())
     files.pop(_CONFIG, None)
     if len(groups) > 1:
@@ -171,18 +169,6 @@ def _settle_tie(source: Checkpoint, weights: dict[str, _Weight], config: dict[st
         config["tie_word_embeddings"] = False
     elif config.get("tie_word_embeddings"):
         del weights[_HEAD]
-
-
-def _grouped(weights: Sequence[_Weight], limit: int) -> Iterator[list[_Weight]]:
-    group: list[_Weight] = []
-    size = 0
-    for weight in weights:
-        if group and size + weight.nbytes > limit:
-            yield group
-            group, size = [], 0
-        group.append(weight)
-        size += weight.nbytes
-    yield group
 
 
 def _write_weights(source: Checkpoint, weights: Sequence[_Weight], storage: Storage, name: str) -> None:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 
 from ckpt.core.box import Box
+from ckpt.core.buffers import in_batches
 from ckpt.core.errors import CheckpointError, MissingRankError, TransferError, name_ranks
 from ckpt.core.memory import TORCH_DTYPE, aligned, carve, copy_each
 from ckpt.core.shard import ShardedTensor
@@ -148,22 +149,18 @@ class Gather:
                 wait([arriving] if arriving else [])
 
     def _loads(self, cast: Cast, limit: int) -> list[tuple[list[_Stack], list[str]]]:
-        loads: list[tuple[dict[object, _Stack], list[str]]] = []
         stored = [(TORCH_DTYPE[layout.dtype], math.prod(layout.shape)) for layout in self._layouts]
-        size = 0
-        for key, number in self._layout_of.items():
-            dtype = cast(key, stored[number][0])
-            nbytes = stored[number][1] * dtype.itemsize
-            if not loads or size + nbytes > limit:
-                loads.append(({}, []))
-                size = 0
-            size += nbytes
-            stacks, keys = loads[-1]
-            if (name := (number, dtype) if nbytes < _STACK_BYTES else key) not in stacks:
-                stacks[name] = _Stack([], self._layouts[number], dtype)
-            stacks[name].keys.append(key)
-            keys.append(key)
-        return [(list(stacks.values()), keys) for stacks, keys in loads]
+        dtypes = {key: cast(key, stored[number][0]) for key, number in self._layout_of.items()}
+        sizes = {key: stored[number][1] * dtypes[key].itemsize for key, number in self._layout_of.items()}
+        loads = []
+        for keys in in_batches(sizes, sizes.__getitem__, limit):
+            stacks: dict[object, _Stack] = {}
+            for key in keys:
+                number = self._layout_of[key]
+                name = (number, dtypes[key]) if sizes[key] < _STACK_BYTES else key
+                stacks.setdefault(name, _Stack([], self._layouts[number], dtypes[key])).keys.append(key)
+            loads.append((list(stacks.values()), keys))
+        return loads
 
     def _fetch(
         self, stacks: Sequence[_Stack], bucket: torch.Tensor, transport: Transport | None

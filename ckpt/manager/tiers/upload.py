@@ -38,13 +38,8 @@ class Uploader:
         self, run: Run, ranks: Coordinator, baseline: Baseline | None, done: Callable[[Event], object]
     ) -> None:
         """All ranks build it in one call. `baseline` is the last upload, if unchanged files are to be taken from it."""
-        self._run, self._context, self._timeout, self._baseline, self._done = (
-            run,
-            ranks.context,
-            ranks.timeout,
-            baseline,
-            done,
-        )
+        self._run, self._baseline, self._done = run, baseline, done
+        self._context, self._timeout = ranks.context, ranks.timeout
         self._client = self._context.client and self._context.client.apart(ranks.unique_name())
         self._call = f"upload to {run.storage.url}"
         self._changed = threading.Condition()

@@ -1,0 +1,36 @@
+"""Checkpoints that earlier versions wrote must stay loadable."""
+
+import json
+
+import torch
+import torch.distributed as dist
+
+import ckpt
+from tests.fixtures import version_1
+from tests.fixtures.version_1 import SAFETENSORS, varied_state
+from tests.support.ranks import on_ranks
+from tests.support.states import assert_same, distributed, mesh_of
+
+
+def test_format_1_is_read_whole():
+    assert json.loads((SAFETENSORS / "manifest.json").read_text())["version"] == 1
+    assert_same(ckpt.read(SAFETENSORS, select=list(varied_state())), varied_state())
+
+
+@on_ranks(2)
+def test_format_1_loads_into_another_layout_with_each_ranks_own_value():
+    target = {"columns": distributed(torch.zeros(2, 6, dtype=torch.int64), mesh_of()), "cursor": ckpt.PerRank(None)}
+
+    ckpt.load(target, SAFETENSORS, select=list(target))
+
+    assert_same(target["columns"], varied_state()["columns"])
+    assert target["cursor"].value == 100 + dist.get_rank()
+
+
+def test_zarr_without_compression_is_read_whole():
+    assert_same(ckpt.read(version_1.PLAIN_ZARR), version_1.adapted_state())
+
+
+def test_a_checkpoint_with_reused_files_is_read_whole():
+    assert len(list(version_1.REUSED.glob("rank0-*.safetensors"))) > 1
+    assert_same(ckpt.read(version_1.REUSED), version_1.adapted_state())
