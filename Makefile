@@ -12,9 +12,11 @@ QUICK_TESTS := tests/core tests/planning/test_balance.py tests/planning/test_lay
 	tests/distributed/test_coordinator.py tests/distributed/test_store_traffic.py \
 	tests/storage/test_conformance.py tests/storage/test_local.py \
 	tests/strategies/test_commit.py tests/strategies/test_extending.py tests/strategies/test_format_versions.py \
-	tests/strategies/test_fully_parallel.py tests/state tests/pipeline \
+	tests/strategies/test_fully_parallel.py tests/strategies/test_torch_dist.py tests/strategies/test_zarr.py \
+	tests/state tests/pipeline tests/promises/test_power_loss.py \
 	tests/manager/test_manager.py tests/manager/test_resume.py tests/manager/test_retention.py \
-	tests/interop/weights/test_stream.py tests/tools/test_edge_cases.py tests/test_public_api.py
+	tests/interop/weights/test_stream.py tests/interop/megatron/test_lookalikes.py \
+	tests/tools/test_commands.py tests/test_public_api.py
 CORE_TESTS := tests/core tests/distributed tests/state tests/pipeline \
 	$(addprefix tests/strategies/test_,commit.py exchange.py format.py format_versions.py fully_parallel.py \
 		per_rank.py pickles.py torch_dist.py) \

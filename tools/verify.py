@@ -50,7 +50,7 @@ def _unchecked(url: str, state: str, problem: str) -> Report:
 
 
 def verify_checkpoint(url: str, open_it: Callable[[], Checkpoint], finite: bool) -> Report:
-    findings, has_checksums = _Differences(), None
+    findings, has_checksums = _Problems(), None
     with findings.noting(None):
         checkpoint = open_it()
         has_checksums = checkpoint.has_checksums
@@ -75,7 +75,7 @@ def verify_checkpoint(url: str, open_it: Callable[[], Checkpoint], finite: bool)
     return Report(data, view, good)
 
 
-class _Differences:
+class _Problems:
     def __init__(self) -> None:
         self.problems: dict[tuple[str | None, str], None] = {}
         self.nonfinite: dict[str, tuple[int, int]] = {}
@@ -101,7 +101,7 @@ class _Differences:
             self.nonfinite[key] = nans + counts[0], infs + counts[1]
 
 
-def _scan(checkpoint: Checkpoint, findings: _Differences, finite: bool) -> None:
+def _scan(checkpoint: Checkpoint, findings: _Problems, finite: bool) -> None:
     manifest = checkpoint.manifest
     if type(checkpoint) is not Checkpoint:  # Of a backend that is not registered, only the files can be checked.
         _scan_tensors(checkpoint, findings, finite)
@@ -143,7 +143,7 @@ def _tensors_in(value: object) -> Iterator[torch.Tensor]:
             yield from _tensors_in(item)
 
 
-def _scan_tensors(checkpoint: Checkpoint, findings: _Differences, finite: bool) -> None:
+def _scan_tensors(checkpoint: Checkpoint, findings: _Problems, finite: bool) -> None:
     stored = {key: entry for key, entry in checkpoint.manifest.tensors.items() if not entry.tied_to}
 
     def blocks() -> Iterator[ShardedTensor]:

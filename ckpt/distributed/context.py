@@ -149,7 +149,7 @@ class Context:
         try:
             self.wait()
         finally:
-            self.plans.clear()
+            self.plans = PlanCache()
             while self._stagers:
                 self._stagers.pop().free()
             self.drop_side_group()

@@ -32,9 +32,6 @@ class PlanCache:
         if len(self._entries) > _CAPACITY:
             self._entries.popitem(last=False)
 
-    def clear(self) -> None:
-        self._entries.clear()
-
     def get(
         self,
         ranks: Coordinator,

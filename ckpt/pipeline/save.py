@@ -12,7 +12,8 @@ import torch.distributed as dist
 
 from ckpt.core.errors import CheckpointError
 from ckpt.distributed.background import BackgroundTask
-from ckpt.distributed.context import DEFAULT_TIMEOUT, Context, Timeout, context_for
+from ckpt.distributed.context import DEFAULT_TIMEOUT, Timeout, context_for
+from ckpt.distributed.plan_cache import PlanCache
 from ckpt.pipeline.event import Event
 from ckpt.pipeline.gc_pause import gc_paused
 from ckpt.pipeline.overlap import Overlap
@@ -27,8 +28,8 @@ from ckpt.strategies.registry import save_strategy
 from ckpt.strategies.safetensors.baseline import Baseline
 from ckpt.strategies.safetensors.reuse import ReusingSaveStrategy
 
-_last_saves: WeakKeyDictionary[Context, Baseline] = WeakKeyDictionary()
-"""For each group, what `reuse_unchanged` takes from in a save that belongs to no run."""
+_last_saves: WeakKeyDictionary[PlanCache, Baseline] = WeakKeyDictionary()
+"""What `reuse_unchanged` takes from in a save outside a run. Like a group's plans, it lasts until `release`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -102,7 +103,7 @@ def save_state(
             shards = strategy.elect(contents.shards, ranks)
             layout = agree_on_layout(shards, contents.layout.outline if contents.layout else None, ranks)
             contents = replace(contents, shards=shards, layout=layout)
-        reused = (baseline or _last_saves.setdefault(context, Baseline())) if options.reuse_unchanged else None
+        reused = (baseline or _last_saves.setdefault(context.plans, Baseline())) if options.reuse_unchanged else None
         if reused is not None:
             strategy = ReusingSaveStrategy(reused, live.frozen_keys(contents.shards))
 

@@ -65,7 +65,7 @@ def test_so_it_is_under_ddp_and_fsdp(path):
 def test_so_it_is_under_megatrons_distributed_optimizer(path):
     def check(root, **options):
         def build(seed):
-            job = megatron.Job(layout, seed, num_layers=1, dropout=0.2, **options)
+            job = megatron.MegatronJob(layout, seed, num_layers=1, dropout=0.2, **options)
             return job, (job.model, job.optimizer, job.scheduler)
 
         def contents(job):

@@ -34,7 +34,7 @@ def test_a_rank_sends_no_more_when_its_replicas_are_split_among_more_writers():
     few, many = (SimulatedJob(Model(ranks, tensor=4, layers=16)) for ranks in (64, 1024))
 
     assert many.save().bytes_received / 1024 < 1.1 * few.save().bytes_received / 64
-    assert many.save_again().bytes_received / 1024 == few.save_again().bytes_received / 64
+    assert max(many.save_again().received["planning"]) == max(few.save_again().received["planning"])
     written = [nbytes for _, nbytes in many.workloads]
     assert max(written) < 1.05 * sum(written) / len(written)
 

@@ -183,7 +183,7 @@ def test_a_repeated_commit_does_not_undo_a_later_one(s3_url, s3_proxy, s3_server
         return None
 
     s3_proxy.fault = rival_commits_before_the_retry
-    storage.put("manifest.json", b"ours")
+    storage.publish("manifest.json", b"ours")
 
     assert storage.get("manifest.json") == b"later"
 

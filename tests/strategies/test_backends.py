@@ -174,7 +174,7 @@ def test_a_kill_leaves_no_checkpoint_and_nothing_that_blocks_the_next_save(url, 
         alone, _ = dist.new_subgroups(1)
         folder = f"{url}/{dist.get_rank()}"
         if dist.get_rank() == 0:
-            with before(url, "put", lambda name, data: name == "manifest.json" and die()):
+            with before(url, "publish", die):
                 ckpt.save(state_of(0) | {"gone": noise(3)}, folder, backend=backend, group=alone)
         ckpt.save(state_of(0), folder, backend=backend, group=alone)
         with before(url, "delete", lambda names: names != ["manifest.json"] and die()):

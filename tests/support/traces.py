@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import ckpt
+from ckpt.core.plugins import Registry
 from ckpt.distributed import context
 
 _WATCHED = ("builtins", "os", "socket", "time", "torch.distributed")
@@ -52,5 +53,6 @@ def _look():
 
 
 def _identity(item):
-    parts = getattr(item, "_parts", item) if type(item).__name__ == "Registry" else item
-    return id(item), len(parts) if type(parts) in (dict, list) else None
+    if isinstance(item, Registry):  # ckpt's own parts come whenever they are first needed.
+        return [part for part in item._parts if not part.__module__.startswith("ckpt.")]
+    return id(item), len(item) if type(item) in (dict, list) else None

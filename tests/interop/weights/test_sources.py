@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.distributed as dist
-from safetensors.torch import save_file
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, StateDictType, fully_shard
 from torch.distributed.tensor import Replicate, Shard
@@ -115,8 +114,7 @@ def test_a_hugging_face_folder_gives_its_weights(tmp_path):
 
     model = tiny_qwen(tied=True)
     if dist.get_rank() == 0:
-        model.config.save_pretrained(tmp_path)
-        save_file(weights_of(model), tmp_path / "model.safetensors")
+        model.save_pretrained(tmp_path)
     dist.barrier()
     assert_weights(stream_weights(tmp_path), weights_of(model))
 
