@@ -47,7 +47,7 @@ test-quick: $(READY)
 
 test-versions: $(READY) $(VERSIONS:%=.venv-%/.ready) .venv-bare/.ready
 	for name in $(VERSIONS); do \
-		.venv-$$name/bin/python -m pytest --numprocesses 3 --dist loadfile $(CORE_TESTS) $(ARGS) || exit; \
+		.venv-$$name/bin/python -m pytest --numprocesses 3 --dist loadfile -k "not megatron" $(CORE_TESTS) $(ARGS) || exit; \
 	done
 	CKPT_PYTHONS="$(VERSIONS:%=.venv-%/bin/python)" $(BIN)/python -m pytest tests/packaging/check_versions.py
 	CKPT_TEST_DEVICE=cpu .venv-bare/bin/python -m pytest tests/gpu

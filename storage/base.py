@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -77,7 +78,7 @@ class Storage(ABC):
         """Durably delete those of the files that exist."""
 
     def publish(self, name: str, data: bytes) -> None:
-        """`put`, for a file that makes others count. A retry must not undo what another writer has put there since."""
+        """Write the file that commits a folder. It is `put`, but a retry must not undo a later commit."""
         self.put(name, data)
 
     def clone(
@@ -103,6 +104,10 @@ class Storage(ABC):
 
     def abort_uploads(self, is_dead: Callable[[str], bool]) -> None:  # noqa: B027
         """Free the unfinished streams, at any depth, whose names `is_dead` picks, on stores that do not list them."""
+
+    def identity(self) -> str:
+        """The folder's URL, in the one spelling that all its names share."""
+        return os.path.realpath(self.url) if self.is_local else self.url
 
     def describe(self, name: str) -> str:
         return f"{self.url.rstrip('/')}/{name}"

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_MADV_WIPEONFORK = 18
+MADV_HUGEPAGE, _MADV_WIPEONFORK = 14, 18  # Linux's numbers, which some builds of Python lack.
 _LONG_COPY = 256 << 10
 
 
@@ -18,7 +18,7 @@ def page_buffer(size: int) -> mmap.mmap:
     """Memory that suits direct I/O, and that a fork neither copies nor turns copy-on-write."""
     buffer = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if sys.platform == "linux":
-        for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
+        for advice in (MADV_HUGEPAGE, _MADV_WIPEONFORK):
             with contextlib.suppress(OSError):
                 buffer.madvise(advice)
     return buffer

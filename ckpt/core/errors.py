@@ -16,7 +16,7 @@ class CheckpointError(Exception):
     call_id = ""
     """The call in which they first agreed on it."""
     advice = ""
-    """The way out, where a caller may have to give another. It follows the problem in the message."""
+    """What to do about it. It follows the problem in the message, and a caller that knows better replaces it."""
 
     @property
     def problem(self) -> str:

@@ -26,7 +26,7 @@ def lazy(name: str) -> Callable[..., Any]:
 
 
 def lazy_names(package: str, homes: Mapping[str, str]) -> Callable[[str], object]:
-    """A package's `__getattr__`. `homes` maps each module to the names, apart by spaces, that come from it."""
+    """A package's `__getattr__`. `homes` maps each module to a string of the names that come from it."""
 
     def find(name: str) -> object:
         for home, names in homes.items():

@@ -33,4 +33,8 @@ class Registry(Generic[T]):
         for module, framework in self._modules.items():
             if framework in sys.modules:
                 importlib.import_module(module)
-        return sorted(self._parts, key=lambda part: not getattr(part, "__module__", "").startswith("ckpt."))[::-1]
+        return sorted(self._parts, key=lambda part: not is_built_in(part))[::-1]
+
+
+def is_built_in(part: object) -> bool:
+    return getattr(part, "__module__", "").startswith("ckpt.")

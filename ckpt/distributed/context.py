@@ -37,6 +37,7 @@ class PendingSave(NamedTuple):
     call_id: str
     url: str
     """Its folder, or that of its run."""
+    is_of_a_run: bool
     stager: Stager
 
     def touches(self, url: str) -> bool:
@@ -45,6 +46,8 @@ class PendingSave(NamedTuple):
 
 
 class Context:
+    """The state of ckpt in one process group. It starts each call, and keeps track of the pending saves."""
+
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         self._group = None if group is None else weakref.ref(group)
         self.client: StoreClient | None = None
@@ -55,7 +58,7 @@ class Context:
         self._stagers: list[Stager] = []
         self._side_group: dist.ProcessGroup | None = None
         self._pending: list[PendingSave] = []
-        self._calls = 0
+        self._calls = self._calls_at_release = 0
 
     @property
     def group(self) -> dist.ProcessGroup | None:
@@ -103,7 +106,7 @@ class Context:
                 dist.destroy_process_group(side_group)
 
     def idle_stager(self, is_same_state: Callable[[Stager], bool]) -> Stager:
-        """A stager that no save is using. Each state gets one at most, so this waits for that state's last save."""
+        """A stager that no save is using. This waits for the last save of the same tensors, and for the fourth last."""
         oldest = self._pending[: 1 - _MOST_PENDING]
         self.wait(lambda pending: pending in oldest or is_same_state(pending.stager))
         idle = [stager for stager in self._stagers if all(stager is not pending.stager for pending in self._pending)]
@@ -112,10 +115,12 @@ class Context:
             return self._stagers[-1]
         return next(filter(is_same_state, idle), idle[0]) if len(idle) > 1 else idle[0]
 
-    def in_background(self, ranks: Coordinator, url: str, stager: Stager, work: Callable[[], object]) -> BackgroundTask:
+    def in_background(
+        self, ranks: Coordinator, url: str, is_of_a_run: bool, stager: Stager, work: Callable[[], object]
+    ) -> BackgroundTask:
         listed = threading.Event()
         task = BackgroundTask(ranks.call, ranks.timeout, lambda: listed.wait() and work())
-        self._pending = [*self._pending, PendingSave(task, ranks.id, url, stager)]
+        self._pending = [*self._pending, PendingSave(task, ranks.id, url, is_of_a_run, stager)]
         listed.set()
         return task
 
@@ -154,8 +159,9 @@ class Context:
                 self._stagers.pop().free()
             self.drop_side_group()
             if self.client is not None:
-                if self.client.start_afresh_if_broken():
+                if self._calls != self._calls_at_release and self.client.start_afresh_if_broken():
                     self._calls = 0
+                self._calls_at_release = self._calls
                 self.client.close()
 
     def _is_in_background(self) -> bool:

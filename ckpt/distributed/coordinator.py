@@ -92,7 +92,7 @@ class Coordinator:
         return f"{self._client.session}/{self._number}" if self._client else ""
 
     def unique_name(self) -> str:
-        """Twelve random hex digits that all ranks get alike without asking, once after each round."""
+        """A random name of twelve hex digits that is the same on all ranks. It changes with each round."""
         seed = f"{self.id}/{self._round}".encode()
         return xxhash.xxh3_64_hexdigest(seed)[:12] if self._client else secrets.token_hex(6)
 

@@ -59,7 +59,7 @@ class Stager:
         self._largest_source: Callable[[], torch.UntypedStorage | None] = lambda: None
 
     def may_have_staged(self, tensors: Callable[[], Sequence[torch.Tensor]]) -> bool:
-        """False only if what was staged last is another state: its largest tensor lives on, and is none of these."""
+        """Whether the last state staged may be this one. It is not if its largest tensor lives on, elsewhere."""
         known = self._largest_source()
         return known is None or known.data_ptr() in map(storage_address, tensors())
 

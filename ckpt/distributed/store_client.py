@@ -179,7 +179,7 @@ class StoreClient:
                 self._idle.pop().put(None)
 
     def _open_session(self, connection: Connection, timeout: float) -> tuple[str, list[int]]:
-        """Rank 0 numbers its lives, and sends whoever waits in the last one on to this one."""
+        """Rank 0's side of `join`. Each start of the job has a number, and ranks that wait in the last are moved on."""
         life = connection.store.add("lives", 1)
         connection.propose(f"{life - 1}/session", b"")
         for number in (life - 1, life):

@@ -38,6 +38,8 @@ class _Ballot(NamedTuple):
 
 
 class Votes:
+    """One rank's side of the voting, from a manager's first step until it closes."""
+
     def __init__(self, context: Context, client: StoreClient, timeout: float) -> None:
         self._context, self._client, self._timeout, self._pid = context, client, timeout, os.getpid()
         self._changed = threading.Condition()

@@ -187,7 +187,8 @@ class CheckpointManager:
     def wait(self) -> None:
         """Return once the save in progress is committed, in both tiers if there are two, or raise its failure."""
         try:
-            self._context.wait(lambda pending: self._run is None or pending.touches(self._run.storage.url))
+            root = self._run and self._run.storage.identity()  # Another manager's saves are its own to wait for.
+            self._context.wait(lambda pending: not root or not pending.is_of_a_run or pending.touches(root))
         finally:
             if self._first_tier:
                 self._first_tier.wait()

@@ -96,7 +96,7 @@ class Run:
 
     def note_damage(self, step: Step, problem: str | None) -> None:
         """Record that a load found damage, so that no later job counts the step as kept; with None, that it did not."""
-        if step.manifest is None or folder.misnamed(self.folder(step.number), step.manifest):  # A new name mends that.
+        if step.manifest is None or folder.misnamed(self.folder(step.number), step.manifest):  # Renaming it is enough.
             return
         storage, note = self.folder(step.number), folder.damage_note(step.manifest)
         with contextlib.suppress(OSError, StorageError):  # A run may be read-only.

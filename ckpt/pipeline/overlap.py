@@ -89,7 +89,7 @@ class Overlap:
 
     def _wait(self, *_: object) -> None:
         if not self._copied.wait(self._timeout):
-            raise CheckpointError(f"The snapshot has not been copied after {self._timeout:g} s. Check the device.")
+            raise CheckpointError(f"The staged state has not been copied after {self._timeout:g} s. Check the device.")
 
 
 def torch_optimizers(optimizer: Any) -> list[torch.optim.Optimizer]:

@@ -56,8 +56,8 @@ class SaveTarget(NamedTuple):
     storage: Storage
     name: str
     """What all ranks call it. Their `storage` may be another folder on each node."""
-    run_url: str
-    """The folder that takes one save at a time: the run's, or else its own."""
+    run: Storage | None = None
+    """The folder of its run, if it has one. A run takes one save at a time."""
     node_leaders: Sequence[int] = (0,)
 
 
@@ -84,9 +84,11 @@ def save_state(
     with context.preparing("save", options.timeout) as timeout:
         if not isinstance(where, SaveTarget):
             storage = open_storage(where, options.storage_options, timeout)
-            where = SaveTarget(storage, storage.url, storage.url)
-        target, is_alone = where, not in_background or (options.reuse_unchanged and baseline is None)
-        context.wait(lambda pending: is_alone or pending.touches(target.run_url) or pending.task.has_failed())
+            where = SaveTarget(storage, storage.url)
+        target, folder = where, (where.run or where.storage).identity()
+        # A strategy may keep data on itself during a save, and so does the baseline that saves outside a run share.
+        is_alone = not in_background or options.strategy is not None or (options.reuse_unchanged and baseline is None)
+        context.wait(lambda pending: is_alone or pending.touches(folder) or pending.task.has_failed())
         strategy, balance = _choose_strategy(options)
         annotations = annotate()
     ranks = context.ranks(f"save to {target.name}", timeout)
@@ -133,7 +135,7 @@ def save_state(
         then(event.logged(ranks.rank), tidied)
 
     if stager is not None:
-        return context.in_background(ranks, target.run_url, stager, write_and_commit)
+        return context.in_background(ranks, folder, target.run is not None, stager, write_and_commit)
     with gc_paused():
         write_and_commit()
     return None

@@ -13,13 +13,14 @@ from ckpt.core.box import Box
 from ckpt.core.errors import CheckpointError
 from ckpt.core.manifest import Path
 from ckpt.core.memory import DTYPE_NAME, as_integers
+from ckpt.core.plugins import is_built_in
 from ckpt.core.shard import ShardedTensor
 from ckpt.core.values import MAX_DEPTH, Encoded, encode_value
 from ckpt.planning import save as kinds
 from ckpt.planning.metadata import RankMetadata, TensorMetadata
 from ckpt.state.live import LiveState, StateContext
 from ckpt.state.tensors import PLAIN_TENSORS, LocalTensor, TensorDescriber, find_ties, is_tensor, memory
-from ckpt.state.tree import PerRank, Placed, Whole, accessors, is_container, is_stateful, items_of, step_into
+from ckpt.state.tree import Branch, PerRank, Placed, Whole, accessors, is_container, is_stateful, items_of, step_into
 from ckpt.strategies.base import describe_shards
 
 
@@ -82,7 +83,8 @@ def flatten(live: LiveState, itemized: Collection[Path] = ()) -> FlatState:
         elif len(path) > MAX_DEPTH:
             raise CheckpointError(f"Cannot save {key[:80]!r}: it contains itself or is nested too deeply.")
         elif handled := live.handled(value, path, key):
-            visit(handled.handler.export(handled.obj, StateContext(live, path, key)), path, key)
+            tree = handled.handler.export(handled.obj, StateContext(live, path, key))
+            visit(tree if is_built_in(handled.handler) else _itemized(tree), path, key)
         elif is_container(value) and (not path or path in itemized or not live.is_plain(value, path, key)):
             if isinstance(value, tuple):
                 flat.tuples.append(path)
@@ -109,6 +111,8 @@ def flatten(live: LiveState, itemized: Collection[Path] = ()) -> FlatState:
         if is_tensor(value):
             flat.tensors[key] = describer.describe(value, key)
         elif isinstance(value, PerRank):
+            if not is_stateful(value.value) and live.handled(value.value, path, key):
+                raise CheckpointError(f"{key!r} has a handler. Put the ckpt.PerRank around what its export returns.")
             own = accessors(value.value)[0]() if is_stateful(value.value) else value.value
             flat.own_values[key] = encode_value(own, key)
         else:
@@ -127,6 +131,11 @@ def checked_shard(shard: ShardedTensor) -> ShardedTensor:
             f"{tuple(data.shape)}. Build it with ShardedTensor.from_rank_offsets."
         )
     return shard.with_data(data, shard.replica_id)
+
+
+def _itemized(tree: object) -> object:
+    """The tree with its dicts stored item by item, so that its keys do not depend on whether it holds a tensor."""
+    return Branch({name: _itemized(item) for name, item in tree.items()}) if type(tree) is dict and tree else tree
 
 
 def _add_shard(flat: FlatState, shard: ShardedTensor, path: Path) -> None:

@@ -31,6 +31,7 @@ class Handler(Handling, Protocol):
     """Saves and loads one kind of object. One handler serves all calls, so what it learns belongs in the context.
 
     With the attribute `has_own_keys`, its objects choose their keys, and it is asked even where `select` is not.
+    A method `before_walk(context)` is called before any object of a state is looked at.
     """
 
     def matches(self, obj: Any, context: StateContext) -> bool: ...

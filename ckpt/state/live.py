@@ -62,6 +62,9 @@ class LiveState:
             )
 
     def __enter__(self) -> Self:
+        for handler in self._handlers:
+            if before_walk := getattr(handler, "before_walk", None):
+                before_walk(StateContext(self, (), ""))
         return self
 
     def __exit__(self, *exception: object) -> None:

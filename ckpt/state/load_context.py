@@ -22,7 +22,10 @@ Owner = Literal["caller", "module", "object"]
 
 
 class LoadContext(StateContext):
-    """One place in the state that is being loaded. Its methods note what is to happen, and change no object."""
+    """One place in the state that is being loaded. Its methods note what is to happen, and change no object.
+
+    The members that docs/extending.md lists are public. The others serve ckpt's own handlers, and may change.
+    """
 
     __slots__ = ("_walk", "given", "is_selected", "owner")
 
@@ -74,7 +77,11 @@ class LoadContext(StateContext):
         """Whether one plain value was saved here."""
         return self.given is not NOTHING or self._walk.key_of(self) in self.saved.manifest.values
 
-    def value(self, rank: int | None = None) -> Any:
+    def value(self) -> Any:
+        """That value. Where the ranks had their own and their number has changed, it is rank 0's, with a warning."""
+        return self.given if self.given is not NOTHING else self._walk.read_value(self._walk.key_of(self))
+
+    def value_of(self, rank: int | None = None) -> Any:
         """That value, as `rank` saved it, or by default the saver that is most like this rank."""
         if self.given is not NOTHING:
             return self.given

@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor
 from ckpt.core.errors import CheckpointError, enumerate_some
 from ckpt.core.manifest import Path, TensorEntry
 from ckpt.core.memory import TORCH_DTYPE
+from ckpt.core.plugins import is_built_in
 from ckpt.core.shard import ShardedTensor
 from ckpt.core.values import MAX_DEPTH
 from ckpt.state.flatten import checked_shard
@@ -59,6 +60,7 @@ class LoadWalk:
         self._borrowed: list[str] = []
         self._path_of: dict[str, Path] = {}
         self._additions: dict[Path, dict[Any, Any]] = {}
+        self._handled: set[Path] = set()
         self._filled: set[int] = set()
         self._restore = self.visit(live.root, LoadContext(self, (), "", selection.names is None))
         self.missing += self.items.missing()
@@ -67,7 +69,8 @@ class LoadWalk:
     def adoptable(self) -> list[str]:
         """Saved values that this state lacks, but has a dict or list to put in."""
         values = self.saved.manifest.values
-        return [key for key, entry in values.items() if key not in self.claimed and entry.path[:-1] in self._additions]
+        lacking = (key for key, entry in values.items() if key not in self.claimed and entry.path not in self._handled)
+        return [key for key in lacking if values[key].path[:-1] in self._additions]
 
     def adopt(self, key: str) -> None:
         entry = self.saved.manifest.values[key]
@@ -111,6 +114,9 @@ class LoadWalk:
         if len(path) > MAX_DEPTH:
             raise CheckpointError(f"Cannot load into {key[:80]!r}: it contains itself or is nested too deeply.")
         if handled := self.live.handled(value, path, key):
+            if path and not place.is_selected and not is_built_in(handled.handler):
+                raise CheckpointError(f"select= names a part of {key!r}, whose handler loads it whole. Select {key!r}.")
+            self._handled.add(path)
             restore = handled.handler.prepare(handled.obj, place)
             self.restorers |= dict.fromkeys(map(id, (value, *parts_of(value))), restore)
             return lambda: (restore and restore(), value)[1]
@@ -120,7 +126,7 @@ class LoadWalk:
             return self._visit_per_rank(value, place) if place.is_selected else lambda: value
         if path and place.is_selected and self.live.is_plain(value, path, key):
             if place.has_value():
-                loaded = self._value(place)
+                loaded = place.value()
             elif place.owner == "object" or (place.owner == "caller" and _is_placeholder(value, place)):
                 loaded = self._allocate(place)
             else:
@@ -133,7 +139,7 @@ class LoadWalk:
         return self._visit_container(value, place) if is_container(value) else lambda: value
 
     def _visit_container(self, container: Any, place: LoadContext) -> Restore:
-        whole = self._value(place) if place.path and place.has_value() else None
+        whole = place.value() if place.path and place.has_value() else None
         given = dict(items_of(whole)) if is_container(whole) else {}
         is_simple = place.is_selected and place.owner != "object" and not given and isinstance(container, dict)
         restorers = {}
@@ -193,7 +199,7 @@ class LoadWalk:
             tensor = tensor.detach().clone()
             local = self.describer.describe(tensor, place.key)
         if place.has_value():
-            loaded = self._value(place)
+            loaded = place.value()
             if not is_tensor(loaded):
                 if place.owner == "module" or local.sharded:
                     raise CheckpointError(f"{key!r} is a tensor here, but a {type(loaded).__name__} in the checkpoint.")
@@ -217,7 +223,7 @@ class LoadWalk:
             # It may have been saved without the marker.
             restore = self.visit(old, place)
             return lambda: (setattr(marker, "value", restore()), marker)[1]  # type: ignore[func-returns-value]
-        loaded = self._value(place)
+        loaded = place.value()
         if isinstance(old, torch.nn.Module) and isinstance(loaded, dict):
             for name, tensor in old.state_dict().items():
                 if name not in loaded:
@@ -252,9 +258,6 @@ class LoadWalk:
             return data
 
         return self.saved.build(place.path, tensor, self.read_value)
-
-    def _value(self, place: LoadContext) -> Any:
-        return place.given if place.given is not NOTHING else self.read_value(self.key_of(place))
 
     def key_of(self, place: LoadContext) -> str:
         """The saved key for a place: by its path, or else by its dotted name, so that nesting need not match."""

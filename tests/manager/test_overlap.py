@@ -13,7 +13,6 @@ import ckpt
 from ckpt import CheckpointError, CheckpointManager
 from ckpt.distributed.context import context_for
 from ckpt.pipeline.overlap import Overlap, torch_optimizers
-from tests.support import megatron_training as megatron
 from tests.support.held_copy import held_copies
 from tests.support.ranks import on_ranks, run_ranks
 from tests.support.resuming import forget_after
@@ -64,6 +63,8 @@ def test_so_it_is_under_ddp_and_fsdp(path):
 
 def test_so_it_is_under_megatrons_distributed_optimizer(path):
     def check(root, **options):
+        from tests.support import megatron_training as megatron  # Here, since the other tests run without Megatron.
+
         def build(seed):
             job = megatron.MegatronJob(layout, seed, num_layers=1, dropout=0.2, **options)
             return job, (job.model, job.optimizer, job.scheduler)

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 import ckpt
 from ckpt.pipeline import plan
+from ckpt.strategies import SafetensorsSaveStrategy
 from tests.support.disk import disk_full, watching
 from tests.support.ranks import on_ranks
 from tests.support.states import assert_same, distributed, mesh_of, noise
@@ -68,3 +69,24 @@ def test_one_states_failure_is_raised_once_and_spares_the_other(path):
 
     ckpt.save(actor, path / "again")
     assert_same((ckpt.read(path / "again"), ckpt.read(path / "critic")), (actor, critic))
+
+
+@pytest.mark.parametrize("shared", ["a strategy", "a folder under two names"])
+def test_saves_that_share_something_run_one_after_the_other(path, tmp_path, shared):
+    states, order, second_began = [{"w": noise(3, seed=seed)} for seed in range(2)], [], threading.Event()
+    options = {"strategy": SafetensorsSaveStrategy()} if shared == "a strategy" else {}
+    if not options:
+        path.mkdir()
+        (tmp_path / "other").symlink_to(path)
+
+    def slow_first(store, *_):
+        second_began.wait(0.5) if store.url == str(path) else second_began.set()
+        order.append(store.url)
+
+    with watching(path, "create", slow_first):
+        ckpt.async_save(states[0], path, **options)
+        ckpt.async_save(states[1], tmp_path / "other", **options)
+        ckpt.release()
+
+    assert order == [str(path), str(tmp_path / "other")]
+    assert_same(ckpt.read(tmp_path / "other"), states[1])

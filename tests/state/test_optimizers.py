@@ -11,6 +11,7 @@ from tests.support.setups import ddp, fsdp1, whole
 from tests.support.states import assert_same, noise
 from tests.support.training import fsdp
 
+MUON = ["Muon"] if torch.__version__ >= "2.9" else []
 OPTIMIZERS = {
     "SGD": partial(optim.SGD, lr=0.1),
     "SGD with momentum": partial(optim.SGD, lr=0.1, momentum=0.9, dampening=0.5),
@@ -18,9 +19,8 @@ OPTIMIZERS = {
     "fused AdamW": partial(optim.AdamW, lr=0.1, fused=True),
     "tensor learning rate": lambda parameters: optim.AdamW(parameters, lr=torch.tensor(0.1)),
     "Adafactor": partial(optim.Adafactor, lr=0.1),
-    "Muon": partial(optim.Muon, lr=0.1),
     "LBFGS": partial(optim.LBFGS, lr=0.1, max_iter=3, history_size=4),
-}
+} | {name: partial(optim.Muon, lr=0.1) for name in MUON}
 
 
 class RowScaled(optim.Optimizer):
@@ -85,7 +85,7 @@ def test_an_optimizer_goes_on_as_if_unbroken(path, name, stop):
     [
         (ddp, list(OPTIMIZERS)),
         # torch's Adafactor cannot step on DTensors.
-        (fsdp, ["SGD with momentum", "fused AdamW", "tensor learning rate", "Muon"]),
+        (fsdp, ["SGD with momentum", "fused AdamW", "tensor learning rate", *MUON]),
         (fsdp1, ["SGD", "SGD with momentum", "tensor learning rate", "Adafactor"]),
         (partial(fsdp1, use_orig_params=True), ["SGD with momentum", "tensor learning rate"]),
     ],
@@ -96,7 +96,7 @@ def test_an_optimizer_on_ranks_goes_on_as_if_unbroken(path, parallelize, names):
 
 
 def test_sharded_state_is_resharded(path):
-    names = ["SGD with momentum", "AdamW", "Muon"]
+    names = ["SGD with momentum", "AdamW", *MUON]
 
     def contents(run):
         return [{field: whole(item) for field, item in fields.items()} for fields in run.optimizer.state.values()]
@@ -180,7 +180,7 @@ def test_groups_are_matched_by_their_parameters_and_not_their_order(path):
 
 def test_two_kinds_of_optimizer_share_one_model(path):
     def build(seed):
-        run = Run(lambda parameters: optim.Muon([next(parameters)], lr=0.1), seed)
+        run = Run(lambda parameters: OPTIMIZERS["Muon" if MUON else "Adafactor"]([next(parameters)]), seed)
         adam = optim.AdamW(run.model[2].parameters(), lr=0.1)
         run.optimizer.register_step_post_hook(lambda *_: (adam.step(), adam.zero_grad()))
         run.state["optimizer"] = [run.optimizer, adam]

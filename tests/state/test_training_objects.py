@@ -6,6 +6,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import ckpt
+from ckpt.core.compat.tensors import HAS_TWO_STRIDED_RULES
 from tests.support.disk import pieces
 from tests.support.ranks import on_ranks, run_ranks
 from tests.support.states import assert_same, noise
@@ -23,15 +24,17 @@ def fsdp_over_tp(model):
 
 
 def test_a_trained_job_passes_through_every_kind_of_parallelism(tmp_path):
+    width = 12 if HAS_TWO_STRIDED_RULES else 10  # Old torches' own gathers are wrong for uneven strided shards.
+
     def take_over(parallelize, source, destination, expected):
-        job = Job(seed=1, parallelize=parallelize)
+        job = Job(seed=1, parallelize=parallelize, width=width)
         ckpt.load(job.state, tmp_path / source)
         assert_same(job.contents(), expected)
         job.train(0)
         ckpt.save(job.state, tmp_path / destination)
         return job.contents()
 
-    first = Job()
+    first = Job(width=width)
     first.train(0)
     ckpt.save(first.state, tmp_path / "0")
     expected = first.contents()
@@ -39,7 +42,7 @@ def test_a_trained_job_passes_through_every_kind_of_parallelism(tmp_path):
     for stage, (world_size, parallelize) in enumerate(stages):
         expected = run_ranks(world_size, take_over, parallelize, f"{stage}", f"{stage + 1}", expected)[0]
 
-    last = Job(seed=2)
+    last = Job(seed=2, width=width)
     ckpt.load(last.state, tmp_path / "4")
     assert_same(last.contents(), expected)
     assert last.scheduler.last_epoch == 5

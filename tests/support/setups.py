@@ -16,15 +16,18 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+from ckpt.core.compat.tensors import HAS_TWO_STRIDED_RULES
 from tests.support.states import mesh_of, noise
 
 VOCABULARY, WIDTH, DEPTH = 11, 5, 4  # Odd sizes leave every sharding uneven or padded.
+# Old torches' own gathers are wrong for uneven strided shards, so tests/core/test_compat.py has those.
+INNER = 8 if HAS_TWO_STRIDED_RULES else 6
 
 
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.up, self.down, self.dropout = nn.Linear(WIDTH, 6), nn.Linear(6, WIDTH), nn.Dropout(0.2)
+        self.up, self.down, self.dropout = nn.Linear(WIDTH, INNER), nn.Linear(INNER, WIDTH), nn.Dropout(0.2)
         self.register_buffer("gain", torch.rand(WIDTH))
 
     def forward(self, hidden):

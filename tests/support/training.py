@@ -9,9 +9,9 @@ from tests.support.states import mesh_of, noise
 
 
 class Job:
-    def __init__(self, seed=0, parallelize=lambda model: model):
+    def __init__(self, seed=0, parallelize=lambda model: model, width=10):
         torch.manual_seed(seed)
-        self.model = parallelize(nn.Sequential(nn.Linear(6, 10), nn.Dropout(0.3), nn.Linear(10, 6)))
+        self.model = parallelize(nn.Sequential(nn.Linear(6, width), nn.Dropout(0.3), nn.Linear(width, 6)))
         torch.manual_seed(seed + (dist.get_rank() if dist.is_initialized() else 0))
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=0.05)
         self.scheduler = torch.optim.lr_scheduler.MultiStepLR(self.optimizer, [2, 5], gamma=0.5)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from ckpt.core.box import Box
-from ckpt.core.buffers import in_batches
+from ckpt.core.buffers import MADV_HUGEPAGE, in_batches
 from ckpt.core.errors import CheckpointError, MissingRankError, TransferError, name_ranks
 from ckpt.core.memory import TORCH_DTYPE, aligned, carve, copy_each
 from ckpt.core.shard import ShardedTensor
@@ -57,8 +57,8 @@ class _BufferPool:
         if memory is None or len(memory) != size:
             # Not a page_buffer, which would read as zeros in an engine that is forked later.
             memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-            with contextlib.suppress(AttributeError, OSError):
-                memory.madvise(mmap.MADV_HUGEPAGE)
+            with contextlib.suppress(OSError):
+                memory.madvise(MADV_HUGEPAGE)
         lease = memoryview(memory)  # The tensor's storage holds the only reference to it.
         weakref.finalize(lease, self._give_back, weakref.ref(self), memory).atexit = False
         return torch.frombuffer(lease, dtype=torch.uint8)

@@ -22,7 +22,7 @@ class OpenStep(NamedTuple):
 
 
 class Tier(ABC):
-    """The place where a run's steps go first. It sees to the tiers behind it. Every rank makes the same calls."""
+    """The place where a run's steps go first. It passes them on to any further tier, on all ranks."""
 
     @abstractmethod
     def target(self, step: int) -> SaveTarget: ...

@@ -47,7 +47,7 @@ class NodeTier(Tier):
 
     def target(self, step: int) -> SaveTarget:
         folder = self.local.folder(step)
-        return SaveTarget(folder, f"step {step} in local_dir", self._shared.run.storage.url, tuple(self._nodes))
+        return SaveTarget(folder, f"step {step} in local_dir", self._shared.run.storage, tuple(self._nodes))
 
     def check(self, step: int, is_last: bool) -> None:
         if step in self._uploader.needed():  # Saving a step again deletes its files, which an upload may still need.

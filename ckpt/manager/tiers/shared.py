@@ -18,7 +18,7 @@ class SharedTier(Tier):
         self.run, self.retention, self._rank, self.baseline = run, retention, rank, baseline
 
     def target(self, step: int) -> SaveTarget:
-        return SaveTarget(self.run.folder(step), self.run.folder(step).url, self.run.storage.url)
+        return SaveTarget(self.run.folder(step), self.run.folder(step).url, self.run.storage)
 
     def check(self, step: int, is_last: bool) -> None:
         if self._rank == 0:

@@ -47,7 +47,7 @@ class OwnPosition:
         if not context.has_value():
             context.report_missing()
             return None
-        return self._prepare(loader, context, context.value())
+        return self._prepare(loader, context, context.value_of())
 
     def _prepare(self, loader: Any, context: LoadContext, saved: Any) -> Restore:
         if not context.same_ranks and not (isinstance(saved, dict) and STATE_TAG in saved):

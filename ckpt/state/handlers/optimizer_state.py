@@ -135,7 +135,7 @@ class StateLoader:
         return first
 
     def _local(self, parameter: torch.Tensor, params: Sequence[ParamInfo], at: LoadContext) -> Fields:
-        local = at.value()
+        local = at.value_of()
         if not self._context.same_ranks or local["layout"] != _layout(parameter, params):
             raise self._refusal(at.key, "is shaped after the shards of the ranks that saved it")
         fields: Fields = local["fields"]

@@ -93,7 +93,7 @@ class _Optimizers:
             sources = [self._source_of(group, saved, groups_at) for group in optimizer.param_groups]
             for position, group in enumerate(optimizer.param_groups if len(self._optimizers) == 1 else ()):
                 if not group["params"]:  # It has no name to go by.
-                    own, rank = groups_at.value(), groups_at.savers()[0]
+                    own, rank = groups_at.value_of(), groups_at.savers()[0]
                     if position < len(own) and not own[position]["params"]:
                         sources[position] = _SavedGroup(own[position], (rank, position, len(own)))
             if all(sources):
@@ -148,7 +148,7 @@ class _Optimizers:
         unknown = [param for group in self._groups() for param in self._params(group)]
         total = len(unknown)
         for rank in at.savers():
-            groups = at.value(rank)
+            groups = at.value_of(rank)
             for position, group in enumerate(groups):
                 found = dict.fromkeys(group["params"], _SavedGroup(group, (rank, position, len(groups)))) | found
             if not (unknown := [param for param in unknown if found.keys().isdisjoint(param.keys)]):

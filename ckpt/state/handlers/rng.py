@@ -66,7 +66,7 @@ class RngHandler:
         if not context.has_value():
             context.warn("The checkpoint holds no random state, so the generators were left as they are.")
             return None
-        state = context.value()
+        state = context.value_of()
         if any(streams.objects_to(state, context) for streams in RANDOM_STREAMS.parts()):
             return None
         if context.same_ranks:

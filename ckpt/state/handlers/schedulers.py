@@ -37,7 +37,7 @@ class SchedulerHandler:
         if not context.has_value():
             context.report_missing()
             return None
-        own, schedulers = context.value(), parts_of(obj)
+        own, schedulers = context.value_of(), parts_of(obj)
         states = own if isinstance(own, list) else [own] * len(schedulers)
         if len(states) != len(schedulers):
             raise CheckpointError(
@@ -53,7 +53,7 @@ class SchedulerHandler:
                 count = len(scheduler.optimizer.param_groups)
                 matched = context.restorer_of(scheduler.optimizer)
                 origins = matched.origins.get(scheduler.optimizer, ()) if isinstance(matched, OptimizerRestore) else ()
-                sources = [(context.value(rank), position, total) for rank, position, total in origins]
+                sources = [(context.value_of(rank), position, total) for rank, position, total in origins]
                 if sources and all(isinstance(s, dict) and _group_count(s) == total for s, _, total in sources):
                     state = _regrouped([(source, position) for source, position, _ in sources])
                 elif isinstance(own, dict) and _group_count(own) is not None:

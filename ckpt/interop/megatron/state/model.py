@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -27,18 +27,22 @@ class ModelHandler:
     def matches(self, obj: Any, context: StateContext) -> bool:
         return context.shared(MegatronModels).of(obj) is not None
 
+    def before_walk(self, context: StateContext) -> None:
+        models = context.shared(MegatronModels).by_path.values()
+        finish_gathering([chunk for model in models for chunk in model.chunks], context.barrier)
+
     def export(self, obj: Any, context: StateContext) -> Placed:
-        return context.shared(MegatronModels).gathered(obj).export(context.path)
+        return cast(Chunks, context.shared(MegatronModels).of(obj)).export(context.path)
 
     def prepare(self, obj: Any, context: LoadContext) -> Restore:
-        return context.shared(MegatronModels).gathered(obj).prepare(context, context.shared(Masters.of_state))
+        return cast(Chunks, context.shared(MegatronModels).of(obj)).prepare(context, context.shared(Masters.of_state))
 
 
 class MegatronModels:
     """The Megatron models of one state, in whose keys its optimizers' state is stored too."""
 
     def __init__(self, context: StateContext) -> None:
-        self._context, self._is_gathered = context, False
+        self._context = context
         self._known: dict[int, tuple[object, Chunks | None]] = {}
 
     def of(self, obj: object) -> Chunks | None:
@@ -52,15 +56,6 @@ class MegatronModels:
     def by_path(self) -> dict[Path, Chunks]:
         found = self._context.leaves(stop=lambda value, _: self.of(value))
         return {path: model for path, _, value in found if (model := self.of(value))}
-
-    def gathered(self, obj: object) -> Chunks:
-        """The model, once all those of the state hold their true weights."""
-        if not self._is_gathered:
-            self._is_gathered = True
-            finish_gathering([c for model in self.by_path.values() for c in model.chunks], self._context.barrier)
-        model = self.of(obj)
-        assert model is not None
-        return model
 
 
 class Chunks:
@@ -90,7 +85,7 @@ class Chunks:
     def prepare(self, context: LoadContext, masters: Masters) -> Restore:
         loads = []
         if (at := context.child(MEANING)).has_value():
-            check_meaning(at.value(), meaning_of(wrappers_of(self.chunks[0])[-1]), "checkpoint", "model")
+            check_meaning(at.value_of(), meaning_of(wrappers_of(self.chunks[0])[-1]), "checkpoint", "model")
         for state in self.states(context):
             restorers = {name: prepare_leaf(leaf, context, context.path) for name, leaf in state.items()}
             loads.append({name: (state[name], restore) for name, restore in restorers.items() if restore})

@@ -28,7 +28,7 @@ class TrackerHandler:
     def prepare(self, obj: Any, context: LoadContext) -> Restore | None:
         if not context.has_value():
             context.report_missing()
-        elif _same_layout(state := context.value(), context):
+        elif _same_layout(state := context.value_of(), context):
             return lambda: set_streams(obj, state["megatron"])
         return None
 
