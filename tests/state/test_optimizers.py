@@ -112,7 +112,8 @@ def test_sharded_state_is_resharded(path):
             ckpt.load(run.state, path / name)
             assert_same(contents(run), state, name)
             # Another layout sums in another order, and Muon does so in bfloat16.
-            assert run.train(2) == pytest.approx(losses, rel=1e-2 if name == "Muon" else 1e-5)
+            steps = 2 if torch.__version__ >= "2.9" else 1  # On gloo, FSDP2 of 2.8 sums the ranks' gradients.
+            assert run.train(steps) == pytest.approx(losses[:steps], rel=1e-2 if name == "Muon" else 1e-5)
 
     expected = run_ranks(2, lambda: [save(name) for name in names])[0]
     run_ranks(3, load, parallelize=fsdp)
