@@ -92,6 +92,8 @@ class TunedDcp(Dcp):
 
     def __init__(self, state: State) -> None:
         super().__init__(state)
+        if torch.__version__ < "2.13":  # The stager of torch 2.11 fails on a DTensor.
+            return
         pinned = next(iter(state.values())).is_cuda
         self.stager = DefaultStager(
             StagingOptions(
