@@ -14,7 +14,7 @@ QUICK_TESTS := tests/core tests/planning/test_balance.py tests/planning/test_lay
 	tests/strategies/test_commit.py tests/strategies/test_extending.py tests/strategies/test_format_versions.py \
 	tests/strategies/test_fully_parallel.py tests/strategies/test_torch_dist.py tests/strategies/test_zarr.py \
 	tests/state tests/pipeline tests/promises/test_power_loss.py \
-	tests/manager/test_manager.py tests/manager/test_resume.py tests/manager/test_retention.py \
+	tests/manager/test_manager.py tests/manager/test_resume.py tests/manager/test_history.py \
 	tests/interop/weights/test_stream.py tests/interop/megatron/test_lookalikes.py \
 	tests/tools/test_commands.py tests/test_public_api.py
 CORE_TESTS := tests/core tests/distributed tests/state tests/pipeline \

@@ -2,8 +2,10 @@
 
 from typing import TYPE_CHECKING
 
+# Thread pools cannot be imported once Python is exiting, as when an `atexit` handler saves, so they are imported now.
 from ckpt import storage, strategies  # noqa: F401
-from ckpt.core.errors import CheckpointError, CheckpointWarning, CorruptCheckpointError, Preempted
+from ckpt.core.compat import threads as _threads  # noqa: F401
+from ckpt.core.errors import CheckpointError, CheckpointWarning, CorruptCheckpointError, Preempted, Superseded
 from ckpt.core.extras import lazy_names
 
 if TYPE_CHECKING:
@@ -12,6 +14,7 @@ if TYPE_CHECKING:
     from ckpt.core.values import register_codec
     from ckpt.distributed.context import release
     from ckpt.manager.manager import CheckpointManager, FSDPCheckpointManager
+    from ckpt.manager.run import Run
     from ckpt.pipeline.event import Event
     from ckpt.pipeline.matching import LoadReport
     from ckpt.state.handler import register_handler
@@ -29,7 +32,9 @@ __all__ = [
     "LoadReport",
     "PerRank",
     "Preempted",
+    "Run",
     "ShardedTensor",
+    "Superseded",
     "async_save",
     "load",
     "read",
@@ -49,6 +54,7 @@ if not TYPE_CHECKING:
             "ckpt.core.values": "register_codec",
             "ckpt.distributed.context": "release",
             "ckpt.manager.manager": "CheckpointManager FSDPCheckpointManager",
+            "ckpt.manager.run": "Run",
             "ckpt.pipeline.event": "Event",
             "ckpt.pipeline.matching": "LoadReport",
             "ckpt.state.handler": "register_handler",

@@ -28,7 +28,7 @@ class Attempt:
     holds a committed checkpoint, which it could not replace atomically.
     """
 
-    def __init__(self, storage: Storage, attempt_id: str, *, claim: bool = False) -> None:
+    def __init__(self, storage: Storage, attempt_id: str, claim: bool = False) -> None:
         self.storage, self.id, self._claim = storage, attempt_id, claim
         self._name = folder.marker_name(attempt_id, claim)
         self._marker = Marker(created=time.time())
@@ -41,6 +41,7 @@ class Attempt:
     def begin(self, fixed_names: Collection[str] = ()) -> None:
         """Write the marker. `fixed_names` are the files and folders to come whose names do not carry the id."""
         self._replaced()
+        self._make_room()
         self._refresh()
         start_thread("ckpt-marker", self._beat)
         if self._claim:
@@ -70,16 +71,7 @@ class Attempt:
         obsolete = [name for name in folder.fixed_names(previous) if name not in attachments] if previous else []
         if previous is not None:
             Marker(created=time.time(), owns=tuple(obsolete)).write(self.storage, folder.marker_name(previous.attempt))
-        data = manifest.to_bytes()
-        # Half of the marker's lifetime is left for the commit itself and for clocks that differ.
-        lapse = max(self._longest_lapse, time.time() - self._refreshed)
-        if lapse > self._lifetime / 2 or self._name not in self.storage.files():
-            raise StorageError(
-                f"The save to {self.storage.url} was not committed: its marker expired or was deleted, so a clean-up "
-                "may have taken its files. Save again."
-            )
-        self._may_be_committed = True
-        self.storage.publish(MANIFEST, data)
+        self._publish(manifest, previous)
         self._stop()
         if previous is not None:
             self._copy_out(attachments)
@@ -87,11 +79,44 @@ class Attempt:
             self.storage.delete([self._name])
             if previous is not None:
                 folder.discard(self.storage, previous.attempt, obsolete, folder.marker_name(previous.attempt))
-            if rivals:
-                self._discard_overtaken(rivals)
-            folder.sweep(self.storage)
+            self._tidy(rivals)
         except (OSError, StorageError) as error:
             log.warning("%s is committed, but older files in it could not be deleted: %s", self.storage.url, error)
+
+    def explain(self, error: BaseException) -> BaseException:
+        """The error to give the ranks for a failure of this attempt, if its cause can be told better."""
+        return error
+
+    def _publish(self, manifest: Manifest, previous: Manifest | None) -> None:
+        """Write the manifest. Once this has returned, `previous` is known to be replaced."""
+        data = manifest.to_bytes()
+        self._check_marker()
+        self._may_be_committed = True
+        self.storage.publish(MANIFEST, data)
+        if previous is not None and folder.read_manifest(self.storage).attempt == previous.attempt:
+            raise StorageError(
+                f"{self.storage.url} accepted the new manifest, but still has the old one, so the save was not "
+                "committed. The old checkpoint is intact. Check that the store is strongly consistent."
+            )
+
+    def _make_room(self) -> None:
+        """Sweep before writing, since what a killed save has left may be what fills the disk."""
+        with contextlib.suppress(OSError, StorageError):
+            folder.leftovers(self.storage).delete()
+
+    def _check_marker(self) -> None:
+        # Half of the marker's lifetime is left for the commit itself and for clocks that differ.
+        lapse = max(self._longest_lapse, time.time() - self._refreshed)
+        if lapse > self._lifetime / 2 or self._name not in self.storage.files():
+            raise StorageError(
+                f"The save to {self.storage.url} was not committed: its marker expired or was deleted, so a clean-up "
+                "may have taken its files. Save again."
+            )
+
+    def _tidy(self, rivals: set[str]) -> None:
+        if rivals:
+            self._discard_overtaken(rivals)
+        folder.leftovers(self.storage).delete()
 
     def _discard_overtaken(self, rivals: set[str]) -> None:
         """Of two commits at one moment, the later replaces the earlier without having seen it.
@@ -118,8 +143,6 @@ class Attempt:
         try:
             previous = Manifest.from_bytes(self.storage.get(MANIFEST), self.storage.describe(MANIFEST))
         except (FileNotFoundError, CorruptCheckpointError):
-            return None
-        if previous.attempt == self.id:  # An upload that is made again must not delete its own files.
             return None
         if problem := folder.misnamed(self.storage, previous):  # It may be the last copy of its step.
             raise CheckpointError(f"This save would delete another step. {problem}")

@@ -11,7 +11,7 @@ from itertools import zip_longest
 from typing import Any, NamedTuple, Self
 
 from ckpt.core.errors import CheckpointError, MissingRankError, StorageError
-from ckpt.core.manifest import Manifest, StoredFile, ValueEntry, checksum, rank_ranges
+from ckpt.core.manifest import Lineage, Manifest, StoredFile, ValueEntry, checksum, rank_ranges
 from ckpt.core.shard import ShardedTensor, is_main_replica
 from ckpt.core.values import Encoded
 from ckpt.distributed.context import DEFAULT_TIMEOUT, Timeout, context_for
@@ -33,6 +33,7 @@ from ckpt.strategies.folder import marker_name
 _INLINE_BYTES = 16 << 10
 
 Write = Callable[[Sequence[ShardedTensor], Destination], list[StoredFile]]
+NewAttempt = Callable[[Storage, str, bool], Attempt]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -42,6 +43,8 @@ class Annotations:
     step: int | None = None
     metrics: Mapping[str, float] = field(default_factory=dict)
     attachments: Mapping[str, bytes] = field(default_factory=dict)
+    lineage: Lineage | None = None
+    metadata: Any = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -145,9 +148,10 @@ class Commit:
         storage: Storage,
         ranks: Coordinator,
         node_leaders: Sequence[int] = (0,),
+        new_attempt: NewAttempt = Attempt,
     ) -> None:
         self._strategy, self._contents, self._ranks, self._leaders = strategy, contents, ranks, node_leaders
-        self._attempt = Attempt(storage, ranks.unique_name(), claim=strategy.fixed_names)
+        self._attempt = new_attempt(storage, ranks.unique_name(), strategy.fixed_names)
         self._folders = tuple(strategy.folders(contents.layout.tensors if contents.layout else {}))
         self._is_sealed = False
 
@@ -212,7 +216,7 @@ class Commit:
         """Raises. The ranks agree on the failure first, since only then are they known to have stopped writing."""
         try:
             with self._ranks.guard():
-                raise error
+                raise self._attempt.explain(error) if self._ranks.rank in self._leaders else error
         except BaseException as agreed:
             if self._ranks.rank in self._leaders:
                 stopped = isinstance(agreed, Exception) and not isinstance(agreed, MissingRankError)
@@ -253,6 +257,8 @@ def build_manifest(
         world_size=len(receipts),
         step=annotations.step,
         metrics=dict(annotations.metrics),
+        lineage=annotations.lineage,
+        metadata=annotations.metadata,
         tensors=tensors,
         values={key: values[key] for key in paths if key in values},
         tuples=layout.outline.tuples,

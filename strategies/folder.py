@@ -6,10 +6,12 @@ attempt whose marker has expired. Retiring starts by writing a marker, so a cras
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
@@ -30,6 +32,8 @@ class Marker(BaseModel):
     created: float = 0.0
     owns: tuple[FileName, ...] = ()
     """The attempt's files and folders whose names do not carry its id."""
+    is_retired: bool = False
+    """Whether they were committed, and are being deleted."""
 
     @classmethod
     def read(cls, storage: Storage, name: str) -> Marker:
@@ -41,7 +45,7 @@ class Marker(BaseModel):
             return cls()
 
     def write(self, storage: Storage, name: str) -> None:
-        storage.put(name, self.model_dump_json().encode())
+        storage.put(name, self.model_dump_json(exclude_defaults=True).encode())
 
 
 def marker_name(attempt: str, claim: bool = False) -> str:
@@ -74,6 +78,8 @@ def manifest_bytes(storage: Storage) -> bytes:
         raise CorruptCheckpointError(
             f"{storage.describe(MANIFEST)} is missing, though its data files are there."
         ).advising(LOAD_AN_EARLIER)
+    if marked and all(Marker.read(storage, name).is_retired for name in markers_in(files)):
+        raise NoCheckpointError(f"The checkpoint at {storage.url} has been deleted. Load another.")
     if marked:
         raise NoCheckpointError(f"The save to {storage.url} has not finished. Load a checkpoint that was committed.")
     steps = [name for name in storage.folders() if name.startswith("step_")]
@@ -83,6 +89,27 @@ def manifest_bytes(storage: Storage) -> bytes:
 
 def read_manifest(storage: Storage) -> Manifest:
     return Manifest.from_bytes(manifest_bytes(storage), storage.describe(MANIFEST))
+
+
+@contextlib.contextmanager
+def noticing_deletion(storage: Storage, manifest: Manifest) -> Iterator[None]:
+    """Around reads of a checkpoint. Files that are missing are no damage if their manifest has gone too."""
+    try:
+        yield
+    except CorruptCheckpointError as error:
+        if manifest.attempt and not _stands(storage, manifest):
+            raise NoCheckpointError(
+                f"{storage.url} was deleted or replaced while it was being read, so the target may be partly "
+                "overwritten. Load another. ckpt.Run's follow() and pin() keep a step from its run's retention."
+            ) from error
+        raise
+
+
+def _stands(storage: Storage, manifest: Manifest) -> bool:
+    try:
+        return read_manifest(storage).attempt == manifest.attempt
+    except (CheckpointError, OSError) as error:
+        return not isinstance(error, NoCheckpointError)
 
 
 def fixed_names(manifest: Manifest) -> tuple[str, ...]:
@@ -145,54 +172,68 @@ def retire(storage: Storage, manifest: Manifest) -> None:
     """Delete a committed checkpoint, and nothing else in its folder."""
     # After a crash, a save that needs the same folders knows to clear a claim away.
     marker, owns = marker_name(manifest.attempt, claim=bool(manifest.folders)), fixed_names(manifest)
-    Marker(created=time.time(), owns=owns).write(storage, marker)
+    Marker(created=time.time(), owns=owns, is_retired=True).write(storage, marker)
     storage.delete([MANIFEST])
     discard(storage, manifest.attempt, owns, marker)
     storage.prune()
 
 
-def leftovers(storage: Storage) -> list[str]:
-    """The files of dead attempts, in the order in which they can be deleted."""
-    return _dead(storage)[0]
+class Leftovers(NamedTuple):
+    """What dead attempts have left in a folder."""
+
+    storage: Storage
+    names: list[str]
+    """In the order in which they can be deleted."""
+    attempts: dict[str, list[str]]
+    """Each attempt, with the fixed names that are its alone."""
+
+    def delete(self) -> None:
+        if self.names:
+            _abort_uploads(self.storage, self.attempts)
+            markers = markers_in(self.names)
+            self.storage.delete(name for name in self.names if name not in markers)
+            self.storage.delete(markers)
+            self.storage.prune()
 
 
-def _dead(storage: Storage) -> tuple[list[str], dict[str, list[str]]]:
-    """The leftovers, and the dead attempts with the fixed names that are theirs alone."""
+def leftovers(
+    storage: Storage,
+    *,
+    all_are_dead: bool = False,
+    needs_no_marker: bool = False,
+    guarded: Callable[[], Manifest | None] = lambda: None,
+) -> Leftovers:
+    """Those of the attempts whose marker has expired, or of all but the committed one if `all_are_dead`.
+
+    Args:
+        needs_no_marker: Data that has neither a marker nor a manifest is known to be a dead attempt's too.
+        guarded: Gives the checkpoint that a run's history has in this folder, whatever manifest.json says.
+    """
     files = storage.files()
-    expired = [name for name, info in files.items() if time.time() - info.modified > MARKER_LIFETIME]
+    expired = [name for name, info in files.items() if all_are_dead or time.time() - info.modified > MARKER_LIFETIME]
     temporary = [name for name in expired if name.endswith(TEMPORARY_SUFFIX)]
     dead = markers_in(expired)
-    if not dead:
-        return temporary, {}
+    unmarked = set(data_in(expired).values()) - set(markers_in(files).values()) if needs_no_marker else set()
+    if not dead and not unmarked:
+        return Leftovers(storage, temporary, {})
     # Read after the listing, so that an attempt which committed in between is seen to have.
     try:
         current = Manifest.from_bytes(storage.get(MANIFEST), MANIFEST)
     except FileNotFoundError:
         current = None
     except CheckpointError:
-        return [], {}  # A manifest that cannot be read may need any of these files.
-    in_use = set(fixed_names(current)) if current else set()
+        return Leftovers(storage, [], {})  # A manifest that cannot be read may need any of these files.
+    committed = [manifest for manifest in (current, guarded()) if manifest is not None]
+    in_use = {name for manifest in committed for name in fixed_names(manifest)}
     for name in markers_in(files).keys() - dead.keys():
         in_use.update(Marker.read(storage, name).owns)
+    claims = {attempt: Marker.read(storage, marker).owns for marker, attempt in dead.items()}
     names, attempts = [], {}
-    for marker, attempt in dead.items():
-        if current is None or attempt != current.attempt:
-            claimed = Marker.read(storage, marker).owns
+    for attempt, claimed in (dict.fromkeys(unmarked, ()) | claims).items():
+        if all(attempt != manifest.attempt for manifest in committed):
             owns = attempts[attempt] = [name for name in claimed if in_use.isdisjoint((name, name.partition("/")[0]))]
             names += [name for name in files_of(storage, attempt, owns, files) if name not in in_use]
-    return [*names, *temporary, *dead], attempts
-
-
-def sweep(storage: Storage) -> list[str]:
-    """Delete the files of dead attempts, and return their names."""
-    names, attempts = _dead(storage)
-    if names:
-        _abort_uploads(storage, attempts)
-        markers = markers_in(names)
-        storage.delete(name for name in names if name not in markers)
-        storage.delete(markers)
-        storage.prune()
-    return names
+    return Leftovers(storage, [*names, *temporary, *dead], attempts)
 
 
 # Pydantic finishes setting itself up on first use, under a lock. If that happened on a background save's thread, a

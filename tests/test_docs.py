@@ -167,6 +167,23 @@ def test_the_manager(page):
     assert_same(ckpt.read("runs/b/actor", select="model")["model"], second.weights)
 
 
+@runs("docs/history.md")
+def test_history(page):
+    job = Given()
+    with CheckpointManager(job.model, job.optimizer, root="runs/a", every=100) as manager:
+        for _ in range(400):
+            job.train(), manager.step()
+
+    page.run("rollback(200)", **(second := Given(seed=1)).names, total_steps=300)
+    assert (second.steps, ckpt.Run("runs/a").steps()) == (100, [100, 200, 300])
+    assert "Abandoned: 200, 300, 400" in page.command("rollback")
+    assert page.run("start_from", **Given().names)["start"] == 100
+
+    names = page.run("run.follow", ckpt=ckpt, evaluate=len)
+    assert_same(names["weights"], ckpt.read("runs/a/step_00000100", select="model")["model"])
+    assert names["step"] == 100
+
+
 @runs("docs/guide.md")
 def test_the_guide(page):
     job = Given(steps=2)

@@ -50,8 +50,14 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     convert.add_argument(
         "--backend", default="safetensors", help="safetensors (default), zarr, zarr-zstd or torch_dist"
     )
-    gc = command("gc", "list what dead attempts left in a run", path="RUN")
-    gc.add_argument("--delete", action="store_true", help="delete it")
+    gc = command("gc", "list a run's abandoned steps, and what dead attempts left", path="RUN")
+    gc.add_argument("--delete", action="store_true", help="delete them")
+    for name, text in {
+        "rollback": "make a run go on from this step, and abandon the later ones",
+        "pin": "keep a step from retention and gc",
+        "unpin": "leave a step to retention again",
+    }.items():
+        command(name, text, path="RUN").add_argument("step", type=_step, metavar="STEP")
 
     words = list(argv)
     first = next((word for word in words if not word.startswith("-")), None)
@@ -60,6 +66,12 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     elif words[:1] not in (["-h"], ["--help"]):
         words.insert(0, "list")
     return parser.parse_args(words)
+
+
+def _step(text: str) -> int:
+    if (match := re.fullmatch(r"(?:step_)?([0-9]{1,18})/?", text.strip())) is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a step such as 500")
+    return int(match[1])
 
 
 def _dtype(text: str) -> str:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -46,6 +48,8 @@ def describe_contents(manifest: Manifest, url: str, pattern: str | None) -> Repo
         "ranks": manifest.world_size,
         "bytes": manifest.nbytes,
         "metrics": manifest.metrics,
+        "metadata": manifest.metadata,
+        "lineage": manifest.lineage and asdict(manifest.lineage),
         "tensors": tensors,
         "values": values,
         "attachments": manifest.attachments,
@@ -70,6 +74,9 @@ def describe_contents(manifest: Manifest, url: str, pattern: str | None) -> Repo
         if leaves
         else line("No key matches.")
     )
+    if manifest.metadata is not None:
+        text = json.dumps(manifest.metadata, indent=2, ensure_ascii=False)
+        view += [line(""), *map(line, f"Metadata: {text}".split("\n"))]
     if manifest.attachments:
         view += [line(""), line(f"Files: {', '.join(manifest.attachments)}")]
     if any(per_rank):

@@ -6,7 +6,7 @@ import argparse
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,13 +15,14 @@ from rich.filesize import decimal
 
 from ckpt.core.errors import CheckpointError, CorruptCheckpointError, NoCheckpointError
 from ckpt.core.manifest import MANIFEST
-from ckpt.manager.run import Run
+from ckpt.manager.foreign import kind_of
+from ckpt.manager.steps import RunFolder
 from ckpt.storage import open_storage
 from ckpt.strategies.folder import read_manifest
 from ckpt.strategies.source import Source, open_source
 from ckpt.tools.arguments import parse
 from ckpt.tools.contents import describe_contents
-from ckpt.tools.runs import collect_garbage, list_steps
+from ckpt.tools.runs import collect_garbage, list_steps, roll_back, set_pin
 from ckpt.tools.terminal import Report, inert, line
 
 if TYPE_CHECKING:
@@ -62,17 +63,20 @@ def _open(path: str, arguments: argparse.Namespace) -> Checkpoint:
     return open_checkpoint(_source(path), None, arguments.allow_pickle)
 
 
-def _run_at(source: Source) -> Run | None:
-    run = Run(source.storage)
+def _run_at(source: Source, lists_others: bool = False) -> RunFolder | None:
+    run = RunFolder(source.storage)
     try:
-        return run if run.numbers() and MANIFEST not in source.storage.files() else None
+        if MANIFEST in (files := source.storage.files()):
+            return None
+        holds_others = lists_others and not kind_of(files) and run.foreign_steps([])
+        return run if run.numbers() or holds_others or (lists_others and run.journal.read()) else None
     except NotADirectoryError:
         return None
 
 
 def _list(arguments: argparse.Namespace) -> Report:
     source = _source(arguments.path)
-    if run := _run_at(source):
+    if run := _run_at(source, lists_others=True):
         if arguments.match is not None:
             raise CheckpointError(
                 f"--match is for a checkpoint, and {run.storage.url} is a run. Pass one of its steps."
@@ -144,7 +148,7 @@ def _gc(arguments: argparse.Namespace) -> Report:
     return collect_garbage(_source(arguments.path).storage, arguments.delete)
 
 
-_COMMANDS = {
+_COMMANDS: dict[str, Callable[[argparse.Namespace], Report]] = {
     "list": _list,
     "show": _show,
     "verify": _verify,
@@ -152,4 +156,7 @@ _COMMANDS = {
     "export": _export,
     "convert": _convert,
     "gc": _gc,
+    "rollback": lambda arguments: roll_back(RunFolder(_source(arguments.path).storage), arguments.step),
+    "pin": lambda arguments: set_pin(_source(arguments.path).storage, arguments.step, True),
+    "unpin": lambda arguments: set_pin(_source(arguments.path).storage, arguments.step, False),
 }

@@ -10,7 +10,7 @@ import torch
 
 from ckpt.core.errors import CheckpointError, CorruptCheckpointError, NoCheckpointError, StorageError
 from ckpt.core.shard import ShardedTensor
-from ckpt.manager.run import Run, Step
+from ckpt.manager.steps import RunFolder, Step
 from ckpt.pipeline.progress import progress_bar
 from ckpt.pipeline.slabs import batches, unread
 from ckpt.state.tensors import is_tensor
@@ -23,9 +23,11 @@ from ckpt.tools.numbers import count_nonfinite
 from ckpt.tools.terminal import Report, inert, line
 
 
-def verify_run(run: Run, finite: bool, allow_pickle: bool) -> Report:
+def verify_run(run: RunFolder, finite: bool, allow_pickle: bool) -> Report:
     def verify_step(step: Step) -> Report:
-        storage = run.folder(step.number)
+        storage = run.open(step)
+        if step.state == "abandoned":  # No resume takes it, and a superseded job may have left it incomplete.
+            return _unchecked(storage.url, "abandoned", "")
         try:
             # What looks unfinished may be another tool's checkpoint.
             report = verify_checkpoint(storage.url, lambda: open_checkpoint(storage, None, allow_pickle), finite)

@@ -54,6 +54,10 @@ class TransferError(CheckpointError):
     """Sending to or receiving from another rank failed, usually because that rank did."""
 
 
+class Superseded(CheckpointError):
+    """A newer job owns this run, so this one may no longer save, upload or delete. It should exit."""
+
+
 class CheckpointWarning(UserWarning):
     """The call worked, but not in the way that the caller may assume."""
 

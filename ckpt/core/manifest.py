@@ -100,6 +100,23 @@ class ValueEntry:
         return rank if any(start <= rank < stop for start, stop in self.ranks) else self.ranks[0][0]
 
 
+@dataclass(frozen=True, slots=True)
+class Lineage:
+    """A checkpoint's place in the history of a run."""
+
+    run: str
+    generation: Size
+    base: tuple[int, int]
+    """The generation and the number of the step from which its generation started."""
+    step: int
+    parent: int | None = None
+    """The step that it descends from."""
+    serial: Size = 0
+    """Counts the saves of its generation."""
+    first_attempt: str = ""
+    """In a copy that was uploaded under new names, the attempt that wrote the original."""
+
+
 class Manifest(BaseModel):
     model_config = ConfigDict(frozen=True)
 
@@ -112,6 +129,9 @@ class Manifest(BaseModel):
     world_size: Annotated[int, Field(ge=1)] = 1
     step: int | None = None
     metrics: dict[str, float] = {}
+    lineage: Lineage | None = None
+    metadata: Any = None
+    """The run's configuration as JSON, for people to read."""
     block_bytes: Annotated[int, Field(ge=16, le=limits.BLOCK_BYTES)] = BLOCK_BYTES
     tensors: dict[str, TensorEntry] = {}
     values: dict[str, ValueEntry] = {}
@@ -124,6 +144,11 @@ class Manifest(BaseModel):
     """Folders that the backend wrote, whose files are too many to list here."""
     attachments: tuple[FileName, ...] = ()
     """Files that are kept in rank 0's values file, and copied out under these names for other tools."""
+
+    @property
+    def save_id(self) -> str:
+        """The same in all copies of one save."""
+        return (self.lineage and self.lineage.first_attempt) or self.attempt
 
     @property
     def nbytes(self) -> int:
@@ -161,7 +186,7 @@ class Manifest(BaseModel):
         except ValueError:  # Text that is not Unicode, which only the slower writer escapes.
             rest = json.dumps(self.model_dump(**others), separators=(",", ":"), allow_nan=False)
         covered = f"{first[1:-1]},{rest[1:]}\n".encode()
-        data = _seal(covered) + covered
+        data = seal(covered) + covered
         limits.check(len(data), limits.FILE_BYTES, "The manifest of the state to save", "bytes")
         return data
 
@@ -179,8 +204,7 @@ class Manifest(BaseModel):
         version = fields.get("version")
         newer = f"has format version {version}, and this ckpt reads up to {FORMAT_VERSION}: upgrade ckpt to read it"
         is_newer = isinstance(version, int) and version > FORMAT_VERSION
-        seal = len(_seal(b""))
-        if data[:seal] != _seal(data[seal:]):
+        if not is_sealed(data):
             raise damaged(f"fails its checksum, or else it {newer}" if is_newer else "fails its checksum")
         if is_newer:
             raise CheckpointError(f"{where} {newer}.")
@@ -205,6 +229,10 @@ def checksum(data: bytes) -> str:
     return xxhash.xxh3_64_hexdigest(data)
 
 
-def _seal(covered: bytes) -> bytes:
+def is_sealed(data: bytes) -> bool:
+    return data[: len(seal(b""))] == seal(data[len(seal(b"")) :])
+
+
+def seal(covered: bytes) -> bytes:
     """How the file starts, in every format version: with the checksum of all the rest."""
     return b'{"xxh3":"%s",' % checksum(covered).encode()

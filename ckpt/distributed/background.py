@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import logging
+import multiprocessing
 import os
 import sys
 import threading
@@ -101,6 +102,12 @@ def _finish_tasks() -> None:
             _report_lost_failures()
 
 
+def _finish_at_exit() -> None:
+    _finish_tasks()
+    if multiprocessing.parent_process() is not None:  # A forked worker leaves without running `atexit` handlers.
+        _report_lost_failures()
+
+
 def _report_lost_failures() -> None:
     _finish_tasks()
     if _lost:
@@ -114,5 +121,5 @@ def _report_lost_failures() -> None:
 
 
 os.register_at_fork(after_in_child=_unfinished.clear)
-before_pools_shut_down(_finish_tasks)
+before_pools_shut_down(_finish_at_exit)
 atexit.register(_report_lost_failures)

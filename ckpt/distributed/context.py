@@ -18,12 +18,14 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from ckpt.core.compat.runtime import store_of
+from ckpt.core.compat.threads import is_exiting
 from ckpt.core.errors import CheckpointError
 from ckpt.distributed.background import BackgroundTask
 from ckpt.distributed.coordinator import Coordinator
 from ckpt.distributed.plan_cache import PlanCache
 from ckpt.distributed.stager import Stager
 from ckpt.distributed.store_client import StoreClient
+from ckpt.distributed.turns import Turn, Turns
 
 Timeout = float | timedelta
 DEFAULT_TIMEOUT = 600.0
@@ -54,10 +56,12 @@ class Context:
         if group is not None and group.size() > 1:
             self.client = StoreClient(store_of(group), group.rank(), group.size())
             weakref.finalize(self, self.client.close).atexit = False
+        self._turns = Turns(self.client is not None)
         self.plans = PlanCache()
         self._stagers: list[Stager] = []
         self._side_group: dist.ProcessGroup | None = None
         self._pending: list[PendingSave] = []
+        self._listing = threading.Lock()
         self._calls = self._calls_at_release = 0
 
     @property
@@ -67,6 +71,10 @@ class Context:
     @property
     def rank(self) -> int:
         return 0 if self.client is None else self.client.rank
+
+    def turn(self) -> contextlib.AbstractContextManager[Turn]:
+        """Around a whole call. A background save gets no turn, since the thread that has it may wait for that save."""
+        return contextlib.nullcontext(Turn()) if self._is_in_background() else self._turns.take()
 
     def ranks(self, call: str, timeout: Timeout = DEFAULT_TIMEOUT) -> Coordinator:
         """Start a call. Calls are matched across ranks by their order, so only the training thread starts them."""
@@ -120,8 +128,11 @@ class Context:
     ) -> BackgroundTask:
         listed = threading.Event()
         task = BackgroundTask(ranks.call, ranks.timeout, lambda: listed.wait() and work())
-        self._pending = [*self._pending, PendingSave(task, ranks.id, url, is_of_a_run, stager)]
+        with self._listing:
+            self._pending = [*self._pending, PendingSave(task, ranks.id, url, is_of_a_run, stager)]
         listed.set()
+        if is_exiting():  # The hook that waits for pending saves has already run.
+            task.result()
         return task
 
     def has_failed(self) -> bool:
@@ -146,23 +157,35 @@ class Context:
         failures = [(pending.task, error) for pending in chosen if (error := pending.task.unreported_failure())]
         if failures and failures[0][0].done():
             failures[0][0].dismiss()
-        self._pending = [pending for pending in self._pending if not pending.task.done() or pending.task.has_failed()]
+        with self._listing:
+            self._pending = [p for p in self._pending if not p.task.done() or p.task.has_failed()]
         if failures:
             raise failures[0][1]
 
+    def drain(self, report: Callable[[CheckpointError], object]) -> None:
+        """Wait for all pending saves, and report their failures rather than raise them, so that none costs the next."""
+        is_clear = False
+        while not is_clear:
+            try:
+                self.wait()
+            except CheckpointError as error:
+                report(error)
+            is_clear = not self.has_failed()
+
     def release(self) -> None:
-        try:
-            self.wait()
-        finally:
-            self.plans = PlanCache()
-            while self._stagers:
-                self._stagers.pop().free()
-            self.drop_side_group()
-            if self.client is not None:
-                if self._calls != self._calls_at_release and self.client.start_afresh_if_broken():
-                    self._calls = 0
-                self._calls_at_release = self._calls
-                self.client.close()
+        with self.turn():
+            try:
+                self.wait()
+            finally:
+                self.plans = PlanCache()
+                while self._stagers:
+                    self._stagers.pop().free()
+                self.drop_side_group()
+                if self.client is not None:
+                    if self._calls != self._calls_at_release and self.client.start_afresh_if_broken():
+                        self._calls = 0
+                    self._calls_at_release = self._calls
+                    self.client.close()
 
     def _is_in_background(self) -> bool:
         return any(pending.task.is_current() for pending in self._pending)

@@ -84,7 +84,7 @@ class Coordinator:
         self._last_agreed = time.monotonic()
         self._own_keys: list[str] = []
         self._outcome: CheckpointError | None = None
-        self._finished = False
+        self._finished = self._ranks_may_be_late = False
 
     @property
     def id(self) -> str:
@@ -95,6 +95,10 @@ class Coordinator:
         """A random name of twelve hex digits that is the same on all ranks. It changes with each round."""
         seed = f"{self.id}/{self._round}".encode()
         return xxhash.xxh3_64_hexdigest(seed)[:12] if self._client else secrets.token_hex(6)
+
+    def allow_late_ranks(self) -> None:
+        """Keep later calls working after a timeout. Use it only if no rank can have skipped this call."""
+        self._ranks_may_be_late = True
 
     def scatter(
         self, phase: str, report: T, decide: Callable[[list[T]], tuple[Common, Sequence[Own]]]
@@ -200,7 +204,7 @@ class Coordinator:
         except CheckpointError as error:
             self._outcome = error
             self.context.note_reported(error.call_id)
-            if isinstance(error, MissingRankError):
+            if isinstance(error, MissingRankError) and not self._ranks_may_be_late:
                 client.mark_broken(str(error))
             self._leave()
             raise

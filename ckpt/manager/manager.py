@@ -2,39 +2,39 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
-import operator
 import os
-import warnings
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, NoReturn, Self
 
 import torch.distributed as dist
 
-from ckpt.core.errors import CheckpointError, CheckpointWarning, Preempted, enumerate_some
-from ckpt.core.manifest import Manifest
+from ckpt.core.errors import CheckpointError, Preempted, StorageError
+from ckpt.core.manifest import Lineage, Manifest
 from ckpt.distributed.context import DEFAULT_TIMEOUT, Context, Timeout, context_for, seconds
 from ckpt.manager.attachments import Attachments
-from ckpt.manager.parts import training_state
-from ckpt.manager.resume import resume_run
+from ckpt.manager.failures import Failures
+from ckpt.manager.metrics import check_metric_types, checked_metadata, checked_metrics, warn_of_metrics
+from ckpt.manager.parts import parts_left_out, sample_of_weights, training_state, warn_of_casts
 from ckpt.manager.retention import Retention
-from ckpt.manager.run import Run
+from ckpt.manager.run import checked_step
 from ckpt.manager.schedule import Schedule
-from ckpt.manager.settings import Settings, check_metric_types, checked_metrics
-from ckpt.manager.tiers.base import Tier
-from ckpt.manager.tiers.node import NodeTier
-from ckpt.manager.tiers.shared import SharedTier
-from ckpt.manager.trigger import SaveTrigger
+from ckpt.manager.session import Places, Session, committed_steps
+from ckpt.manager.settings import Settings, open_argument, places_of
+from ckpt.manager.siblings import Sibling
+from ckpt.manager.trigger import SaveTrigger, announce
 from ckpt.pipeline.event import Event
 from ckpt.pipeline.load import LoadOptions, load_state
 from ckpt.pipeline.matching import LoadReport
 from ckpt.pipeline.overlap import Overlap, torch_optimizers
 from ckpt.pipeline.save import SaveOptions, save_state
 from ckpt.state.handlers import rng
-from ckpt.state.saved import SavedTree
-from ckpt.storage import Location, Storage, StorageOptions, open_storage
+from ckpt.state.tree import Selection
+from ckpt.storage import Location, StorageOptions
 from ckpt.strategies.commit import Annotations
 from ckpt.strategies.registry import save_strategy
 from ckpt.strategies.safetensors.baseline import Baseline
@@ -65,6 +65,8 @@ class CheckpointManager:
         overlap: Copy parameters and optimizer state during the next forward and backward pass. The optimizer's
             next step waits for the copy.
         reuse_unchanged: Link, or on S3 copy, what has not changed since the last save or the resumed step.
+        max_failures: Train on through this many failed saves, or uploads, in a row.
+        metadata: The run's configuration, which is stored with each step for people to read, and never restored.
         on_event: Called with the figures of each save and load, on every rank, and for a save on another thread.
 
     `backend`, `check_replicas`, `group`, `timeout` and `storage_options` are those of `ckpt.save`.
@@ -100,6 +102,8 @@ class CheckpointManager:
         group: dist.ProcessGroup | None = None,
         timeout: Timeout = DEFAULT_TIMEOUT,
         storage_options: StorageOptions = None,
+        max_failures: int = 0,
+        metadata: Any = None,
     ) -> None:
         self._settings = Settings.checked(locals())
         save_strategy(backend)
@@ -110,16 +114,14 @@ class CheckpointManager:
         self._extra, self._dataloader = extra, dataloader
         self._attachments = Attachments(model if isinstance(model, list | tuple) else [model], processing_class)
         self._state()
-        self._overlap: Overlap | None = None
+        self._hooks = contextlib.ExitStack()  # Those of the last overlapped save.
         if overlap:
             torch_optimizers(optimizer)
-        self._run = None if root is None else Run(_open("root", root, storage_options, timeout))
-        self._local = None if local_dir is None else _open("local_dir", local_dir, None, timeout)
-        if self._local and (self._run is None or not self._local.is_local or self._local.url == self._run.storage.url):
-            raise CheckpointError("local_dir must be a folder on each node's own disk, and needs another as root=.")
-        if self._local and backend != "safetensors":
-            raise CheckpointError(f"local_dir works with the safetensors backend, not with {backend!r}.")
-        self._first_tier: Tier | None = None
+        retention = Retention(keep_last, keep_every, keep_best, best_metric, best_mode)
+        self._places = places_of(root, local_dir, retention, self._settings, storage_options)
+        schedule = Schedule(every, time_limit)
+        self._announce = partial(announce, schedule, on_event)
+        self._metadata, self._failures = checked_metadata(metadata), Failures(max_failures, self._announce)
         self._group, self._timeout = group, seconds(timeout)
         self._baseline = Baseline()
         self._save_options = SaveOptions(
@@ -131,93 +133,100 @@ class CheckpointManager:
             storage_options=storage_options,
         )
         self._save_options.check_reuse()
-        self._retention = Retention(keep_last, keep_every, keep_best, best_metric, best_mode)
-        self._trigger = SaveTrigger(
-            Schedule(every, time_limit), handle_signals and root is not None, dataloader, self._timeout
-        )
-        self._step, self._owns_root = 0, False
+        self._trigger = SaveTrigger(schedule, handle_signals and root is not None, dataloader, self._timeout)
+        self._sibling = Sibling(self._places.root.url if self._places else "", weakref.WeakMethod(self._finish))
         self._stored_step: int | None = None  # The step last committed or resumed from. Read it after `wait`.
 
-    def resume(self, *, select: Select = None, strict: bool = True) -> int:
+    def resume(self, start_from: Location | None = None, *, select: Select = None, strict: bool = True) -> int:
         """Restore the newest good checkpoint under `root`, and return the number of steps that are done.
 
         That is 0 only if nothing was ever committed. A damaged step is passed over with a warning.
+
+        Args:
+            start_from: A checkpoint or a run, of any format, to go on from while `root` has no step. `select` and
+                `strict` then apply to it alone, and a selection without the optimizer starts at step 0.
         """
 
-        def load(storage: Storage) -> bool:
-            report, manifest = self._load(storage, select, strict)
-            left_out = {str(path[0]) for path in SavedTree(manifest).key_at} - self._state().keys()
-            if left_out and select is None and self._context.rank == 0:
-                log.warning("Not restored, since this manager was not given it: %s.", enumerate_some(sorted(left_out)))
-            return select is None and not left_out and not report.unexpected
+        def start() -> int:
+            assert start_from is not None
+            source = open_argument("start_from", start_from, self._save_options.storage_options, self._timeout)
+            step = self._session.start_from(start_from, source, partial(self._restore, select, strict))
+            return step if Selection(select).covers("optimizer") else 0
 
         self._trigger.shield_workers()
-        if self._first_tier:
-            self.wait()
-        self._step = self._stored_step = resume_run(self._root(), self._tier(), self._context, self._timeout, load)
-        self._owns_root = True
-        self._trigger.schedule.restart_period()
-        return self._step
+        self._session.wait(is_final=False)
+        if start_from is None:
+            is_own = self._session.resume(partial(self._restore, select, strict), None)
+        else:
+            is_own = self._session.resume(partial(self._restore, None, True), start)
+        return self._moved(is_stored=is_own or start_from is None)
+
+    def rollback(self, step: int) -> int:
+        """Load this step, and go on from it. Later steps become abandoned, also for the next job. Returns `step`."""
+        self._session.wait(is_final=False)
+        self._session.rollback(checked_step(step), partial(self._restore, None, True))
+        return self._moved(is_stored=True)
 
     def step(self, metrics: Metrics = None) -> None:
         """One training step is done: save it in the background if it is due.
 
         Raises:
             Preempted: On all ranks at the same step, once that step is committed.
+            Superseded: If a newer job has taken the run over.
         """
+        position = self._session.position
         if not self._trigger.stepping:
-            self._root()
             check_metric_types(metrics)
-            self._trigger.begin(self._context, self._step, self._check_resumed)
-        self._step += 1
-        decision = self._trigger.decide(self._step, self._context.has_failed())
-        if decision.stop:
-            self._stop(self._step, metrics)
-        if decision.save:
-            self._save(self._step, metrics)
+            self._trigger.begin(self._context, position.step)
+            self._sibling.join(self._context, position.step)
+        self._session.count_step(may_fail=self._failures.limit > 0)
+        self._sibling.note_step(position.step)
+        decision = self._trigger.decide(position.step, self._context.has_failed())
+        if decision.stop or self._sibling.is_told_to_stop:
+            self._stop(position.step, metrics)
+        elif decision.save:
+            self._save(position.step, metrics)
 
     def save(self, step: int, metrics: Metrics = None) -> None:
         """Save now, in the background, as `step`. A save that is still running is waited for first."""
-        if isinstance(step, bool) or not hasattr(step, "__index__") or step < 0:
-            raise CheckpointError(f"step must be an int of 0 or more, not {step!r}.")
-        self._save(operator.index(step), metrics)
-        if self._trigger.must_stop_now(self._context):
-            self._stop(operator.index(step), metrics)
+        self._save(number := checked_step(step), metrics)
+        if not self._trigger.stepping:
+            self._sibling.note_step(number)
+            if self._trigger.must_stop_now(self._context) or self._sibling.is_told_to_stop:
+                self._stop(number, metrics)
 
     def wait(self) -> None:
         """Return once the save in progress is committed, in both tiers if there are two, or raise its failure."""
-        try:
-            root = self._run and self._run.storage.identity()  # Another manager's saves are its own to wait for.
-            self._context.wait(lambda pending: not root or not pending.is_of_a_run or pending.touches(root))
-        finally:
-            if self._first_tier:
-                self._first_tier.wait()
+        self._session.wait(is_final=False) if self._places else self._context.wait()
 
     def close(self) -> None:
-        """Finish the save in progress, put the signal handlers back, and free the staging buffer."""
-        self._close(preempted=False)
+        """Finish the save in progress, put the signal handlers back, and free the staging buffer.
+
+        If the job's last save has failed, this raises, whatever `max_failures` allows.
+        """
+        self._close(None)
+        self._failures.raise_if_last_save_failed()
 
     def steps(self) -> list[int]:
-        """The committed steps, ascending, but for those known to be damaged."""
+        """The committed steps, ascending, but for those that are abandoned or known to be damaged."""
         try:
-            runs = [self._root(), *([Run(self._local, partial=True)] if self._local else [])]
-            return sorted({step.number for run in runs for step in run.steps() if step.state == "committed"})
+            return committed_steps(self._root())
         except OSError as error:
             raise CheckpointError(f"Cannot list the steps: {error}. Check the root.") from error
 
     def save_checkpoint(self, path: Location) -> None:
         """Save to this very path, and return once it is committed. Other files in that folder are left alone."""
+        lineage = self._session.position.lineage() if self._trigger.stepping else None
         save_state(
             self._state(),
             path,
             self._save_options,
-            annotate=lambda: self._annotations(None, None),
+            annotate=lambda: self._annotations(None, None, lineage),
             baseline=self._baseline,
             then=lambda event, _: self._announce(event),
         )
         if self._trigger.must_stop_now(self._context):
-            self._close(preempted=True)
-            raise Preempted(self._step)
+            self._raise_preempted(self._session.position.step if self._places else 0)
 
     def load_checkpoint(
         self, path: Location | None, *, select: Select = None, strict: bool = True, allow_pickle: bool = False
@@ -225,11 +234,20 @@ class CheckpointManager:
         """Load from this very path; None does nothing. `select="model"` starts a fine-tune.
 
         `select=["model", "optimizer.state"]` also restores the moments, and keeps this optimizer's learning rate.
+        Loading a step of this manager's own run, with its optimizer, moves the count to that step.
         """
-        return None if path is None else self._load(path, select, strict, allow_pickle=allow_pickle)[0]
+        if path is None:
+            return None
+        report, manifest, url = self._load(path, select, strict, allow_pickle)
+        if self._places and all(map(Selection(select).covers, ("model", "optimizer"))):
+            self._session.note_load(manifest, url, partial(sample_of_weights, self.model))
+            self._stored_step = None
+        return report
 
     def __enter__(self) -> Self:
         self._trigger.arm()
+        if self._places:
+            self._sibling.join(context_for(self._group), self._stored_step or 0)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -241,78 +259,84 @@ class CheckpointManager:
         """The group's context. It is kept, so that a save can be waited for after the process group has gone."""
         return context_for(self._group)
 
-    def _root(self) -> Run:
-        if self._run is None:
-            raise CheckpointError("This manager has no root=. Pass one, or use save_checkpoint and load_checkpoint.")
-        return self._run
+    @cached_property
+    def _session(self) -> Session:
+        return Session(self._root(), self._context, self._timeout, self._baseline, self._failures, self._announce)
 
-    def _tier(self) -> Tier:
-        """Where steps go first. All ranks ask together, since finding the nodes takes a call."""
-        if self._first_tier is None:
-            baseline = self._baseline if self._local is None else Baseline()
-            tier: Tier
-            tier = shared = SharedTier(self._root(), self._retention, self._context.rank, baseline)
-            if self._local is not None:
-                reused = self._baseline if self._settings.reuse_unchanged else None
-                with self._context.ranks("look at local_dir", self._timeout) as ranks:
-                    tier = NodeTier(self._local, shared, ranks, reused, self._announce)
-            self._first_tier = tier
-        return self._first_tier
+    def _root(self) -> Places:
+        if self._places is None:
+            raise CheckpointError("This manager has no root=. Pass one, or use save_checkpoint and load_checkpoint.")
+        return self._places
 
     def _state(self) -> dict[str, Any]:
         return training_state(self.model, self.optimizer, self.lr_scheduler, self._extra, self._dataloader)
 
-    def _check_resumed(self) -> None:
-        if not self._owns_root and (steps := self.steps()):
-            raise CheckpointError(
-                f"{self._root().storage.url} holds step {steps[-1]}, and counting from 0 again would overwrite its "
-                "checkpoints. Call resume() before the first step(), or give this run a root of its own."
-            )
+    def _moved(self, is_stored: bool) -> int:
+        step = self._session.position.step
+        self._stored_step = step if is_stored else None
+        self._sibling.join(self._context, step)
+        self._trigger.schedule.restart_period()
+        return step
 
     def _save(self, step: int, metrics: Metrics, last: bool = False) -> None:
         def annotate() -> Annotations:
-            tier.check(step, last)
-            return self._annotations(step, metrics)
+            tier.check(step)
+            return self._annotations(step, metrics, lineage)
 
         def committed(event: Event, lasting: Sequence[int]) -> None:
+            self._failures.succeeded("save")
             tier.committed(step, lasting)
             self._stored_step = step
             self._announce(event)
 
         def overlap() -> Overlap:
-            self._end_overlap()
-            self._overlap = Overlap(self.model, self.optimizer, self._timeout)
-            return self._overlap
+            self._hooks.close()
+            return self._hooks.enter_context(contextlib.closing(Overlap(self.model, self.optimizer, self._timeout)))
 
-        tier, self._owns_root = self._tier(), True
-        save_state(
-            self._state(),
-            tier.target(step),
-            self._save_options,
-            in_background=True,
-            annotate=annotate,
-            baseline=self._baseline,
-            overlap=overlap if self._settings.overlap else None,
-            tidy=lambda: tier.conclude(step),
-            then=committed,
-        )
-        self._trigger.schedule.restart_period()
+        session, may_fail = self._session, self._failures.limit > 0 and not last
+        tolerates = partial(self._failures.tolerates, "save", step, session.run.folder(step).url)
+        with self._context.turn():
+            session.position.check_save(step)
+            self._trigger.schedule.restart_period()
+            try:
+                session.claim(step)
+            except StorageError as error:
+                if may_fail and tolerates(error):
+                    return
+                raise
+            tier, lineage = session.tier(), session.position.saving(step)
+            save_state(
+                self._state(),
+                tier.target(step),
+                session.options_for(step, self._save_options),
+                in_background=True,
+                annotate=annotate,
+                baseline=self._baseline,
+                overlap=overlap if self._settings.overlap else None,
+                tidy=lambda: tier.conclude(step),
+                then=committed,
+                tolerates=tolerates if may_fail else None,
+            )
+            self._trigger.schedule.restart_period()
+            if not last:
+                tier.raise_failure()
 
-    def _end_overlap(self) -> None:
-        if self._overlap is not None:
-            self._overlap.close()
-
-    def _annotations(self, step: int | None, metrics: Metrics) -> Annotations:
-        checked, wanted = checked_metrics(metrics), self._settings.best_metric
+    def _annotations(self, step: int | None, metrics: Metrics, lineage: Lineage | None) -> Annotations:
+        checked = checked_metrics(metrics)
         if self._context.rank != 0:
             return Annotations(step=step)
-        if wanted is not None and step is not None and wanted not in checked:
-            log.warning("keep_best cannot rank step %s: its metrics are %s, without %r.", step, list(checked), wanted)
-        return Annotations(step=step, metrics=checked, attachments=self._attachments.collect())
+        warn_of_metrics(step, checked, self._settings.best_metric)
+        files = self._attachments.collect()
+        return Annotations(step=step, metrics=checked, attachments=files, lineage=lineage, metadata=self._metadata)
+
+    def _restore(self, select: Select, strict: bool, path: Location) -> tuple[Manifest, bool]:
+        report, manifest, _ = self._load(path, select, strict)
+        left_out = parts_left_out(manifest, self._state(), log_them=select is None and self._context.rank == 0)
+        return manifest, select is None and not left_out and not report.unexpected
 
     def _load(
         self, path: Location, select: Select, strict: bool, allow_pickle: bool = False
-    ) -> tuple[LoadReport, Manifest]:
+    ) -> tuple[LoadReport, Manifest, str]:
         state = self._state()
         options = LoadOptions(
             select=list(state) if select is None else select,
@@ -323,30 +347,14 @@ class CheckpointManager:
             allow_pickle=allow_pickle,
         )
         report, manifest, event = load_state(state, path, options)
-        if report.casts and select is None:
-            key, (saved, here) = next(iter(report.casts.items()))
-            message = f"{len(report.casts)} tensors were cast on loading, such as {key!r} from {saved} to {here}."
-            warnings.warn(message, CheckpointWarning, stacklevel=3)
+        if select is None:
+            warn_of_casts(report)
         self._announce(event)
-        return report, manifest
+        return report, manifest, event.path
 
-    def _announce(self, event: Event) -> None:
-        self._trigger.schedule.note_duration(event.kind, event.seconds)
-        if self._settings.on_event is not None:
-            try:
-                self._settings.on_event(event)
-            except Exception:
-                log.exception("on_event failed. The %s itself succeeded.", event.kind)
-
-    def _stop(self, step: int, metrics: Metrics) -> NoReturn:
-        """Save for the last time and raise `Preempted`. Nothing that went wrong before may cost this save."""
-        is_clear = False
-        while not is_clear:
-            try:
-                self._context.wait()
-            except CheckpointError as error:
-                log.warning("An earlier save failed: %s", error)
-            is_clear = not self._context.has_failed()
+    def _stop(self, step: int, metrics: Metrics) -> None:
+        """Save for the last time, and raise `Preempted` unless another manager has yet to."""
+        self._context.drain(lambda error: log.warning("An earlier save failed: %s", error))
         try:
             metrics = checked_metrics(metrics)
         except CheckpointError as error:
@@ -354,29 +362,31 @@ class CheckpointManager:
             metrics = None
         if self._stored_step != step:
             self._save(step, metrics, last=True)
-        self._close(preempted=True)
-        if self._context.rank == 0:
-            log.warning("Preempted. resume() will go on from step %d.", step)
-        raise Preempted(step)
+        if self._sibling.may_stop(self._context, self._timeout):
+            self._raise_preempted(step)
 
-    def _close(self, preempted: bool) -> None:
+    def _raise_preempted(self, step: int) -> NoReturn:
+        def closed(stop: Preempted) -> Preempted:  # In a frame of its own, so that `stop` is in no reference cycle.
+            self._close(stop)
+            if self._context.rank == 0:
+                log.warning("Preempted. resume() will go on from step %d.", step)
+            return stop
+
+        raise closed(Preempted(step))
+
+    def _finish(self) -> None:
+        self._close(Preempted(self._session.position.step))
+
+    def _close(self, stop: Preempted | None) -> None:
         try:
-            self.wait()
+            self._session.wait(is_final=True) if self._places else self._context.wait()
         finally:
-            if self._first_tier:
-                self._first_tier.close()
-            self._first_tier = None
-            self._end_overlap()
-            self._trigger.close(preempted)
+            if self._places:
+                self._session.close()
+            self._hooks.close()
+            self._sibling.leave()
+            self._trigger.close(stop)
             self._context.release()
 
 
-def _open(argument: str, location: Location, options: StorageOptions, timeout: Timeout) -> Storage:
-    try:
-        return open_storage(location, options, seconds(timeout))
-    except CheckpointError as error:
-        raise CheckpointError(f"Cannot use this {argument}. {error}") from None
-
-
-FSDPCheckpointManager = CheckpointManager
-"""The name of the class in verl and EasyR1 that this one replaces."""
+FSDPCheckpointManager = CheckpointManager  # The name of the class in verl and EasyR1 that this one replaces.

@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
+import logging
+import warnings
 from typing import Any
 
-from ckpt.core.errors import CheckpointError
+import xxhash
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from ckpt.core.compat.tensors import local_part
+from ckpt.core.errors import CheckpointError, CheckpointWarning, enumerate_some
+from ckpt.core.manifest import Manifest
+from ckpt.core.memory import bytes_of, sample, storage_address
+from ckpt.pipeline.matching import LoadReport
 from ckpt.state.handler import Handled
 from ckpt.state.handlers.dataloader import position_of
 from ckpt.state.handlers.rng import RngHandler
+from ckpt.state.saved import SavedTree
 from ckpt.state.tree import is_stateful, parts_of
+
+log = logging.getLogger("ckpt")
 
 
 def training_state(model: Any, optimizer: Any, lr_scheduler: Any, extra: Any, dataloader: Any) -> dict[str, Any]:
@@ -28,3 +41,28 @@ def training_state(model: Any, optimizer: Any, lr_scheduler: Any, extra: Any, da
         "rng": Handled(None, RngHandler()),
     }
     return {name: part for name, part in state.items() if part is not None}
+
+
+def parts_left_out(manifest: Manifest, state: dict[str, Any], log_them: bool) -> list[str]:
+    """The parts that a checkpoint has, and the manager was not given."""
+    left_out = sorted({str(path[0]) for path in SavedTree(manifest).key_at} - state.keys())
+    if left_out and log_them:
+        log.warning("Not restored, since this manager was not given it: %s.", enumerate_some(left_out))
+    return left_out
+
+
+def warn_of_casts(report: LoadReport) -> None:
+    if report.casts:
+        key, (saved, here) = next(iter(report.casts.items()))
+        message = f"{len(report.casts)} tensors were cast on loading, such as {key!r} from {saved} to {here}."
+        warnings.warn(message, CheckpointWarning, stacklevel=4)
+
+
+def sample_of_weights(model: Any) -> bytes:
+    """A digest of some elements of each of this rank's parameters, which a training step changes."""
+    digest = xxhash.xxh3_64()
+    for parameter in (p for part in parts_of(model) if isinstance(part, nn.Module) for p in part.parameters()):
+        local = local_part(parameter)[0] if isinstance(parameter, DTensor) else parameter
+        if local.numel() and storage_address(local):
+            digest.update(bytes_of(sample(local.detach())))
+    return digest.digest()

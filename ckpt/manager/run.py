@@ -1,118 +1,160 @@
-"""A run: a folder with one checkpoint folder for each step."""
+"""`Run`: a run as other jobs see it, such as one that evaluates its steps."""
 
 from __future__ import annotations
 
 import contextlib
-import json
-import os
-from dataclasses import dataclass
-from typing import Literal
+import logging
+import operator
+import threading
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping
+from datetime import timedelta
+from typing import Any
 
-from ckpt.core.errors import CheckpointError, CorruptCheckpointError, NoCheckpointError, StorageError
-from ckpt.core.manifest import MANIFEST, Manifest
-from ckpt.storage.base import TEMPORARY_SUFFIX, FileInfo, Storage
-from ckpt.storage.local import links
-from ckpt.strategies import folder
+from ckpt.core.compat.threads import start_thread
+from ckpt.core.errors import CheckpointError, StorageError, enumerate_some
+from ckpt.manager.history import History, without
+from ckpt.manager.journal import new_hold
+from ckpt.manager.metrics import checked_metrics
+from ckpt.manager.steps import RunFolder, Step
+from ckpt.storage import Location, StorageOptions, open_storage
+from ckpt.storage.registry import StorageUrl
 
+_POLL = 0.1, 5.0  # The first pause between two looks, and the longest.
+_REFRESH = 30.0
 
-@dataclass(frozen=True, slots=True)
-class Step:
-    """What is known of a step without reading its data."""
-
-    number: int
-    state: Literal["committed", "unfinished", "damaged", "unreadable"]
-    """Unreadable is for what may be whole, but is not ours to judge, such as a newer format."""
-    problem: str = ""
-    manifest: Manifest | None = None
-    """Without its tensors and values."""
-    tidy: bool = False
-    """Whether it is committed, with no attempt in or left in its folder."""
-
-    @property
-    def version(self) -> tuple[int, str]:
-        """Tells two saves of one step apart."""
-        return self.number, self.manifest.attempt if self.manifest else ""
+log = logging.getLogger("ckpt")
 
 
 class Run:
-    def __init__(self, storage: Storage, partial: bool = False) -> None:
-        """`partial` is for one node's disk, which has only some of each step's files."""
-        self.storage, self._partial = storage, partial
-        self._target = ""
-        self._summaries: dict[int, tuple[FileInfo, Manifest]] = {}
+    """Lists, follows, pins and scores the steps in a run's root. It needs no model, and fences no job."""
 
-    def folder(self, step: int) -> Storage:
-        return self.storage.child(f"step_{step:08d}")
+    def __init__(self, root: Location, *, storage_options: StorageOptions = None) -> None:
+        self._folder = RunFolder(open_storage(root, storage_options))
+        self._yielded: dict[int, str] = {}
 
-    def numbers(self) -> list[int]:
-        """The steps that have a folder, ascending. Anything else under the root is not ours."""
-        return sorted(int(match[1]) for name in self.storage.folders() if (match := folder.STEP.fullmatch(name)))
+    def steps(self) -> list[int]:
+        """The committed steps, ascending, but for those that are abandoned or known to be damaged."""
+        with self._reporting():
+            return [step.number for step in self._folder.steps() if step.state == "committed"]
 
-    def check_links(self) -> None:
-        """Raises if a broken link may hide the run, or the root leads elsewhere than it did at the first call."""
-        if not self.storage.is_local:
-            return
-        root = self.storage.url
-        links.check_unbroken(root)
-        self._target = self._target or os.path.realpath(root)
-        if (target := os.path.realpath(root)) != self._target:
-            raise StorageError(f"{root} led to {self._target} and now leads to {target}. Pass the real folder as root.")
-        if os.path.isdir(root) and not self.numbers():
-            for name in filter(folder.STEP.fullmatch, os.listdir(root)):
-                links.check_unbroken(os.path.join(root, name))
+    def path(self, step: int) -> str:
+        """The step's folder, to pass to `ckpt.load` or `ckpt.read`. It carries the run's `storage_options`."""
+        storage = self._folder.folder(checked_step(step))
+        return storage.url if storage.is_local else StorageUrl.of(storage)
 
-    def steps(self) -> list[Step]:
-        return [self.inspect(number) for number in self.numbers()]
+    def pin(self, step: int) -> None:
+        """Keep a step from retention and from `gc` until it is unpinned."""
+        self._annotate(step, lambda history, found: history.changed(pins=history.pins | dict([found.version])))
 
-    def inspect(self, number: int) -> Step:
-        storage = self.folder(number)
-        files = storage.files()
+    def unpin(self, step: int) -> None:
+        """Leave a step to retention again, from the run's next save on."""
+        with self._reporting():
+            if checked_step(step) in self._folder.history().pins:
+                self._folder.update(lambda history: history.changed(pins=without(history.pins, [step])))
+
+    def set_metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
+        """Add to a step's metrics, or replace some. They count for `keep_best` from the run's next save on."""
+        given = checked_metrics(metrics)
+
+        def add(history: History, found: Step) -> History:
+            save_id, earlier = history.late_metrics.get(found.number, ("", {}))
+            late = found.version[1], (earlier if save_id == found.version[1] else {}) | given
+            known = without(history.known_metrics, [found.number])
+            return history.changed(late_metrics=history.late_metrics | {found.number: late}, known_metrics=known)
+
+        self._annotate(step, add)
+
+    def follow(self, timeout: float | timedelta | None = None) -> Generator[int, None, None]:
+        """Yield the newest step, and then later ones as they commit. Each is held until the next is asked for.
+
+        It ends after `timeout` seconds without a new step, and by default never.
+        """
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        if seconds is not None and (isinstance(seconds, bool) or not isinstance(seconds, int | float) or seconds < 0):
+            raise CheckpointError(f"timeout must be None, a number of seconds or a timedelta, not {timeout!r}.")
+        return self._follow(float("inf") if seconds is None else seconds)
+
+    def _follow(self, timeout: float) -> Generator[int, None, None]:
+        last: tuple[int, int] | None = None
+        since = time.monotonic()
+        while True:
+            with self._reporting():
+                found = self._next_after(last)
+            if found is not None:
+                with self._holding(found[1]) as is_there:
+                    if is_there:
+                        last = found
+                        yield found[1]
+                        since = time.monotonic()
+            elif (waited := time.monotonic() - since) >= timeout:
+                return
+            else:
+                time.sleep(min(_POLL[0] + waited / 10, _POLL[1], timeout - waited))
+
+    def _next_after(self, last: tuple[int, int] | None) -> tuple[int, int] | None:
+        """The generation and number of the step after `last`. After a rollback, a later step has a lower number."""
+        history, found = self._folder.history(), None
+        for number in reversed(self._folder.numbers()):
+            if (step := self._folder.inspect(number, history)).state == "committed" and step.manifest:
+                place = history.generation_of(step.manifest) or (last[0] if last else 0), number
+                if last is None:
+                    return place
+                if place <= last:
+                    break
+                found = place
+        return found
+
+    @contextlib.contextmanager
+    def _holding(self, number: int) -> Iterator[bool]:
+        """Yields whether the step is still there."""
+        storage, name, ended = self._folder.journal.storage, new_hold(number), threading.Event()
+        writing = threading.Lock()
+
+        def refresh() -> None:
+            while not ended.wait(_REFRESH):
+                with writing, contextlib.suppress(OSError, StorageError):
+                    if not ended.is_set():
+                        storage.put(name, b"")
+
         try:
-            manifest = self._summary(number, files.get(MANIFEST))
-        except NoCheckpointError:
-            return Step(number, "unfinished")
-        except CorruptCheckpointError as error:
-            return Step(number, "damaged", str(error))
-        except StorageError:
-            raise
-        except CheckpointError as error:
-            return Step(number, "unreadable", str(error))
-        if problem := folder.misnamed(storage, manifest):
-            return Step(number, "damaged", problem, manifest)
-        if MANIFEST not in files:  # It was committed just now, after the listing.
-            return Step(number, "committed", "", manifest)
-        for file in () if self._partial else manifest.files:
-            if "/" not in file.name and (file.name not in files or files[file.name].size < file.size):
-                return Step(number, "damaged", f"{storage.describe(file.name)} is missing or cut short.", manifest)
-        if (note := folder.damage_note(manifest)) in files:
-            problem = f"{storage.describe(note)} says that a load failed."
-            with contextlib.suppress(
-                FileNotFoundError, ValueError, LookupError, TypeError, RecursionError, CheckpointError
-            ):
-                problem = str(json.loads(storage.get(note))["problem"])
-            return Step(number, "damaged", problem, manifest)
-        tidy = not any(name.endswith(TEMPORARY_SUFFIX) for name in files) and not folder.markers_in(files)
-        return Step(number, "committed", "", manifest, tidy)
+            try:
+                storage.put(name, b"")
+                # A retention pass that has not seen the hold now finds its record's number taken, and looks again.
+                history = self._folder.update(lambda same: same, even_if_equal=True)
+                start_thread("ckpt-hold", refresh)
+            except (OSError, StorageError) as error:
+                log.warning("Step %d cannot be held, so the run's retention may delete it: %s", number, error)
+                history = self._folder.history()
+            step = self._folder.inspect(number, history)
+            self._yielded[number] = step.version[1]
+            yield step.state == "committed"
+        finally:
+            ended.set()
+            with writing, contextlib.suppress(OSError, StorageError):
+                storage.delete([name])
 
-    def note_damage(self, step: Step, problem: str | None) -> None:
-        """Record that a load found damage, so that no later job counts the step as kept; with None, that it did not."""
-        if step.manifest is None or folder.misnamed(self.folder(step.number), step.manifest):  # Renaming it is enough.
-            return
-        storage, note = self.folder(step.number), folder.damage_note(step.manifest)
-        with contextlib.suppress(OSError, StorageError):  # A run may be read-only.
-            if problem is None:
-                storage.delete([note])
-            elif self.inspect(step.number).version == step.version:
-                storage.put(note, json.dumps({"problem": problem}).encode())
+    def _annotate(self, step: int, change: Callable[[History, Step], History]) -> None:
+        def checked(history: History) -> History:
+            if (found := self._folder.inspect(checked_step(step), history)).manifest is None:
+                listed = enumerate_some(self.steps()[::-1]) or "none"
+                raise CheckpointError(f"{self._folder.storage.url} has no step {step}. Its steps are: {listed}.")
+            if self._yielded.get(step, found.version[1]) != found.version[1]:
+                raise CheckpointError(f"Step {step} has been saved again since follow() gave it. Go on to the next.")
+            return change(history, found)
 
-    def _summary(self, number: int, listed: FileInfo | None) -> Manifest:
-        """Retention looks at every step after each save, so a manifest is read again only if it has changed."""
-        if (known := self._summaries.get(number)) and known[0] == listed:
-            return known[1]
-        manifest = folder.read_manifest(self.folder(number)).model_copy(update={"tensors": {}, "values": {}})
-        if listed is not None:
-            self._summaries[number] = listed, manifest
-        return manifest
+        with self._reporting():
+            self._folder.update(checked)
 
-    def forget(self, number: int) -> None:
-        self._summaries.pop(number, None)
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StorageError(f"Cannot use the run {self._folder.storage.url}: {error}. Check the root.") from error
+
+
+def checked_step(step: Any) -> int:
+    if isinstance(step, bool) or not hasattr(step, "__index__") or step < 0:
+        raise CheckpointError(f"step must be an int of 0 or more, not {step!r}.")
+    return operator.index(step)

@@ -9,7 +9,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from ckpt.core.errors import CheckpointError
+from ckpt.distributed.context import Timeout, seconds
+from ckpt.manager.retention import Retention
+from ckpt.manager.session import Places
 from ckpt.pipeline.event import Event
+from ckpt.storage import Location, Storage, StorageOptions, open_storage
 
 Count = Annotated[int, Field(gt=0)]
 Period = Annotated[timedelta, Field(gt=timedelta(0))]
@@ -34,6 +38,7 @@ class Settings(BaseModel):
     on_event: Callable[[Event], object] | None = Field(description="a function of one ckpt.Event")
     backend: str = Field(description="the name of a backend")
     check_replicas: bool = Field(description="True or False")
+    max_failures: Annotated[int, Field(ge=0)] = Field(description="an int of 0 or more")
     timeout: Seconds | Period = Field(description=_DURATION)
 
     @model_validator(mode="after")
@@ -55,23 +60,20 @@ class Settings(BaseModel):
             raise CheckpointError(" ".join(problems)) from None
 
 
-def check_metric_types(metrics: Mapping[str, Any] | None) -> None:
-    """What can be told without fetching a tensor's value, so that it shows at the first step and not the first save."""
-    if isinstance(metrics, Mapping):
-        metrics = {name: 0 if hasattr(x, "__float__") else x for name, x in metrics.items()}
-    checked_metrics(metrics)
+def places_of(
+    root: Location | None, local_dir: Location | None, retention: Retention, settings: Settings, options: StorageOptions
+) -> Places | None:
+    shared = None if root is None else open_argument("root", root, options, settings.timeout)
+    local = None if local_dir is None else open_argument("local_dir", local_dir, None, settings.timeout)
+    if local and (shared is None or not local.is_local or local.url == shared.url):
+        raise CheckpointError("local_dir must be a folder on each node's own disk, and needs another as root=.")
+    if local and settings.backend != "safetensors":
+        raise CheckpointError(f"local_dir works with the safetensors backend, not with {settings.backend!r}.")
+    return None if shared is None else Places(shared, local, retention, settings.reuse_unchanged)
 
 
-def checked_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
-    """A copy, as floats. A tensor's value is fetched only here, when a save is due."""
-    if not isinstance(metrics, Mapping | None):
-        raise CheckpointError(f"metrics must be a dict such as {{'loss': 0.5}}, not a {type(metrics).__name__}.")
-    result = {}
-    for name, value in (metrics or {}).items():
-        try:
-            if not isinstance(name, str) or isinstance(value, str):
-                raise TypeError
-            result[name] = float(value.detach() if hasattr(value, "detach") else value)
-        except (TypeError, ValueError, RuntimeError):
-            raise CheckpointError(f"metrics must map names to single numbers, but {name!r} is {value!r}.") from None
-    return result
+def open_argument(argument: str, location: Location, options: StorageOptions, timeout: Timeout) -> Storage:
+    try:
+        return open_storage(location, options, seconds(timeout))
+    except CheckpointError as error:
+        raise CheckpointError(f"Cannot use this {argument}. {error}") from None

@@ -7,7 +7,9 @@ import multiprocessing
 import multiprocessing.util
 import os
 import signal
+import sys
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -18,48 +20,92 @@ SIGNALS = frozenset({signal.SIGTERM, signal.SIGUSR1})
 log = logging.getLogger("ckpt")
 
 
+class _Handlers:
+    """The process's one handler of the signals, for all the managers that watch."""
+
+    def __init__(self) -> None:
+        self.watchers: weakref.WeakSet[SignalWatch] = weakref.WeakSet()
+        self._previous: dict[int, Any] = {}
+        self._stop: weakref.ref[BaseException] | None = None
+
+    def install(self) -> None:
+        self._stop = None
+        for number in SIGNALS:
+            if (previous := signal.signal(number, self._note)) != self._note:
+                self._previous[number] = previous
+
+    def restore(self, stop: BaseException | None = None) -> None:
+        """Until `stop` has been caught, a signal that would kill the process, and change its status, does not."""
+        if threading.current_thread() is not threading.main_thread():
+            return
+        if stop is not None:
+            self._stop = weakref.ref(stop, self._after_stop)
+        for number, previous in list(self._previous.items()):
+            if self._stop is None or previous not in (None, signal.SIG_DFL):
+                del self._previous[number]
+                if signal.getsignal(number) == self._note:
+                    signal.signal(number, signal.SIG_DFL if previous is None else previous)
+
+    def forget(self) -> None:
+        self.watchers, self._stop = weakref.WeakSet(), None
+        self.restore()
+
+    def _after_stop(self, _: object) -> None:
+        self._stop = None
+        caller = sys._getframe().f_back
+        if caller is None or caller.f_code.co_name == "_bootstrap":  # Nobody has caught it, so the process is ending.
+            self._previous = dict.fromkeys(self._previous, signal.SIG_IGN)
+        self.restore()
+
+    def _note(self, number: int, frame: object) -> None:
+        for watcher in list(self.watchers):
+            watcher.received = True
+        if not self.watchers and self._stop is None:  # The managers were dropped without being closed.
+            self.restore()
+            if signal.getsignal(number) != self._note:
+                signal.raise_signal(number)
+
+
+_handlers = _Handlers()
+
+
 class SignalWatch:
+    """Whether a signal has come while one manager was watching."""
+
     def __init__(self, loader: Any) -> None:
         self.received = False
         self._loader = loader
-        self._previous: dict[int, Any] = {}
         self._refused = False
         # Workers usually start before the first step. This only acts in children, and only while this object lives.
         multiprocessing.util.register_after_fork(self, SignalWatch._in_child)
 
     def install(self) -> None:
-        if self._previous or self._refused:
+        if self in _handlers.watchers or self._refused:
             return
         if threading.current_thread() is not threading.main_thread():
             self._refused = True
             log.warning("The manager is not on the main thread, so it cannot catch SIGTERM and save before exiting.")
             return
-        self._previous = {number: signal.signal(number, self._note) for number in SIGNALS}
+        _handlers.watchers.add(self)
+        _handlers.install()
 
     def shield_loader(self) -> None:
         loader = self._loader
         if getattr(loader, "num_workers", 0) > 0 and not isinstance(loader.worker_init_fn, _ShieldedInit):
             loader.worker_init_fn = _ShieldedInit(loader.worker_init_fn)
 
-    def uninstall(self) -> None:
+    def uninstall(self, stop: BaseException | None) -> None:
         self.received = False
         if isinstance(init := getattr(self._loader, "worker_init_fn", None), _ShieldedInit):
             self._loader.worker_init_fn = init.inner
             init.lift()
-        self._restore_handlers()
-
-    def _restore_handlers(self) -> None:
-        if threading.current_thread() is threading.main_thread():
-            for number, previous in self._previous.items():
-                if signal.getsignal(number) == self._note:
-                    signal.signal(number, signal.SIG_DFL if previous is None else previous)
-            self._previous = {}
-
-    def _note(self, number: int, frame: object) -> None:
-        self.received = True
+        if self in _handlers.watchers:
+            _handlers.watchers.remove(self)
+            if not _handlers.watchers:
+                _handlers.restore(stop)
 
     def _in_child(self) -> None:
-        self._restore_handlers()
+        _handlers.forget()
         if is_loader_worker(multiprocessing.current_process()):
             shield_worker()
 

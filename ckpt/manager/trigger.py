@@ -12,6 +12,7 @@ from ckpt.distributed.context import Context
 from ckpt.distributed.votes import Decision, Votes
 from ckpt.manager.schedule import Schedule
 from ckpt.manager.signals import SignalWatch
+from ckpt.pipeline.event import Event
 
 log = logging.getLogger("ckpt")
 
@@ -33,8 +34,8 @@ class SaveTrigger:
             self._signals.install()
             self._signals.shield_loader()
 
-    def begin(self, context: Context, step: int, check: Callable[[], object]) -> None:
-        """Compare the ranks' managers before the first step, and have rank 0 run `check`."""
+    def begin(self, context: Context, step: int) -> None:
+        """Compare the ranks' managers before the first step."""
         self.arm()
         votes = self._signals is not None or self.schedule.uses_clock
 
@@ -44,7 +45,6 @@ class SaveTrigger:
                     f"The managers differ. Rank 0 has {plans[0]}, and {name_ranks(others)} {plans[others[0]]}. "
                     "Build them alike, and call resume() on all ranks."
                 )
-            check()
 
         with context.ranks("first manager.step()", self._timeout) as ranks:
             ranks.finish("comparing", f"step={step}, every={self.schedule.every!r}, votes={votes}", agree)
@@ -69,16 +69,26 @@ class SaveTrigger:
         with context.ranks("check for preemption", self._timeout) as ranks:
             return ranks.finish("voting", self._wish(False).stop, any)
 
-    def close(self, preempted: bool) -> None:
+    def close(self, stop: BaseException | None) -> None:
         if self._votes:
             self._votes.close()
         self._votes, self._armed, self.stepping = None, False, False
         if self._signals:
-            if self._signals.received and not preempted:
+            if self._signals.received and stop is None:
                 log.warning("A signal to stop came as the training ended, so the program is left to finish.")
-            self._signals.uninstall()
+            self._signals.uninstall(stop)
 
     def _wish(self, failed: bool) -> Decision:
         # Saving is also how a failure in the background gets raised, on all ranks at one step.
         signalled = self._signals is not None and self._signals.received
         return Decision(failed or self.schedule.period_is_over(), signalled or self.schedule.time_is_running_out())
+
+
+def announce(schedule: Schedule, on_event: Callable[[Event], object] | None, event: Event) -> None:
+    """Tell the schedule how long something took, and tell the user."""
+    schedule.note_duration(event.kind, event.seconds)
+    if on_event is not None:
+        try:
+            on_event(event)
+        except Exception:
+            log.exception("on_event failed for a %s.", event.kind)

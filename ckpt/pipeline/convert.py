@@ -36,7 +36,9 @@ def convert(source: Checkpoint, destination: Storage, backend: str) -> int:
             layout=agree_on_layout(shards, outline, ranks),
             values={key: source.encoded(key) for key, entry in values.items() if not entry.per_rank},
             own_values=own_values(0),
-            annotations=Annotations(step=manifest.step, metrics=manifest.metrics, attachments=attachments),
+            annotations=Annotations(
+                step=manifest.step, metrics=manifest.metrics, attachments=attachments, metadata=manifest.metadata
+            ),
             values_of_absent_ranks=map(own_values, range(1, manifest.world_size)),
         )
         with Commit(strategy, contents, storage, ranks) as commit:

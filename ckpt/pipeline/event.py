@@ -1,4 +1,4 @@
-"""The figures of one finished save or load."""
+"""The figures of one save, load or upload."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from rich.filesize import decimal
 
 @dataclass(frozen=True, slots=True)
 class Event:
-    kind: Literal["save", "load", "upload"]
+    kind: Literal["save", "load", "upload", "failed save", "failed upload"]
     step: int | None
     path: str
     nbytes: int
@@ -19,11 +19,13 @@ class Event:
     stall: float
     """The seconds for which training was held up on this rank."""
     seconds: float
+    error: Exception | None = None
+    """Why it failed, if `max_failures` is set."""
 
     @property
     def throughput(self) -> float:
         """In bytes per second."""
-        return self.nbytes / self.seconds
+        return self.nbytes / self.seconds if self.nbytes else 0.0
 
     def logged(self, rank: int) -> Event:
         if rank == 0:
@@ -31,6 +33,8 @@ class Event:
         return self
 
     def __str__(self) -> str:
+        if self.error is not None:
+            return f"The {self.kind.removeprefix('failed ')} of step {self.step} to {self.path} failed: {self.error}"
         verb, where = {"save": ("Saved", "to"), "load": ("Loaded", "from"), "upload": ("Uploaded", "to")}[self.kind]
         what = "a checkpoint" if self.step is None else f"step {self.step}"
         return (

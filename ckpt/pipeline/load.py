@@ -25,6 +25,7 @@ from ckpt.state.tree import Selection
 from ckpt.storage import Location, StorageOptions
 from ckpt.strategies.base import LoadShardedStrategy, folder_argument
 from ckpt.strategies.checkpoint import Checkpoint
+from ckpt.strategies.folder import noticing_deletion
 from ckpt.strategies.fully_parallel import FullyParallelLoadStrategyWrapper
 from ckpt.strategies.registry import CheckpointLoadStrategy, open_checkpoint
 from ckpt.strategies.source import open_source
@@ -55,6 +56,11 @@ class Opener(NamedTuple):
 
 
 def load_state(state: object, where: Location | Opener, options: LoadOptions) -> tuple[LoadReport, Manifest, Event]:
+    with context_for(options.group).turn():
+        return _load(state, where, options)
+
+
+def _load(state: object, where: Location | Opener, options: LoadOptions) -> tuple[LoadReport, Manifest, Event]:
     started, context = time.perf_counter(), context_for(options.group)
     with context.preparing("load", options.timeout) as timeout:
         context.wait()
@@ -75,17 +81,20 @@ def load_state(state: object, where: Location | Opener, options: LoadOptions) ->
         strategy.check_version_compatibility(manifest.backend_version)
         advice = _GO_BACK
         try:
-            # 2. Match: the state is walked beside the saved tree, and judged over all ranks. Nothing changes yet.
-            walk = LoadWalk(live, checkpoint, selection)
-            report = match(walk, ranks, options.strict)
+            with noticing_deletion(checkpoint.storage, manifest):
+                # 2. Match: the state is walked beside the saved tree, and judged over all ranks. Nothing changes.
+                walk = LoadWalk(live, checkpoint, selection)
+                report = match(walk, ranks, options.strict)
 
-            # 3. Plan: each stored block gets one reader.
-            read = strategy.reader(folder_argument(checkpoint.storage), ranks, checkpoint).plan_read(walk.items.shards)
+                # 3. Plan: each stored block gets one reader.
+                read = strategy.reader(folder_argument(checkpoint.storage), ranks, checkpoint).plan_read(
+                    walk.items.shards
+                )
 
-            # 4. Read: blocks are verified, and go to the ranks that want them. Rank 0's share stands for all.
-            advice = f"{_OVERWRITTEN} {_GO_BACK}"
-            with progress_bar(checkpoint, f"Loading {url}", delay=_BAR_DELAY, shown=ranks.rank == 0):
-                read()
+                # 4. Read: blocks are verified, and go to the ranks that want them. Rank 0's share stands for all.
+                advice = f"{_OVERWRITTEN} {_GO_BACK}"
+                with progress_bar(checkpoint, f"Loading {url}", delay=_BAR_DELAY, shown=ranks.rank == 0):
+                    read()
         except CorruptCheckpointError as error:
             if error.rank is None:
                 error.advising(advice)
@@ -103,7 +112,7 @@ def load_state(state: object, where: Location | Opener, options: LoadOptions) ->
                 "Check that the objects are built as they were for the save."
             ) from error
     for message in notes:
-        warnings.warn(message, CheckpointWarning, stacklevel=3)
+        warnings.warn(message, CheckpointWarning, stacklevel=4)
     elapsed, nbytes = time.perf_counter() - started, manifest.nbytes
     if selection.names is not None:
         nbytes = sum(t.nbytes for key, t in manifest.tensors.items() if walk.selection.covers(key) and not t.tied_to)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from ckpt.core.compat.runtime import before_step_hooks
 from ckpt.core.compat.tensors import own_tensors, versions
 from ckpt.core.errors import CheckpointError
 from ckpt.core.memory import first_bytes, storage_address
@@ -53,7 +54,7 @@ class Overlap:
         self._copies = copies
         self._addresses = self._current_addresses()
         self._marks = self._current_marks()
-        self._hooks = [inner.register_step_pre_hook(self._wait) for inner in self._optimizers]
+        self._hooks = before_step_hooks(self._optimizers, self._wait)
 
     def finish(self, call: str) -> None:
         """Make the copies, on the save's thread. Raises if a source has changed since `watch`."""
@@ -87,7 +88,7 @@ class Overlap:
         watched = (*self._owners, *self._copies.sources)
         return versions(watched), [first_bytes(source) for source in self._copies.sources if source.is_cpu]
 
-    def _wait(self, *_: object) -> None:
+    def _wait(self) -> None:
         if not self._copied.wait(self._timeout):
             raise CheckpointError(f"The staged state has not been copied after {self._timeout:g} s. Check the device.")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from typing import Any
 
@@ -18,6 +19,7 @@ from ckpt.pipeline.matching import check_selection
 from ckpt.state.saved import SavedTree
 from ckpt.state.tree import Selection, is_container, items_of
 from ckpt.storage import Location
+from ckpt.strategies.folder import noticing_deletion
 from ckpt.strategies.registry import open_checkpoint
 from ckpt.strategies.source import open_source
 
@@ -26,9 +28,10 @@ def read_state(path: Location, options: LoadOptions) -> Any:
     with (alone := Context(None)).preparing("read", options.timeout) as timeout:
         context_for().join()
         source, selection = open_source(path, options.storage_options, timeout), Selection(options.select)
-    with alone.ranks(f"read of {source.storage.url}", timeout):
+    with alone.ranks(f"read of {source.storage.url}", timeout), contextlib.ExitStack() as reading:
         checkpoint = open_checkpoint(source, None, options.allow_pickle)
         manifest = checkpoint.manifest
+        reading.enter_context(noticing_deletion(checkpoint.storage, manifest))
         shards: dict[str, ShardedTensor] = {}
         found: set[str] = set()
 

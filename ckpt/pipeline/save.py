@@ -21,8 +21,9 @@ from ckpt.pipeline.plan import agree_on_plan, contents_of
 from ckpt.state.flatten import flatten
 from ckpt.state.live import LiveState
 from ckpt.storage import Location, Storage, StorageOptions, open_storage
+from ckpt.strategies.attempt import Attempt
 from ckpt.strategies.base import SaveShardedStrategy
-from ckpt.strategies.commit import Annotations, Commit, agree_on_layout
+from ckpt.strategies.commit import Annotations, Commit, NewAttempt, agree_on_layout
 from ckpt.strategies.fully_parallel import FullyParallelSaveStrategyWrapper
 from ckpt.strategies.registry import save_strategy
 from ckpt.strategies.safetensors.baseline import Baseline
@@ -59,6 +60,7 @@ class SaveTarget(NamedTuple):
     run: Storage | None = None
     """The folder of its run, if it has one. A run takes one save at a time."""
     node_leaders: Sequence[int] = (0,)
+    new_attempt: NewAttempt = Attempt
 
 
 def save_state(
@@ -72,6 +74,7 @@ def save_state(
     overlap: Callable[[], Overlap] | None = None,
     tidy: Callable[[], Any] = lambda: None,
     then: Callable[[Event, Any], object] = lambda event, tidied: None,
+    tolerates: Callable[[CheckpointError], bool] | None = None,
 ) -> BackgroundTask | None:
     """Save on all ranks. In the background, this returns after the staging, with the task that does the rest.
 
@@ -79,66 +82,86 @@ def save_state(
         annotate: Called once the earlier saves that this one must follow are done. Its failure fails all ranks.
         baseline: What `reuse_unchanged` takes from, in place of the group's last save.
         tidy: Rank 0 runs it once the save is committed everywhere. Then every rank runs `then` with its result.
+        tolerates: Told of a failure in the background on every rank, and says whether the training goes on.
     """
     started, context = time.perf_counter(), context_for(options.group)
-    with context.preparing("save", options.timeout) as timeout:
-        if not isinstance(where, SaveTarget):
-            storage = open_storage(where, options.storage_options, timeout)
-            where = SaveTarget(storage, storage.url)
-        target, folder = where, (where.run or where.storage).identity()
-        # A strategy may keep data on itself during a save, and so does the baseline that saves outside a run share.
-        is_alone = not in_background or options.strategy is not None or (options.reuse_unchanged and baseline is None)
-        context.wait(lambda pending: is_alone or pending.touches(folder) or pending.task.has_failed())
-        strategy, balance = _choose_strategy(options)
-        annotations = annotate()
-    ranks = context.ranks(f"save to {target.name}", timeout)
+    with context.turn() as turn:
+        with context.preparing("save", options.timeout) as timeout:
+            if not isinstance(where, SaveTarget):
+                storage = open_storage(where, options.storage_options, timeout)
+                where = SaveTarget(storage, storage.url)
+            target, folder = where, (where.run or where.storage).identity()
+            # A strategy may keep data on itself during a save, and so does the baseline that saves outside a run share.
+            is_alone = (
+                not in_background or options.strategy is not None or (options.reuse_unchanged and baseline is None)
+            )
+            context.wait(lambda pending: is_alone or pending.touches(folder) or pending.task.has_failed())
+            strategy, balance = _choose_strategy(options)
+            annotations = annotate()
+        ranks = context.ranks(f"save to {target.name}", timeout)
 
-    with gc_paused(), ranks.guard(), LiveState(state, ranks) as live:
-        # 1. Describe: the state becomes keys, boxes on its own memory, and encoded values.
-        flat = flatten(live)
-        stager = context.idle_stager(lambda used: used.may_have_staged(flat.memory)) if in_background else None
+        with gc_paused(), ranks.guard(), LiveState(state, ranks) as live:
+            # 1. Describe: the state becomes keys, boxes on its own memory, and encoded values.
+            flat = flatten(live)
+            stager = context.idle_stager(lambda used: used.may_have_staged(flat.memory)) if in_background else None
 
-        # 2. Plan: one pass over all ranks' descriptions says who writes what, unless the cache already does.
-        flat, plan, differing = agree_on_plan(live, flat, ranks, balance=balance, whole_replicas=options.check_replicas)
-        contents = contents_of(flat, plan, differing, annotations)
-        if getattr(strategy.elect, "__func__", None) is not SaveShardedStrategy.elect:  # It has the last word.
-            shards = strategy.elect(contents.shards, ranks)
-            layout = agree_on_layout(shards, contents.layout.outline if contents.layout else None, ranks)
-            contents = replace(contents, shards=shards, layout=layout)
-        reused = (baseline or _last_saves.setdefault(context.plans, Baseline())) if options.reuse_unchanged else None
-        if reused is not None:
-            strategy = ReusingSaveStrategy(reused, live.frozen_keys(contents.shards))
+            # 2. Plan: one pass over all ranks' descriptions says who writes what, unless the cache already does.
+            flat, plan, differing = agree_on_plan(
+                live, flat, ranks, balance=balance, whole_replicas=options.check_replicas
+            )
+            contents = contents_of(flat, plan, differing, annotations)
+            if getattr(strategy.elect, "__func__", None) is not SaveShardedStrategy.elect:  # It has the last word.
+                shards = strategy.elect(contents.shards, ranks)
+                layout = agree_on_layout(shards, contents.layout.outline if contents.layout else None, ranks)
+                contents = replace(contents, shards=shards, layout=layout)
+            reused = (
+                (baseline or _last_saves.setdefault(context.plans, Baseline())) if options.reuse_unchanged else None
+            )
+            if reused is not None:
+                strategy = ReusingSaveStrategy(reused, live.frozen_keys(contents.shards))
 
-        # 3. Stage: a background save copies this rank's share, so that training may change the state.
-        guard = overlap() if overlap else None
+            # 3. Stage: a background save copies this rank's share, so that training may change the state.
+            guard = overlap() if overlap else None
+            if stager is not None:
+                shards, unfinished = stager.stage(contents.shards, guard.can_wait if guard else None)
+                contents = replace(contents, shards=shards)
+                if guard is not None:
+                    guard.watch(unfinished)
+        stall = time.perf_counter() - started
+
+        def write_and_commit() -> None:
+            with ranks:
+                if guard is not None:
+                    guard.finish(ranks.call)
+                with Commit(
+                    strategy, contents, target.storage, ranks, target.node_leaders, target.new_attempt
+                ) as commit:
+                    # 4. Write: each rank makes its own files durable.
+                    receipt = commit.write()
+                    turn.check()
+                    # 5. Commit: if all receipts match the plan, the manifest is written.
+                    nbytes = commit.seal(receipt)
+                tidied = ranks.finish("committing", None, lambda _: tidy())
+            if reused is not None:
+                reused.advance(target.storage, receipt.files, ranks.rank)
+            seconds = time.perf_counter() - started
+            event = Event("save", annotations.step, target.storage.url, nbytes, stall if stager else seconds, seconds)
+            then(event.logged(ranks.rank), tidied)
+
+        def try_to_commit() -> None:
+            ranks.allow_late_ranks()
+            try:
+                write_and_commit()
+            except CheckpointError as error:
+                if not (tolerates and tolerates(error)):
+                    raise
+
         if stager is not None:
-            shards, unfinished = stager.stage(contents.shards, guard.can_wait if guard else None)
-            contents = replace(contents, shards=shards)
-            if guard is not None:
-                guard.watch(unfinished)
-    stall = time.perf_counter() - started
-
-    def write_and_commit() -> None:
-        with ranks:
-            if guard is not None:
-                guard.finish(ranks.call)
-            with Commit(strategy, contents, target.storage, ranks, target.node_leaders) as commit:
-                # 4. Write: each rank makes its own files durable.
-                receipt = commit.write()
-                # 5. Commit: if all receipts match the plan, the manifest is written.
-                nbytes = commit.seal(receipt)
-            tidied = ranks.finish("committing", None, lambda _: tidy())
-        if reused is not None:
-            reused.advance(target.storage, receipt.files, ranks.rank)
-        seconds = time.perf_counter() - started
-        event = Event("save", annotations.step, target.storage.url, nbytes, stall if stager else seconds, seconds)
-        then(event.logged(ranks.rank), tidied)
-
-    if stager is not None:
-        return context.in_background(ranks, folder, target.run is not None, stager, write_and_commit)
-    with gc_paused():
-        write_and_commit()
-    return None
+            work = try_to_commit if tolerates else write_and_commit
+            return context.in_background(ranks, folder, target.run is not None, stager, work)
+        with gc_paused():
+            write_and_commit()
+        return None
 
 
 def _choose_strategy(options: SaveOptions) -> tuple[SaveShardedStrategy, bool]:

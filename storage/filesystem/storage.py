@@ -86,9 +86,11 @@ class FsspecStorage(Storage):
                 fs.pipe_file(path, data, **{"mode": "create"} if exclusive else {})
                 return
             if exclusive:  # The generic `pipe_file` looks first and writes afterwards, so that two can win.
-                with fs.open(path, "xb") as file:
+                with contextlib.suppress(NotImplementedError, ValueError), fs.open(path, "xb") as file:
                     file.write(data)
-                return
+                    return
+                if fs.exists(path):  # The file system lacks that mode.
+                    raise FileExistsError(path)
             temporary = f"{path}.{secrets.token_hex(4)}{TEMPORARY_SUFFIX}"
             try:
                 fs.pipe_file(temporary, data)

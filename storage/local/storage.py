@@ -92,7 +92,7 @@ class LocalStorage(Storage):
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
-            (os.link if exclusive else os.replace)(temporary, path)
+            (_place_if_absent if exclusive else os.replace)(temporary, path)
         finally:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(temporary)
@@ -185,6 +185,18 @@ def _naming(path: str) -> Iterator[None]:
         if error.errno is not None and error.filename is None:
             error.filename = path
         raise
+
+
+def _place_if_absent(temporary: str, path: str) -> None:
+    try:
+        os.link(temporary, path)
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+            raise
+        # A file system without hard links, such as a mounted bucket. Here two writers at one instant can both win.
+        if os.path.lexists(path):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path) from None
+        os.replace(temporary, path)
 
 
 def _make_folder(path: str, adopt: bool = False) -> None:

@@ -38,7 +38,12 @@ _TRANSIENT_ERRORS = (
     *(TimeoutError, ConnectionError, aiohttp.ClientError, ResponseParserError),
     *(exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError, HttpProcessingError),
 )
+_EXPIRED_CODES = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired"}
+_NO_CREDENTIALS = (exceptions.NoCredentialsError, exceptions.CredentialRetrievalError, exceptions.TokenRetrievalError)
+# Keys that were rotated look like wrong ones. The reply to a HEAD has no body, and so only its status for a code.
+_DOUBTED_CODES = {"InvalidAccessKeyId", "InvalidToken", "SignatureDoesNotMatch", "400", "403"}
 _CHECK_KEYS = "Check the credentials, in storage_options or the AWS environment variables, and what they may access."
+_CHECK_NETWORK = "Check the endpoint and the network; a longer timeout= rides out a longer outage."
 
 log = logging.getLogger("ckpt")
 _jitter = random.SystemRandom()  # Neither draws from the training's generator nor repeats on ranks seeded alike.
@@ -106,8 +111,9 @@ class Bucket:
         # What follows right after a request that ran out of time is its clean-up, which must not wait as long again.
         if brief := brief or started - self._gave_up < BRIEF_PATIENCE:
             patience, stall = min(patience / 8, BRIEF_PATIENCE), min(stall, BRIEF_PATIENCE)
-        cancelled, number = cancelled or threading.Event(), 0
+        cancelled, number, has_renewed = cancelled or threading.Event(), 0, False
         while True:
+            session = client.session
             try:
                 return client.run(Try(client, self.name, number, stall).run(request))
             except (StorageError, EOFError):
@@ -115,16 +121,21 @@ class Bucket:
             except Exception as error:
                 # Only text leaves this block: the exception and its frames hold the signed request.
                 code, transient, unreachable = _code(error), _is_transient(error), _is_unreachable(error)
+                is_expired = code in _EXPIRED_CODES or isinstance(error, _NO_CREDENTIALS)
                 client.has_answered |= isinstance(error, exceptions.ClientError)
                 cause = redacted(_describe(error, stall), self._options)
                 advice = _advice(error, self.name)
             where = redacted(f" at {client.endpoint}", {}) if client.endpoint else ""
+            if is_expired or (code in _DOUBTED_CODES and not has_renewed):
+                client.renew(session)
+                has_renewed = transient = True
             if not transient:
                 refusal = Refusal(f"A request for {url}{where} failed: {cause}. {advice}")
                 refusal.code = code
                 raise refusal
             elapsed = time.monotonic() - started
-            limit = min(patience, BRIEF_PATIENCE) if unreachable and not client.has_answered else patience
+            is_misconfigured = (unreachable and not client.has_answered) or (is_expired and not client.has_succeeded)
+            limit = min(patience, BRIEF_PATIENCE) if is_misconfigured else patience
             pause = min(_FIRST_PAUSE * 2 ** min(number, 16), _LONGEST_PAUSE) * _jitter.uniform(0.5, 1)
             number += 1
             log.log(logging.WARNING if number == 8 else logging.DEBUG, "Try %d for %s failed: %s", number, url, cause)
@@ -133,7 +144,7 @@ class Bucket:
                     self._gave_up = time.monotonic()
                 raise StorageError(
                     f"Gave up on {url}{where} after {number} tries in {elapsed:.1f} s: {cause}. "
-                    "Check the endpoint and the network; a longer timeout= rides out a longer outage."
+                    f"{_CHECK_KEYS if is_expired else _CHECK_NETWORK}"
                 )
             stall = min(stall, max(limit - (time.monotonic() - started), stall / 4))
 

@@ -16,6 +16,8 @@ import logging
 import os
 import selectors
 import threading
+import time
+from collections import deque
 from collections.abc import Coroutine, Mapping
 from typing import Any, TypeVar
 
@@ -29,6 +31,7 @@ T = TypeVar("T")
 
 _CONNECTIONS = 64
 _READ_TIMEOUT = 30.0
+_LINGER = 120.0  # How long a client whose credentials were replaced may finish its requests.
 
 # A forked child keeps its parent's entries: finalizing them would disturb connections that the parent is using.
 _clients: dict[tuple[int, str], Client] = {}
@@ -48,6 +51,10 @@ class Client:
         self.pid = os.getpid()
         self.has_answered = False
         """Whether the endpoint has ever been reached, which tells an outage from a wrong address."""
+        self.has_succeeded = False
+        """Whether a request has ever been accepted, which tells credentials that have lapsed from a lack of any."""
+        self.session = 0
+        """How often the credentials were to be looked up again."""
         self.endpoint = ""
         self._options = fsspec.config.apply_config(S3FileSystem, dict(options))
         self._config = _config(self._options.get("config_kwargs") or {})
@@ -55,6 +62,8 @@ class Client:
         self._starting, self._connecting = threading.Lock(), asyncio.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._s3: Any = None
+        self._connected_in = -1
+        self._replaced: deque[tuple[float, Any]] = deque()
         self._defaults: dict[str, Any] = {}
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
@@ -71,9 +80,15 @@ class Client:
         finally:
             future.cancel()  # After an interrupt.
 
+    def renew(self, session: int) -> None:
+        """Look the credentials up again before the next request, unless another has done so since `session`."""
+        self.session = max(self.session, session + 1)
+
     async def connect(self) -> None:
         async with self._connecting:
-            if self._s3 is None:
+            while self._replaced and time.monotonic() - self._replaced[0][0] > _LINGER:
+                await self._replaced.popleft()[1].close()
+            if self._connected_in != (session := self.session):
                 _in_request.set(True)
                 ours = {"config_kwargs": self._config, "asynchronous": True, "skip_instance_cache": True}
                 # botocore follows a bucket to its region by itself.
@@ -81,7 +96,8 @@ class Client:
                 s3 = await filesystem.set_session()
                 s3.meta.events.register("before-call.s3.DeleteObjects", _add_content_md5)
                 self._defaults = filesystem.s3_additional_kwargs | filesystem.req_kw
-                self._s3, self.endpoint = s3, s3.meta.endpoint_url
+                self._replaced += [(time.monotonic(), self._s3)] if self._s3 else []
+                self._s3, self.endpoint, self._connected_in = s3, s3.meta.endpoint_url, session
 
     async def send(self, operation: str, **parameters: Any) -> Any:
         """One try at an operation, with those of the user's `s3_additional_kwargs` that it takes."""
@@ -92,13 +108,14 @@ class Client:
         if "Metadata" in parameters:
             parameters["Metadata"] = defaults.get("Metadata", {}) | parameters["Metadata"]
         response = await getattr(self._s3, operation)(**defaults | parameters)
-        self.has_answered = True
+        self.has_answered = self.has_succeeded = True
         return response
 
     def close(self) -> None:
         if self._loop is not None and self._s3 is not None:
-            with contextlib.suppress(Exception):
-                asyncio.run_coroutine_threadsafe(self._s3.close(), self._loop).result(2)
+            for s3 in (self._s3, *(old for _, old in self._replaced)):
+                with contextlib.suppress(Exception):
+                    asyncio.run_coroutine_threadsafe(s3.close(), self._loop).result(2)
 
 
 def _config(given: Mapping[str, Any]) -> dict[str, Any]:

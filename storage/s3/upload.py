@@ -49,9 +49,11 @@ def put_if_absent(bucket: Bucket, key: str, data: memoryview) -> None:
     try:
         bucket.call("put_object", key, Key=key, Body=data, IfNoneMatch="*", Metadata=mark)
     except Refusal as refusal:
-        if refusal.code != "PreconditionFailed":
+        if refusal.code not in ("PreconditionFailed", "NotImplemented"):
             raise
-        if not _bears(bucket, key, mark):
+        if refusal.code == "NotImplemented" and _head(bucket, key) is None:  # Here two writers at once can both win.
+            put(bucket, key, data)
+        elif not _bears(bucket, key, mark):
             raise FileExistsError(errno.EEXIST, "File exists", f"s3://{bucket.name}/{key}") from None
 
 
@@ -60,19 +62,22 @@ def put_at_most_once(bucket: Bucket, key: str, data: memoryview) -> None:
     before = _head(bucket, key)
     unchanged = {"IfMatch": before["ETag"]} if before else {"IfNoneMatch": "*"}
 
-    async def request(this: Try) -> None:
+    async def request(this: Try) -> bool:
         if this.number:
             try:
                 await this.send("put_object", Key=key, Body=data, **unchanged)
-                return
+                return True
             except ClientError as error:
                 if refused_with(error, ["PreconditionFailed"]):
-                    return
+                    return False
                 if not refused_with(error, ["NotImplemented", *_ABSENT]):
                     raise
         await this.send("put_object", Key=key, Body=data)
+        return True
 
-    bucket.retry(key, request)
+    # Some servers answer 412 even to the ETag that the object has, so the answer alone does not show another write.
+    if not bucket.retry(key, request) and (_head(bucket, key) or {}).get("ETag") == (before or {}).get("ETag"):
+        put(bucket, key, data)
 
 
 @contextlib.contextmanager

@@ -30,7 +30,7 @@ def test_a_root_that_is_pointed_at_another_run_leaves_that_run_alone(tmp_path):
         latest.symlink_to(theirs)
         with pytest.raises(ckpt.CheckpointError, match="now leads to"):
             manager.save(3)
-    assert [folder.name for folder in theirs.iterdir()] == ["step_00000002"]
+    assert [folder.name for folder in theirs.glob("step_*")] == ["step_00000002"]
 
 
 def test_the_parent_of_a_link_is_that_of_its_target(tmp_path):

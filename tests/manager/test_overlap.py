@@ -25,9 +25,11 @@ def train_while_copying(parts, root, train, steps):
     """Save after each step, and hold each copy until the next forward and backward pass are over."""
     with held_copies() as gate, CheckpointManager(*parts, root=root, every=1, overlap=True) as manager:
         results = [train(0)]
-        hook = torch_optimizers(parts[1])[0].register_step_pre_hook(lambda *_: gate.let_one_through())
+        optimizer = torch_optimizers(parts[1])[0]
+        hook = optimizer.register_step_pre_hook(lambda *_: gate.let_one_through())
         for step in range(1, steps):
             manager.step()
+            optimizer._optimizer_step_pre_hooks.move_to_end(hook.id, last=False)  # Even ahead of ckpt's wait.
             results.append(train(step))
             assert len(gate.copied) == step
         hook.remove()

@@ -17,7 +17,7 @@ import ckpt
 from ckpt import CheckpointManager
 from tests.support import preemptible_job
 from tests.support.clock import fast_forward
-from tests.support.disk import before, disk_full
+from tests.support.disk import before, disk_full, names
 from tests.support.preemptible_job import EVERY, INTERRUPTED_STEP, TOTAL
 from tests.support.ranks import gather, on_ranks, run_ranks
 from tests.support.runs import flip_a_weight, folder_of, save_steps, stamped
@@ -129,7 +129,7 @@ def test_a_handler_only_sets_a_flag(path, own_handler):
         manager.step()
         signal.raise_signal(signal.SIGTERM)
         manager.wait()
-        assert not path.exists()
+        assert names(path) == set()
         manager.step()
 
 

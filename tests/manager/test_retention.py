@@ -1,4 +1,5 @@
 import math
+import shutil
 import threading
 from datetime import timedelta
 
@@ -75,9 +76,9 @@ def test_metrics_given_to_step_decide_which_is_best(path):
 
 @pytest.mark.parametrize(("mode", "best"), [("min", 2), ("max", 4)])
 def test_a_nan_is_never_the_best(path, mode, best):
-    losses = [math.nan, 1.0, math.nan, 2.0, math.nan]
+    losses = [math.nan, 1.0, math.nan, 2.0, math.nan, 1.5]
 
-    assert save_steps(path, range(1, 6), losses, keep_best=1, best_metric="loss", best_mode=mode) == [best, 5]
+    assert save_steps(path, range(1, 7), losses, keep_best=1, best_metric="loss", best_mode=mode) == [best, 6]
 
 
 def test_nothing_is_deleted_before_its_successor_is_committed(path):
@@ -111,9 +112,10 @@ def test_an_unfinished_save_does_not_count_as_kept(path):
     assert save_steps(path, [4], keep_last=2) == [2, 4]
 
 
-def test_leftovers_are_cleaned_up_once_their_marker_has_expired(path):
+def test_leftovers_are_cleaned_up_once_their_marker_has_expired(path, tmp_path):
     for step, minutes in ((1, 11), (2, 9), (8, 11)):
-        die_while_saving(path, step)
+        die_while_saving(tmp_path / str(step), step)
+        shutil.copytree(folder_of(tmp_path / str(step), step), folder_of(path, step))  # No journal knows of it.
         age(markers(folder_of(path, step)), minutes)
     maybe_alive = files_under(folder_of(path, 2))
 

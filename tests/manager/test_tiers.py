@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 import ckpt
 from ckpt import CheckpointManager
+from ckpt.manager.steps import RunFolder
 from ckpt.storage import open_storage
 from tests.support import two_node_job
 from tests.support.disk import data_files, disk_full, extents, flip_bit, watching
@@ -74,6 +75,8 @@ def fetched_by(results, step, contents):
 
 
 def forget_in_bucket(url, step):
+    """As if it had never been uploaded."""
+    RunFolder(open_storage(url)).update(lambda history: history.changed(tip=step - 1))
     folder = open_storage(url).child(f"step_{step:08d}")
     folder.delete(folder.walk())
 

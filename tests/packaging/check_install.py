@@ -1,4 +1,4 @@
-"""What a stranger gets: ckpt from a wheel and from a git URL, with no extras, on the oldest torch that it admits.
+"""What a stranger gets: ckpt from a wheel and from a git URL, with no extras, beside a CPU build of torch.
 
 `make test-install` runs this. It installs packages, so it is named such that `make test` passes it by. On Linux pip
 must be able to find torch's `+cpu` build, for instance through PIP_EXTRA_INDEX_URL.
@@ -22,7 +22,7 @@ from packaging.version import Version
 
 CHECKOUT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
-OLDEST_TORCH = "2.13.0"
+TORCH = "2.13.0"
 USERS_OWN = ("storage", "strategies", "tools")
 
 # Nothing is compiled when it is installed, so the first import must be allowed to keep its bytecode.
@@ -75,7 +75,7 @@ def dependencies(scratch):
     """Installed once for both ways of installing ckpt, since torch takes most of the time."""
     python, packages = new_venv(scratch / "dependencies")
     build = "+cpu" if sys.platform == "linux" else ""
-    install(python, f"torch=={OLDEST_TORCH}{build}", *PROJECT["dependencies"])
+    install(python, f"torch=={TORCH}{build}", *PROJECT["dependencies"])
     return Dependencies(packages, python.with_name("torchrun"))
 
 
@@ -104,12 +104,12 @@ def user(request, scratch, dependencies):
     return User(python.parent, packages, home)
 
 
-def test_the_torch_under_test_is_the_oldest_admitted_and_for_the_cpu(dependencies):
+def test_any_torch_from_2_8_on_is_admitted_and_the_one_under_test_stays(dependencies):
     (admitted,) = (r.specifier for r in map(Requirement, PROJECT["dependencies"]) if r.name == "torch")
-    assert [Version(bound.version) for bound in admitted if bound.operator == ">="] == [Version(OLDEST_TORCH)]
+    assert all(admitted.contains(version, prereleases=True) for version in ("2.8.0a0+nv", "2.13.0a0", "3.0"))
     (installed,) = dependencies.packages.glob("torch-*.dist-info")
     version = Version(installed.stem.removeprefix("torch-"))
-    assert version.base_version == OLDEST_TORCH
+    assert version.base_version == TORCH
     assert version.local in ("cpu", None)
     assert not list(dependencies.packages.glob("nvidia*"))
 

@@ -173,7 +173,7 @@ def test_a_run_works_under_any_name_on_every_store(store, backend):
         job.save(1, 2)
 
         assert StampedRun(root).resume() == 2
-        assert open_storage(root).folders() == ["step_00000002"]
+        assert open_storage(root).folders() == ["history", "step_00000002"]
         assert (main(["verify", root]), main(["gc", root, "--delete"])) == (0, 0)
         assert main(["convert", f"{root}/step_00000002", f"{root}/{name}", "--backend", backend]) == 0
         assert torch.equal(ckpt.read(f"{root}/{name}", select="model")["model"]["weight"], noise(2, 3, seed=2))

@@ -15,8 +15,10 @@ import transformers
 import ckpt
 from ckpt.core.errors import CorruptCheckpointError
 from ckpt.interop.huggingface.architecture import Architecture
+from ckpt.manager.history import Origin
+from ckpt.manager.owner import Owner
 from ckpt.manager.retention import Retention
-from ckpt.manager.run import Run
+from ckpt.manager.steps import RunFolder
 from ckpt.storage import open_storage
 from ckpt.tools.main import main
 from tests.promises.fuzz.forgery import edit_manifest
@@ -43,6 +45,11 @@ def model_folder(folder):
     safetensors.torch.save_file({"w": STATE["w"]}, folder / "model.safetensors")
     (folder / "config.json").write_text("{}")
     return folder
+
+
+def retain_one(root):
+    owner = Owner.claim(RunFolder(open_storage(root)), "job", None, Origin(2, None))
+    Retention(keep_last=1).apply(owner, 2)
 
 
 def leave_dead_marker(folder, owns):
@@ -83,7 +90,7 @@ def test_no_clean_up_deletes_through_a_link(tmp_path, outside, name, cleaner):
         if cleaner == "overwrite":
             ckpt.save(STATE, first)
         else:
-            Retention(keep_last=1).apply(Run(open_storage(first.parent)), 2)
+            retain_one(first.parent)
     assert not gone.exists()
 
 
@@ -162,7 +169,7 @@ def test_a_linked_step_is_read_and_left_to_its_owner(path, tmp_path, backend):
     (run / "circle").symlink_to("circle")
     leave_dead_marker(path, [])
     before = contents(path)
-    Retention(keep_last=1).apply(Run(open_storage(run)), 2)
+    retain_one(run)
     assert main(["gc", str(run), "--delete"]) == main(["verify", str(run)]) == 0
     assert contents(path) == before
     assert torch.equal(ckpt.read(step)["w"], STATE["w"])

@@ -7,9 +7,11 @@ import threading
 import time
 
 import pytest
+import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+import ckpt
 from ckpt.core.errors import CheckpointError, StorageError
 from ckpt.storage import open_storage
 from ckpt.storage.s3 import storage as s3_storage
@@ -210,10 +212,10 @@ def test_a_sweep_aborts_the_uploads_of_dead_attempts_only(s3_url, s3_server, mon
     for name in [f"rank0-{dead}.safetensors", "arrays/0", *others]:
         s3_server.client().create_multipart_upload(Bucket=s3.BUCKET, Key=prefix_of(s3_url) + name)
 
-    folder.sweep(storage)
+    folder.leftovers(storage).delete()
     assert len(unfinished(s3_server, s3_url)) == 4
     monkeypatch.setattr(folder, "MARKER_LIFETIME", -60)
-    folder.sweep(storage)
+    folder.leftovers(storage).delete()
 
     assert (unfinished(s3_server, s3_url), storage.files()) == (others, {})
 
@@ -288,3 +290,47 @@ def test_a_key_that_ends_in_a_newline_is_refused_without_retries(s3_url):
 
     with pytest.raises(StorageError, match=r"^A request for .* ends in a newline"):
         storage.files()
+
+
+def test_a_server_that_refuses_a_matching_etag_still_gets_the_commit(s3_url, s3_proxy):
+    def like_ceph(request):
+        if request.method == "PUT" and request.target.endswith("manifest.json"):
+            return "412" if "if-match" in request.headers else faults.pop() if faults else None
+        return None
+
+    ckpt.save({"step": 1}, s3_url)
+    faults, s3_proxy.fault = ["503"], like_ceph
+    ckpt.save({"step": 2}, s3_url)
+
+    assert not faults and ckpt.read(s3_url) == {"step": 2}
+
+
+def test_a_commit_that_does_not_stand_deletes_nothing(s3_url, monkeypatch):
+    ckpt.save({"w": torch.ones(3)}, s3_url)
+    monkeypatch.setattr(s3_storage.S3Storage, "publish", lambda *_: None)
+
+    with pytest.raises(StorageError, match="not committed"):
+        ckpt.save({"w": torch.zeros(3)}, s3_url)
+
+    assert torch.equal(ckpt.read(s3_url)["w"], torch.ones(3))
+
+
+@pytest.mark.parametrize("first", ["expired", "missing"])
+def test_credentials_are_looked_up_again(s3_url, s3_proxy, monkeypatch, tmp_path, first):
+    def write_keys(key):
+        (tmp_path / "keys").write_text(f"[default]\naws_access_key_id={key}\naws_secret_access_key={s3.SECRET}\n")
+
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID"), monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
+    if first == "expired":
+        write_keys("lapsed")
+    s3_proxy.fault = lambda request: "expired" if "lapsed" in request.headers["authorization"] else None
+    storage = open_storage(s3_url)
+    with pytest.raises(StorageError, match="Check the credentials"):
+        storage.put("a", b"1")
+
+    write_keys(s3.KEY)
+    storage = open_storage(s3_url)  # The same client, without the haste that follows a request that gave up.
+    storage.put("a", b"2")
+    s3_proxy.spoil("expired", times=3)
+    assert storage.get("a") == b"2"

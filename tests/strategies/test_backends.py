@@ -182,8 +182,9 @@ def test_a_kill_leaves_no_checkpoint_and_nothing_that_blocks_the_next_save(url, 
 
     assert run_ranks(2, job, may_die=(0, 1)) == [Died(-signal.SIGKILL)] * 2
 
+    said = {"0": "has not finished", "1": "has been deleted"}
     for storage in (open_storage(f"{url}/{rank}") for rank in range(2)):
-        with pytest.raises(NoCheckpointError, match="has not finished"):
+        with pytest.raises(NoCheckpointError, match=said[storage.url[-1]]):
             ckpt.read(storage)
         with other_claims_expired():
             ckpt.save(state_of(1), storage, backend=backend)
@@ -195,7 +196,7 @@ def test_a_kill_leaves_no_checkpoint_and_nothing_that_blocks_the_next_save(url, 
 def test_the_manager_keeps_what_retention_says_and_saves_a_damaged_step_again(url, backend):
     root = open_storage(url)
     assert save_steps(url, [1, 2, 3], keep_last=2, backend=backend) == [2, 3]
-    assert root.folders() == ["step_00000002", "step_00000003"]
+    assert root.folders() == ["history", "step_00000002", "step_00000003"]
     newest = root.child("step_00000003")
     for name, info in newest.walk().items():
         if name != "manifest.json":

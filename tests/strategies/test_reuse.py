@@ -158,7 +158,7 @@ def test_uploads_from_the_local_tier_reuse_too_even_after_a_resume(tmp_path, s3_
                 manager.save(step)
                 manager.wait()
                 assert (sent(s3_proxy) < 0.03 * 4 * 1024**2) == (step > 1)
-    assert open_storage(s3_url).folders() == ["step_00000003"]
+    assert open_storage(s3_url).folders() == ["history", "step_00000003"]
     assert_holds(f"{s3_url}/step_00000003", adapted(3).state_dict())
 
 

@@ -77,7 +77,7 @@ class Crash:
 
     def check_tidy(self, root):
         """Judged by the names of the files, and not by ckpt's own idea of a leftover."""
-        for name in root.folders():
+        for name in set(root.folders()) - {"history"}:
             if not (files := root.child(name).walk()):
                 continue
             assert "manifest.json" in files, f"{name} is left with {list(files)}"
@@ -114,7 +114,7 @@ class Crash:
     def save(self, step, version, **settings):
         model = self.model(0)
         with self.manager(model, **self.settings | settings) as manager:
-            if self.settings.get("reuse_unchanged"):
+            if self.settings.get("reuse_unchanged") or step in manager.steps():
                 manager.resume()
             model.load_state_dict(self.weights(version))
             manager.save(step)

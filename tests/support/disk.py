@@ -11,7 +11,8 @@ from ckpt.storage.local.storage import LocalStorage
 
 
 def names(path):
-    return {file.name for file in path.iterdir()} if path.exists() else set()
+    """But for a run's journal."""
+    return {file.name for file in path.iterdir()} - {"history"} if path.exists() else set()
 
 
 def data_files(path):
@@ -85,7 +86,7 @@ def counting_reads():
         yield sizes
 
 
-def disk_full(*_):
+def disk_full(*_, **__):
     raise OSError(28, "No space left on device")
 
 
@@ -101,3 +102,10 @@ def watching(url, method, hook):
 
     with mock.patch.object(kind, method, hooked):
         yield
+
+
+def full(folder, when=lambda store: True):
+    """While this lasts, no data file can be made under the folder."""
+    return watching(
+        folder, "create", lambda store, *_: store.url.startswith(str(folder)) and when(store) and disk_full()
+    )

@@ -15,6 +15,8 @@ _ERRORS = {
     "429": (429, "TooManyRequests"),
     "400 timeout": (400, "RequestTimeout"),
     "403": (403, "AccessDenied"),
+    "412": (412, "PreconditionFailed"),
+    "expired": (400, "ExpiredToken"),
 }
 _PAGES = {"502 page": 502, "404 page": 404, "200 page": 200}
 

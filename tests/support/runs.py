@@ -1,5 +1,6 @@
 """Make and spoil the step folders under a manager's root."""
 
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -36,7 +37,22 @@ def save_steps(root, steps, losses=None, **settings):
     return manager.steps()
 
 
-def die_while_saving(root, step):
+def train_to(root, total, offset=0, every=1, **settings):
+    """Resume and train, with `offset` added to each step's stamp."""
+    with CheckpointManager(model := stamped(0), root=root, every=every, **settings) as manager:
+        for step in range(manager.resume(), total):
+            nn.init.constant_(model.weight, offset + step + 1)
+            manager.step()
+
+
+def resumed(root, close=True, **settings):
+    """The step and the stamp. Closing uploads a step that is only on the disk."""
+    manager = CheckpointManager(model := stamped(0), root=root, **settings)
+    with manager if close else contextlib.nullcontext():
+        return manager.resume(), stamp_of(model)
+
+
+def die_while_saving(root, step, **settings):
     """Leave what a job leaves when it is killed just before its commit."""
 
     def die(name, *_, **__):
@@ -45,7 +61,7 @@ def die_while_saving(root, step):
 
     def save():
         with before("put", die):
-            save_steps(root, [step])
+            save_steps(root, [step], **settings)
 
     process = multiprocessing.get_context("fork").Process(target=save)
     process.start()
@@ -61,4 +77,5 @@ def flip_a_weight(folder, key="model.weight"):
 
 
 def files_under(folder):
-    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+    """But for those of a run's journal."""
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file() and file.parent.name != "history"}

@@ -1,9 +1,13 @@
-"""Process groups and accelerators."""
+"""Process groups, optimizers and accelerators."""
 
 from __future__ import annotations
 
+import importlib
+from collections.abc import Callable, Sequence
+
 import torch
 import torch.distributed as dist
+from torch.utils.hooks import RemovableHandle
 
 from ckpt.core.compat import private
 
@@ -17,6 +21,19 @@ def store_of(group: dist.ProcessGroup) -> dist.Store:
 def device_types_of(group: dist.ProcessGroup) -> list[str]:
     """The kinds of device whose tensors the group can send."""
     return [device.type for device in group._device_types]
+
+
+@private("overlap=True")
+def before_step_hooks(optimizers: Sequence[torch.optim.Optimizer], hook: Callable[[], None]) -> list[RemovableHandle]:
+    """Have `hook` run at each step of these optimizers, ahead of all other hooks. Torch can only append one."""
+    module, handles = importlib.import_module("torch.optim.optimizer"), []
+    for optimizer in optimizers:
+        handles.append(optimizer.register_step_pre_hook(lambda *_: hook()))
+        optimizer._optimizer_step_pre_hooks.move_to_end(handles[-1].id, last=False)  # type: ignore[attr-defined]
+    if module._global_optimizer_pre_hooks:  # These run before an optimizer's own.
+        handles.append(module.register_optimizer_step_pre_hook(lambda one, *_: hook() if one in optimizers else None))
+        module._global_optimizer_pre_hooks.move_to_end(handles[-1].id, last=False)
+    return handles
 
 
 def accelerator() -> str | None:

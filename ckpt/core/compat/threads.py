@@ -5,6 +5,7 @@ Python 3.12.0 to 3.12.2 refuse to start a thread once the main one has ended, be
 
 from __future__ import annotations
 
+import contextlib
 import os
 import queue
 import sys
@@ -36,7 +37,7 @@ def reserve_threads() -> None:
         while True:
             waiting.get()()
 
-    if _SPARE_THREADS and os.getpid() not in _late_work:
+    if _SPARE_THREADS and os.getpid() not in _late_work and not is_exiting():
         waiting = _late_work[os.getpid()] = queue.SimpleQueue()
         for _ in range(_SPARE_THREADS):
             start_thread("ckpt-spare", serve)
@@ -72,4 +73,10 @@ def before_pools_shut_down(hook: Callable[[], object]) -> None:
 
     Such hooks run in reverse order, and importing `ThreadPoolExecutor` has registered the one of the pools.
     """
-    threading._register_atexit(hook)  # type: ignore[attr-defined]
+    with contextlib.suppress(RuntimeError):  # ckpt is first used in an `atexit` handler.
+        threading._register_atexit(hook)  # type: ignore[attr-defined]
+
+
+def is_exiting() -> bool:
+    """Whether this is an `atexit` handler, or whatever else runs after the main thread's end."""
+    return not threading.main_thread().is_alive()

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ckpt.distributed.coordinator import Coordinator
-from ckpt.manager.run import Step
+from ckpt.manager.history import History, Origin
+from ckpt.manager.steps import Step
 from ckpt.pipeline.save import SaveTarget
 from ckpt.storage import Storage
 
@@ -21,15 +22,29 @@ class OpenStep(NamedTuple):
     needs_upload: bool = False
 
 
+class Found(NamedTuple):
+    """A step, if there is one, and the history by which it was chosen."""
+
+    step: Step | None
+    history: History
+
+
 class Tier(ABC):
     """The place where a run's steps go first. It passes them on to any further tier, on all ranks."""
+
+    @abstractmethod
+    def claim(self, ranks: Coordinator, seen: int | None, origin: Origin | None, is_rollback: bool) -> History:
+        """Take the run's next generation, before anything is written. The arguments are those of `Owner.claim`."""
 
     @abstractmethod
     def target(self, step: int) -> SaveTarget: ...
 
     @abstractmethod
-    def check(self, step: int, is_last: bool) -> None:
-        """Raise if a save must not begin. The last save of a preempted job goes ahead wherever it can."""
+    def check(self, step: int) -> None:
+        """Raise if a save must not begin."""
+
+    def raise_failure(self) -> None:  # noqa: B027
+        """Raise on all ranks, and once, if an earlier step could not be passed on."""
 
     @abstractmethod
     def conclude(self, step: int) -> Sequence[int]:
@@ -39,19 +54,20 @@ class Tier(ABC):
         """Pass a step on. `lasting` are those that must not be passed over for a later one."""
 
     @abstractmethod
-    def newest(self, ranks: Coordinator, tried: Sequence[Step]) -> Step | None:
-        """The newest step that has not been tried. It is looked up anew each time, since another job may be saving."""
+    def newest(self, ranks: Coordinator, tried: Sequence[Step] = (), number: int | None = None) -> Found:
+        """The newest step of the chain that has not been tried, or step `number` even if it is abandoned."""
 
     @abstractmethod
     def open(self, step: Step, ranks: Coordinator) -> OpenStep:
         """Raises CorruptCheckpointError if some of the step's files are nowhere."""
 
     @abstractmethod
-    def resumed(self, opened: OpenStep, is_whole: bool, damage: Damage) -> None:
-        """Note that this step has loaded, whole or in part, and which newer ones have not."""
+    def resumed(self, opened: OpenStep | None, is_whole: bool, damage: Damage) -> None:
+        """Note which step has loaded, whole or in part, and which newer ones have not."""
 
-    def wait(self) -> None:  # noqa: B027
-        """Return once all that was committed here has been passed on, or raise why it has not."""
+    def wait(self, is_final: bool) -> None:  # noqa: B027
+        """Return once all that was committed here has been passed on, or raise why not. Only if `is_final` does that
+        include a failure which the job may train through."""
 
     def close(self) -> None:  # noqa: B027
         """Free threads and connections."""

@@ -4,25 +4,38 @@ from __future__ import annotations
 
 import contextlib
 import json
+import logging
+import os
 import secrets
+import socket
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 
-from ckpt.core.errors import CheckpointError, CorruptCheckpointError, enumerate_some
+from ckpt.core.errors import CheckpointError, CheckpointWarning, CorruptCheckpointError, enumerate_some
 from ckpt.core.manifest import MANIFEST
 from ckpt.distributed.coordinator import Coordinator
-from ckpt.manager.run import Run, Step
-from ckpt.manager.tiers.base import Damage, OpenStep, Tier
+from ckpt.manager.attempts import OwnerAttempt
+from ckpt.manager.failures import Failures
+from ckpt.manager.history import History, Origin
+from ckpt.manager.owner import Owner
+from ckpt.manager.steps import RunFolder, Step
+from ckpt.manager.tiered_storage import TieredStorage
+from ckpt.manager.tiers.base import Damage, Found, OpenStep, Tier
 from ckpt.manager.tiers.shared import SharedTier
-from ckpt.manager.tiers.storage import TieredStorage
 from ckpt.manager.tiers.upload import Upload, Uploader
 from ckpt.pipeline.event import Event
 from ckpt.pipeline.save import SaveTarget
-from ckpt.storage import Storage
+from ckpt.storage import FileInfo, Storage
 from ckpt.storage.whole_files import missing_is_corrupt
+from ckpt.strategies.attempt import Attempt
 from ckpt.strategies.safetensors.baseline import Baseline
 
 _IDENTITY = "local-tier.json"
+
+log = logging.getLogger("ckpt")
 
 
 class NodeTier(Tier):
@@ -35,59 +48,94 @@ class NodeTier(Tier):
         ranks: Coordinator,
         baseline: Baseline | None,
         announce: Callable[[Event], object],
+        failures: Failures,
     ) -> None:
         """All ranks build it in one call. With a `baseline`, saves and uploads reuse unchanged files."""
-        self.local, self._baseline = Run(local, partial=True), baseline
+        self.local, self._baseline = RunFolder(local, partial=True), baseline
         self._shared, self._context, self._announce = shared, ranks.context, announce
-        self._tidying = threading.Lock()
+        self._timeout, self._tidying = ranks.timeout, threading.Lock()
+        self._owner: Owner | None = None
+        self._not_uploaded: OpenStep | None = None
         self._newest_local = self._newest_shared = -1
         self._nodes = ranks.decide("finding the nodes", self._identity(), _group_by_node)
         self._is_leader = ranks.rank in self._nodes
-        self._uploader = Uploader(shared.run, ranks, baseline and shared.baseline, self._uploaded)
+        self._uploader = Uploader(shared, ranks, baseline and shared.baseline, self._uploaded, failures)
+
+    def claim(self, ranks: Coordinator, seen: int | None, origin: Origin | None, is_rollback: bool) -> History:
+        self._uploader.clear()
+        history = self._shared.claim(ranks, seen, origin, is_rollback)
+        self._owner, self._newest_local, self._newest_shared = None, -1, -1
+        resumed, self._not_uploaded = self._not_uploaded, None
+        if resumed is not None and origin is not None and resumed.step.version == (origin.step, origin.save_id):
+            self._uploader.offer(Upload(origin.step, resumed.storage, is_first=False))
+        return history
 
     def target(self, step: int) -> SaveTarget:
-        folder = self.local.folder(step)
-        return SaveTarget(folder, f"step {step} in local_dir", self._shared.run.storage, tuple(self._nodes))
+        def new_attempt(storage: Storage, attempt_id: str, has_fixed_names: bool) -> Attempt:
+            if not self._is_leader:
+                return Attempt(storage, attempt_id, has_fixed_names)
+            assert self._shared.owner is not None
+            self._owner = self._owner or Owner.follow(self.local, self._shared.run, self._shared.owner.history)
+            return OwnerAttempt(self._owner, step, storage, attempt_id, has_fixed_names)
 
-    def check(self, step: int, is_last: bool) -> None:
+        name, root = f"step {step} in local_dir", self._shared.run.storage
+        return SaveTarget(self.local.folder(step), name, root, tuple(self._nodes), new_attempt)
+
+    def check(self, step: int) -> None:
         if step in self._uploader.needed():  # Saving a step again deletes its files, which an upload may still need.
             self._uploader.join()
-        if not is_last:
+
+    def raise_failure(self) -> None:
+        with self._context.ranks("look at the uploads", self._timeout):
             self._uploader.check()
 
     def conclude(self, step: int) -> Sequence[int]:
-        self.local.forget(step)
         steps = {s.number: s.manifest.metrics for s in self.local.steps() if s.state == "committed" and s.manifest}
         return sorted(self._shared.retention.lasting(steps))
 
     def committed(self, step: int, lasting: Sequence[int]) -> None:
-        self.local.forget(step)
-        self._uploader.offer(Upload(step, self.local.folder(step)), lasting)
+        source = self.local.folder(step)
+        if self._owner is not None and step in self._owner.history.guarded:
+            source = self.local.open(self.local.inspect(step, self._owner.history))
+        self._uploader.offer(Upload(step, source), lasting)
         self._newest_local = step
         self._tidy_local()
 
-    def newest(self, ranks: Coordinator, tried: Sequence[Step]) -> Step | None:
-        def choose(by_rank: list[list[Step]]) -> Step | None:
-            done = {step.version for step in tried}
+    def newest(self, ranks: Coordinator, tried: Sequence[Step] = (), number: int | None = None) -> Found:
+        def choose(by_rank: list[list[Step]]) -> Found:
             on_nodes = [step for steps in by_rank for step in steps]
-            return next((step for step in self._candidates(on_nodes) if step.version not in done), None)
+            found = self._shared.choose(partial(self._candidates, on_nodes, number), tried)
+            unused = sorted({step.number for step in on_nodes if step.manifest})
+            if found.step is None and unused and not tried and number is None:
+                warnings.warn(
+                    f"local_dir holds the steps {enumerate_some(unused)}, but {self._shared.run.storage.url} does not "
+                    "have them in its history, so the run starts again. If the root is only unmounted or has been "
+                    "moved, stop the job and mend that.",
+                    CheckpointWarning,
+                    stacklevel=2,
+                )
+            return found
 
-        return ranks.decide("listing", self.local.steps() if self._is_leader else [], choose)
+        return ranks.decide("listing", self._local_steps() if self._is_leader else [], choose)
 
     def open(self, step: Step, ranks: Coordinator) -> OpenStep:
+        local, shared = self.local.folder(step.number), self._shared.run.folder(step.number)
+        in_root = ranks.broadcast("locating", lambda: self._shared.run.inspect(step.number, self._shared.run.history()))
+        is_uploaded = in_root.version == step.version
+        step = in_root if is_uploaded else step
         assert step.manifest is not None
-        manifest, local, shared = step.manifest, self.local.folder(step.number), self._shared.run.folder(step.number)
-        holders: dict[str, Sequence[int]] = {}
+        manifest, holders = step.manifest, dict[str, Sequence[int]]()
 
-        def locate(held: list[set[str]]) -> tuple[tuple[bool, bool], list[list[str]]]:
-            in_root = self._shared.run.inspect(step.number)
-            uploaded = in_root.version == step.version
+        def local_name(name: str) -> str:
+            return name.replace(manifest.attempt, manifest.save_id)
+
+        def locate(held: list[set[str]]) -> tuple[bool, list[list[str]]]:
             to_share: list[list[str]] = [[] for _ in held]
             for name in (*(file.name for file in manifest.files), MANIFEST):
                 if leaders := [leader for leader in self._nodes if name in held[leader]]:
                     holders[name] = tuple(sorted(rank for leader in leaders for rank in self._nodes[leader]))
             lost = [file.name for file in manifest.files if file.name not in holders]
-            if not uploaded:
+            if not is_uploaded:
                 if lost or MANIFEST not in holders:
                     lacking = enumerate_some(lost or [MANIFEST], 3)
                     raise CorruptCheckpointError(f"It was never uploaded, and no node has {lacking}.")
@@ -95,75 +143,142 @@ class NodeTier(Tier):
                 for name in (*(file.name for file in manifest.files if file.role != "tensors"), MANIFEST):
                     to_share[holders[name][0]].append(name)
             holders.pop(MANIFEST, None)
-            return (uploaded, not uploaded or (in_root.state == "damaged" and not lost)), to_share
+            return not is_uploaded or (in_root.state == "damaged" and not lost), to_share
 
-        sizes = {name: info.size for name, info in local.files().items()} if self._is_leader else {}
-        held = {file.name for file in manifest.files if sizes.get(file.name) == file.size}
-        held |= {MANIFEST} if MANIFEST in sizes and self.local.inspect(step.number).version == step.version else set()
-        verdict, mine = ranks.scatter("locating", held, locate)
-        uploaded, needs_upload = verdict
-        small = {name: _whole(local, name) for name in mine}
+        own = next((own for own in self._local_steps(step.number) if own.version == step.version), None)
+        sizes = {name: info.size for name, info in self._local_files(step.number).items()}
+        held = {file.name for file in manifest.files if sizes.get(local_name(file.name)) == file.size}
+        needs_upload, mine = ranks.scatter("locating", held | ({MANIFEST} if own else set()), locate)
+        small = {
+            name: self.local.open(own).get(name) if own and name == MANIFEST else _whole(local, name) for name in mine
+        }
+        if is_uploaded and in_root.is_guarded and ranks.rank == 0:
+            small[MANIFEST] = self._shared.run.open(in_root).get(MANIFEST)
         at_hand = ranks.decide("sharing values", small, lambda all: {n: d for files in all for n, d in files.items()})
-        storage = TieredStorage(shared.url, local, shared if uploaded else None, at_hand, holders)
+        storage = TieredStorage(shared.url, local, shared if is_uploaded else None, at_hand, holders, local_name)
         return OpenStep(step, storage, needs_upload)
 
-    def resumed(self, opened: OpenStep, is_whole: bool, damage: Damage) -> None:
-        step = opened.step
+    def resumed(self, opened: OpenStep | None, is_whole: bool, damage: Damage) -> None:
         self._shared.resumed(opened, False, damage)
-        if self._baseline:
-            self._baseline.advance(self.local.folder(step.number), self._shared.baseline.files, self._context.rank)
         for failed, problem in damage if self._is_leader else ():
             self.local.note_damage(failed, problem)
-        if is_whole and self._is_leader:
-            self.local.note_damage(step, None)
-        if opened.needs_upload:
-            self._uploader.offer(Upload(step.number, opened.storage))
+        # It is uploaded once the job has taken the run, or else as it ends.
+        self._not_uploaded = opened if opened and opened.needs_upload else None
+        if opened is not None and (manifest := opened.step.manifest):
+            if self._baseline:
+                files = [replace(f, name=f.name.replace(manifest.attempt, manifest.save_id)) for f in manifest.files]
+                self._baseline.advance(self.local.folder(opened.step.number), files, self._context.rank)
+            if is_whole and self._is_leader:
+                self.local.note_damage(opened.step, None)
 
-    def wait(self) -> None:
-        self._uploader.wait()
+    def wait(self, is_final: bool) -> None:
+        try:
+            self._uploader.wait(is_final)
+            if is_final and (resumed := self._not_uploaded):
+                self._not_uploaded = None  # The job has only resumed, perhaps from the run's very last step.
+                self._uploader.offer(Upload(resumed.step.number, resumed.storage, is_first=False))
+                self._uploader.clear()
+        finally:
+            self._shared.wait(is_final)
 
     def close(self) -> None:
         self._uploader.close()
 
-    def _candidates(self, on_nodes: Sequence[Step]) -> Iterator[Step]:
+    def _local_steps(self, only: int | None = None) -> list[Step]:
+        """On a node's leader, those on its disk. A disk that fails has none, and the root has to do."""
+        try:
+            history = self.local.history() if self._is_leader else None
+            return (
+                [self.local.inspect(n, history) for n in self.local.numbers() if only in (None, n)] if history else []
+            )
+        except OSError as error:
+            log.warning("Cannot read local_dir, so only the root counts for this node: %s", error)
+            return []
+
+    def _local_files(self, step: int) -> dict[str, FileInfo]:
+        with contextlib.suppress(OSError):
+            return self.local.folder(step).files() if self._is_leader else {}
+        return {}
+
+    def _candidates(
+        self, on_nodes: Sequence[Step], only: int | None, history: History, in_root: Sequence[int]
+    ) -> Iterator[Step]:
         """The newest step first, and of one step that was saved twice, the later save."""
-        shared = set(self._shared.run.numbers())
-        for number in sorted(shared.union(step.number for step in on_nodes), reverse=True):
-            versions = [step for step in on_nodes if step.number == number]
-            versions += self._shared.candidates([number] if number in shared else [])
+        history = with_local_commits(history, on_nodes)
+        for number in sorted({*in_root, *(step.number for step in on_nodes)}, reverse=True):
+            if only not in (None, number):
+                continue
+            uploaded = list(self._shared.candidates(history, [number] if number in in_root else [], only))
+            local = [step for step in on_nodes if step.number == number and step.state not in ("unfinished", "foreign")]
+            if only is None:
+                local = [step for step in local if is_usable(step, history, bool(uploaded))]
+            versions = [*uploaded, *(step.judged(True) for step in local)]
             # A node without the manifest says nothing about a step that another node, or the shared store, has.
-            whole = [step for step in versions if step.manifest is not None]
-            versions = whole or [step for step in versions if step.state != "unfinished"]
-            yield from sorted(versions, key=lambda step: -step.manifest.created if step.manifest else 0)
+            yield from sorted([s for s in versions if s.manifest] or versions, key=partial(_age, history))
 
     def _identity(self) -> str:
         storage, root = self.local.storage, self._shared.run.storage.url
-        with contextlib.suppress(FileExistsError):
-            storage.put(_IDENTITY, json.dumps({"id": secrets.token_hex(8), "root": root}).encode(), exclusive=True)
         try:
+            if _IDENTITY not in storage.files():
+                with contextlib.suppress(FileExistsError):
+                    data = json.dumps({"id": secrets.token_hex(8), "root": root}).encode()
+                    storage.put(_IDENTITY, data, exclusive=True)
             identity = json.loads(storage.get(_IDENTITY))
             name, their_root = str(identity["id"]), identity["root"]
+        except OSError as error:  # A disk that is full or read-only must not keep the job from resuming.
+            log.warning("Cannot write to local_dir, so saves will fail until that is mended: %s", error)
+            return f"{socket.gethostname()}:{storage.url}"
         except (ValueError, LookupError, TypeError):
             raise CheckpointError(f"{storage.describe(_IDENTITY)} is damaged. Delete that file.") from None
-        if their_root != root:
-            raise CheckpointError(f"local_dir {storage.url} belongs to the run {their_root}. Give each run its own.")
+        if their_root != root and os.path.realpath(str(their_root)) != self._shared.run.storage.identity():
+            raise CheckpointError(
+                f"local_dir {storage.url} belongs to the run {their_root}. Give each run its own. If this is that run, "
+                f"which has moved, delete {storage.describe(_IDENTITY)}."
+            )
         return name
 
     def _uploaded(self, event: Event) -> None:
         self._newest_shared = max(self._newest_shared, event.step or 0)
         if self._context.rank == 0:
-            if (step := self._shared.run.inspect(event.step or 0)).state == "damaged":  # It has just been repaired.
-                self._shared.run.note_damage(step, None)
-            self._shared.retention.apply(self._shared.run, self._newest_shared)
-        self._tidy_local(saving=True)
+            self._shared.conclude(self._newest_shared)
+        self._tidy_local()
         self._announce(event)
 
-    def _tidy_local(self, saving: bool = False) -> None:
-        if self._is_leader and self._newest_local >= 0:
+    def _tidy_local(self) -> None:
+        def is_useless(step: Step) -> bool:
+            """Whether it is incomplete, or belongs to a life that the run has left behind."""
+            is_stale = step.state == "damaged" or (step.state == "abandoned" and not retention.keeps_all)
+            is_ours = step.manifest is not None and step.manifest.step in (None, step.number)
+            is_ours &= step.manifest is None or step.manifest.lineage is None or step.manifest.lineage.run == run
+            return is_stale and is_ours and step.number not in needed and not self.local.folder(step.number).is_link()
+
+        if (owner := self._owner) is not None and self._newest_local >= 0:
             with self._tidying:
-                self._shared.retention.apply(
-                    self.local, self._newest_local, spare=self._uploader.needed(), saving=saving
-                )
+                retention, needed, run = self._shared.retention, self._uploader.needed(), owner.history.run
+                retention.apply(owner, self._newest_local, spare=needed)
+                if self._newest_shared >= 0:  # Until the root has a step of this job's, they may be all there is.
+                    with contextlib.suppress(OSError, CheckpointError):
+                        useless = list(filter(is_useless, self.local.steps(owner.history)))
+                        owner.retire(lambda _: useless)
+
+
+def with_local_commits(history: History, on_nodes: Sequence[Step]) -> History:
+    """The root's history, which does not know yet that its generation has committed a step on the nodes."""
+    generations = {history.generation_of(step.manifest) for step in on_nodes if step.manifest}
+    return history.settled() if history.generation in generations else history
+
+
+def is_usable(step: Step, history: History, is_in_root: bool) -> bool:
+    """Whether a node's step is on the chain, and has not been deleted from the root."""
+    is_on_chain = step.manifest is None or history.includes_local(step.number, step.manifest)
+    return is_on_chain and (is_in_root or step.number > history.tip)
+
+
+def _age(history: History, step: Step) -> tuple[bool, int, int]:
+    """Sorts the saves of one step: those on the chain first, and then the later ones. No clock has a say."""
+    if step.manifest is None or (lineage := step.manifest.lineage) is None:
+        return step.state == "abandoned", 0, 0
+    return not history.includes(step.number, step.manifest), -lineage.generation, -lineage.serial
 
 
 def _whole(storage: Storage, name: str) -> bytes:

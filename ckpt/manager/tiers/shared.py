@@ -2,54 +2,105 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import secrets
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 from ckpt.distributed.coordinator import Coordinator
-from ckpt.manager.retention import Retention
-from ckpt.manager.run import Run, Step
-from ckpt.manager.tiers.base import Damage, OpenStep, Tier
+from ckpt.manager.attempts import GuestAttempt, OwnerAttempt
+from ckpt.manager.history import History, Origin
+from ckpt.manager.owner import Owner
+from ckpt.manager.retention import Housekeeper, Retention
+from ckpt.manager.steps import RunFolder, Step
+from ckpt.manager.tiers.base import Damage, Found, OpenStep, Tier
 from ckpt.pipeline.save import SaveTarget
+from ckpt.storage import Storage
+from ckpt.strategies.attempt import Attempt
 from ckpt.strategies.safetensors.baseline import Baseline
+
+Look = Callable[[History, Sequence[int]], Iterable[Step]]
+"""From the root's history and step numbers to the steps that a resume may take, the best first."""
+
+_TIME_FOR_RETENTION = 5.0
 
 
 class SharedTier(Tier):
-    def __init__(self, run: Run, retention: Retention, rank: int, baseline: Baseline) -> None:
+    def __init__(self, run: RunFolder, retention: Retention, rank: int, baseline: Baseline, timeout: float) -> None:
         """A resume tells `baseline` of this rank's files in the step that it has loaded."""
-        self.run, self.retention, self._rank, self.baseline = run, retention, rank, baseline
+        self.run, self.retention, self.baseline = run, retention, baseline
+        self._rank, self._timeout, self._housekeeper = rank, timeout, Housekeeper()
+        self._names: dict[object, str] = {}
+        self.owner: Owner | None = None
+        """From the claim on. Only rank 0 writes with it."""
+
+    def claim(self, ranks: Coordinator, seen: int | None, origin: Origin | None, is_rollback: bool) -> History:
+        name = self._names.setdefault((seen, origin, is_rollback), secrets.token_hex(8))
+
+        def take() -> History:
+            self._housekeeper.wait(self._timeout / 2)
+            self.run.check_links()
+            return Owner.claim(self.run, name, seen, origin, is_rollback=is_rollback).history
+
+        self.owner = Owner(self.run, ranks.broadcast("taking the run", take))
+        return self.owner.history
 
     def target(self, step: int) -> SaveTarget:
-        return SaveTarget(self.run.folder(step), self.run.folder(step).url, self.run.storage)
+        folder = self.run.folder(step)
+        return SaveTarget(folder, folder.url, self.run.storage, new_attempt=partial(self.attempt, step))
 
-    def check(self, step: int, is_last: bool) -> None:
+    def attempt(self, step: int, storage: Storage, attempt_id: str, has_fixed_names: bool) -> Attempt:
+        if self.owner is None:
+            return GuestAttempt(self.run, step, storage, attempt_id, has_fixed_names)
+        return OwnerAttempt(self.owner, step, storage, attempt_id, has_fixed_names)
+
+    def check(self, step: int) -> None:
         if self._rank == 0:
             self.run.check_links()
 
     def conclude(self, step: int) -> Sequence[int]:
-        self.retention.apply(self.run, step)
+        # A pass that is quick is over when the save is, and a slow one goes on beside the next saves.
+        if self.owner is not None:
+            self._housekeeper.start(partial(self.retention.apply, self.owner, step))
+            self._housekeeper.wait(min(self._timeout / 4, _TIME_FOR_RETENTION))
         return ()
 
-    def newest(self, ranks: Coordinator, tried: Sequence[Step]) -> Step | None:
-        def choose() -> Step | None:
-            done = {step.version for step in tried}
-            while True:
-                numbers = self.run.numbers()
-                found = next((step for step in self.candidates(reversed(numbers)) if step.version not in done), None)
-                if found is not None or numbers == self.run.numbers():
-                    return found
+    def newest(self, ranks: Coordinator, tried: Sequence[Step] = (), number: int | None = None) -> Found:
+        def look(history: History, numbers: Sequence[int]) -> Iterator[Step]:
+            return self.candidates(history, reversed(numbers), number)
 
-        return ranks.broadcast("listing", choose)
+        return ranks.broadcast("listing", lambda: self.choose(look, tried))
 
-    def candidates(self, numbers: Iterable[int]) -> Iterator[Step]:
-        return (step for step in map(self.run.inspect, numbers) if step.state != "unfinished")
+    def choose(self, look: Look, tried: Sequence[Step]) -> Found:
+        """The first step that `look` gives and that has not been tried. Another job may be saving and deleting."""
+        done, before = {step.version for step in tried}, None
+        while True:
+            history, numbers = self.run.history(), self.run.numbers()
+            step = next((step for step in look(history, numbers) if step.version not in done), None)
+            is_good = step is not None and step.state in ("committed", "abandoned")
+            if before == (history, numbers, step and step.version) or (is_good and self._stands(history)):
+                return Found(step, history)
+            before = history, numbers, step and step.version
+
+    def candidates(self, history: History, numbers: Iterable[int], only: int | None = None) -> Iterator[Step]:
+        for step in (self.run.inspect(number, history) for number in numbers if only in (None, number)):
+            is_on_chain = step.manifest is None or history.includes(step.number, step.manifest)
+            if step.state not in ("unfinished", "foreign") and (is_on_chain or only is not None):
+                yield step
+
+    def _stands(self, history: History) -> bool:
+        return (self.run.journal.read() or history).generation == history.generation
 
     def open(self, step: Step, ranks: Coordinator) -> OpenStep:
-        return OpenStep(step, self.run.folder(step.number))
+        return OpenStep(step, self.run.open(step))
 
-    def resumed(self, opened: OpenStep, is_whole: bool, damage: Damage) -> None:
-        step = opened.step
-        self.baseline.advance(self.run.folder(step.number), step.manifest.files if step.manifest else (), self._rank)
-        if self._rank == 0:
-            for failed, problem in damage:
-                self.run.note_damage(failed, problem)
-            if is_whole and step.state == "damaged":
+    def resumed(self, opened: OpenStep | None, is_whole: bool, damage: Damage) -> None:
+        for failed, problem in damage if self._rank == 0 else ():
+            self.run.note_damage(failed, problem)
+        if opened is not None and (step := opened.step).manifest:
+            self.baseline.advance(self.run.folder(step.number), step.manifest.files, self._rank)
+            if self._rank == 0 and is_whole and step.state == "damaged":
                 self.run.note_damage(step, None)
+
+    def wait(self, is_final: bool) -> None:
+        if is_final:
+            self._housekeeper.wait(self._timeout)

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import secrets
 import threading
 import time
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
 
-from ckpt.core.errors import CheckpointError, CorruptCheckpointError, MissingRankError
-from ckpt.core.manifest import Manifest, StoredFile, checksum
+from ckpt.core.errors import CorruptCheckpointError, MissingRankError
+from ckpt.core.manifest import Lineage, Manifest, StoredFile, checksum
 from ckpt.distributed.background import BackgroundTask
 from ckpt.distributed.coordinator import Coordinator
-from ckpt.manager.run import Run
+from ckpt.distributed.store_client import StoreLostError
+from ckpt.manager.failures import Failures
+from ckpt.manager.history import Base
+from ckpt.manager.tiers.shared import SharedTier
 from ckpt.pipeline.event import Event
 from ckpt.storage import Storage
 from ckpt.strategies.attempt import Attempt
@@ -29,26 +33,34 @@ log = logging.getLogger("ckpt")
 class Upload:
     step: int
     source: Storage
+    is_first: bool = True
+    """Only the first upload of a save keeps its names. Any other gets new ones, so that none is written twice."""
 
 
 class Uploader:
     """One rank's queue of uploads. All ranks are offered the same steps in the same order, if not at one moment."""
 
     def __init__(
-        self, run: Run, ranks: Coordinator, baseline: Baseline | None, done: Callable[[Event], object]
+        self,
+        shared: SharedTier,
+        ranks: Coordinator,
+        baseline: Baseline | None,
+        done: Callable[[Event], object],
+        failures: Failures,
     ) -> None:
         """All ranks build it in one call. `baseline` is the last upload, if unchanged files are to be taken from it."""
-        self._run, self._baseline, self._done = run, baseline, done
+        self._shared, self._baseline, self._done, self._failures = shared, baseline, done, failures
         self._context, self._timeout = ranks.context, ranks.timeout
         self._client = self._context.client and self._context.client.apart(ranks.unique_name())
-        self._call = f"upload to {run.storage.url}"
+        self._call = f"upload to {shared.run.storage.url}"
         self._changed = threading.Condition()
         self._offers = self._calls = 0
         self._waiting: dict[int, Upload] = {}  # By the number of the offer, until uploaded or passed over.
         self._failed: dict[int, BaseException] = {}  # These are tried again only by `wait`.
         self._taken: dict[int, Upload] = {}
         self._draining: BackgroundTask | None = None
-        self._running = self._choosing = False
+        self._running = self._choosing = self._is_tolerated = False
+        self._begun: set[int] = set()
         self._unraised: BaseException | None = None
 
     def offer(self, upload: Upload, lasting: Collection[int] = ()) -> None:
@@ -73,9 +85,16 @@ class Uploader:
         if failure is not None:
             raise failure
 
-    def wait(self) -> None:
+    def clear(self) -> None:
+        """Wait, and forget the steps that could not be uploaded."""
+        self.join()
+        self._waiting, self._failed, self._unraised = {}, {}, None
+
+    def wait(self, is_final: bool) -> None:
         """Return once all that was offered is in the shared store or passed over, or raise why it is not."""
         self.join()
+        if self._waiting and not is_final and self._is_tolerated:
+            return
         if self._waiting:
             with self._changed:
                 self._failed.clear()
@@ -105,13 +124,20 @@ class Uploader:
     def _drain(self) -> None:
         while (lost := self._take_stock()) is None:
             self._calls += 1
+            ranks = Coordinator(self._context, self._client, self._calls, self._call, self._timeout)
+            ranks.allow_late_ranks()
+            started = time.monotonic()
             try:
-                self._upload_one(Coordinator(self._context, self._client, self._calls, self._call, self._timeout))
+                self._upload_one(ranks)
             except BaseException as error:
-                log.warning("An upload failed: %s", error)
+                is_at_once = self._choosing and time.monotonic() - started < self._timeout / 2
+                if isinstance(error, MissingRankError) and not isinstance(error, StoreLostError) and is_at_once:
+                    continue  # The others gave this call up while this rank was slow. It catches up with them.
+                step = self._taken[max(self._taken)].step if self._taken else None
+                self._is_tolerated = self._failures.tolerates("upload", step, self._shared.run.storage.url, error)
                 with self._changed:
                     self._failed |= dict.fromkeys(self._taken, error)
-                    self._unraised = error
+                    self._unraised = None if self._is_tolerated else error
         if lost:  # For the exit hook, in case nobody waits.
             raise lost[-1]
 
@@ -133,8 +159,11 @@ class Uploader:
                     raise MissingRankError("This rank never learnt of the step that the others are uploading.")
                 upload, self._choosing = self._taken[number], False
                 self._taken = {number: upload}
-            started, target = time.perf_counter(), self._run.folder(upload.step)
-            nbytes = _copy(upload, target, ranks, self._note_progress, self._baseline)
+            started, target = time.perf_counter(), self._shared.run.folder(upload.step)
+            upload = replace(upload, is_first=upload.is_first and number not in self._begun)
+            self._begun.add(number)
+            nbytes = _copy(upload, self._shared, ranks, self._note_progress, self._baseline)
+        self._failures.succeeded("upload")
         with self._changed:
             self._waiting.pop(number, None)
             self._taken = {}
@@ -148,29 +177,36 @@ class Uploader:
 
 
 def _copy(
-    upload: Upload, target: Storage, ranks: Coordinator, on_progress: Callable[[], object], baseline: Baseline | None
+    upload: Upload, shared: SharedTier, ranks: Coordinator, on_progress: Callable[[], object], baseline: Baseline | None
 ) -> int:
     manifest: Manifest | None = None
     attempt: Attempt | None = None
-    checked_in = 0.0
+    checked_in, target = 0.0, shared.run.folder(upload.step)
+    attachments: dict[str, bytes] = {}
 
-    def begin(_: object) -> tuple[tuple[int, int], list[list[StoredFile]]]:
+    def begin() -> tuple[tuple[int, int], list[list[tuple[str, StoredFile]]]]:
         nonlocal manifest, attempt
-        manifest = read_manifest(upload.source)
-        attempt = Attempt(target, manifest.attempt)
+        stored = read_manifest(upload.source)
+        manifest = stored if upload.is_first else _renamed(stored, upload.step)
+        attachments.update({name: Checkpoint(upload.source, stored).attachment(name) for name in stored.attachments})
+        attempt = shared.attempt(upload.step, target, manifest.attempt, False)
         attempt.begin()
-        shares: list[list[StoredFile]] = [[] for _ in range(ranks.size)]
-        for file in manifest.files:
-            readers = upload.source.file_holders.get(file.name) or [file.rank % ranks.size]
-            shares[readers[file.rank % len(readers)]].append(file)
+        shares: list[list[tuple[str, StoredFile]]] = [[] for _ in range(ranks.size)]
+        for original, file in zip(stored.files, manifest.files, strict=True):
+            readers = upload.source.file_holders.get(original.name) or [file.rank % ranks.size]
+            shares[readers[file.rank % len(readers)]].append((original.name, file))
         return (manifest.nbytes, manifest.block_bytes), shares
 
     def commit() -> None:
         assert manifest is not None and attempt is not None
-        checkpoint = Checkpoint(upload.source, manifest)
-        attempt.commit(manifest, {name: checkpoint.attachment(name) for name in manifest.attachments})
-        with contextlib.suppress(OSError, CheckpointError):  # What a killed job's upload of this step left open.
-            target.abort_uploads({file.name for file in manifest.files}.__contains__)
+        attempt.commit(manifest, attachments)
+
+    @contextlib.contextmanager
+    def explained() -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise shared.owner.explain(error) if shared.owner else error from error.__cause__
 
     def all_done(done: bool) -> bool:
         nonlocal checked_in
@@ -186,35 +222,43 @@ def _copy(
 
     try:
         with ranks.guard():
-            sizes, files = ranks.scatter("starting", None, begin)
+            sizes, files = ranks.scatter("starting", None, lambda _: explained()(begin)())
             (nbytes, block_bytes), checked_in = sizes, time.monotonic()
-            for file in files:
-                if baseline is None or not baseline.provide(file, target, check_in):
-                    _copy_file(upload.source, target, file, block_bytes, check_in)
+            for name, file in files:
+                with explained():
+                    if baseline is None or not baseline.provide(file, target, check_in):
+                        _copy_file(upload.source, name, target, file, block_bytes, check_in)
             while not all_done(True):
                 pass
-            ranks.broadcast("committing", commit)
-    except BaseException:
+            ranks.broadcast("committing", explained()(commit))
+    except BaseException as error:
         if attempt is not None:
-            # Another job may upload this same attempt, so its files are left to go when the marker expires.
-            attempt.abandon(writers_stopped=False)
+            attempt.abandon(writers_stopped=isinstance(error, Exception) and not isinstance(error, MissingRankError))
         raise
     if baseline is not None:
-        baseline.advance(target, files, ranks.rank)
+        baseline.advance(target, [file for _, file in files], ranks.rank)
     return nbytes
 
 
+def _renamed(manifest: Manifest, step: int) -> Manifest:
+    """The same checkpoint, as a new attempt's."""
+    attempt = secrets.token_hex(6)
+    files = tuple(replace(file, name=file.name.replace(manifest.attempt, attempt)) for file in manifest.files)
+    lineage = replace(manifest.lineage or Lineage("", 0, Base(), step), first_attempt=manifest.save_id)
+    return manifest.model_copy(update={"attempt": attempt, "files": files, "lineage": lineage})
+
+
 def _copy_file(
-    source: Storage, target: Storage, file: StoredFile, block_bytes: int, check_in: Callable[[], object]
+    source: Storage, name: str, target: Storage, file: StoredFile, block_bytes: int, check_in: Callable[[], object]
 ) -> None:
     """Copy a file and verify it on the way, so that damage on a node's disk is never committed to the shared store."""
     if file.role == "placements":
-        data = source.get(file.name)
+        data = source.get(name)
         if checksum(data) != file.checksum:
-            raise CorruptCheckpointError(f"{source.describe(file.name)} fails its checksum.")
+            raise CorruptCheckpointError(f"{source.describe(name)} fails its checksum.")
         target.put(file.name, data)
         return
     with target.create(file.name, file.size) as writer:
-        for part in DataFile(source, file, block_bytes).stream():
+        for part in DataFile(source, replace(file, name=name), block_bytes).stream():
             writer.write(part)
             check_in()

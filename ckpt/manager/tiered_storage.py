@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NoReturn
 
 from ckpt.storage.base import FileInfo, Storage
@@ -15,7 +15,8 @@ class TieredStorage(Storage):
     """A read-only view of both tiers. Data files carry their attempt's id, so one name means the same bytes in both.
 
     `backup` is None while the checkpoint has not been uploaded. `at_hand` are small files that came from other nodes.
-    Only rank 0, which plans, knows the `file_holders`.
+    A step that was uploaded again has new names, which `local_name` turns back. Only rank 0, which plans, knows the
+    `file_holders`.
     """
 
     def __init__(
@@ -25,9 +26,10 @@ class TieredStorage(Storage):
         backup: Storage | None,
         at_hand: Mapping[str, bytes],
         file_holders: Mapping[str, Sequence[int]],
+        local_name: Callable[[str], str] = str,
     ) -> None:
         self.url, self.backup, self.file_holders = url, backup, file_holders
-        self._local, self._at_hand = local, at_hand
+        self._local, self._at_hand, self._local_name = local, at_hand, local_name
         self.read_threads = (backup or local).read_threads
 
     def get(self, name: str) -> bytes:
@@ -44,7 +46,7 @@ class TieredStorage(Storage):
                 offset += len(buffer)
             return
         try:
-            self._local.read_into(name, offset, buffers)
+            self._local.read_into(self._local_name(name), offset, buffers)
         except (OSError, EOFError) as error:
             if self.backup is None:
                 raise
@@ -59,7 +61,7 @@ class TieredStorage(Storage):
         return self._local.files() | (self.backup.files() if self.backup else {})
 
     def folders(self) -> list[str]:
-        return []
+        return (self.backup or self._local).folders()
 
     def child(self, name: str) -> Storage:
         return (self.backup or self._local).child(name)

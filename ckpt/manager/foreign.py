@@ -1,0 +1,53 @@
+"""Recognises other tools' steps in a folder by their names, so that a job never starts from 0 beside them."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ckpt.storage import Storage
+
+_NUMBERED = re.compile(r"(?:checkpoint|ckpt|global_step|iter|step)[-_]?(\d{1,18})")
+_KINDS = {
+    r"manifest\.json": "ckpt's, under another name",
+    r"\.metadata|.*\.distcp": "DCP",
+    r"model_world_size_.*\.pt": "per-rank .pt files",
+    r".*\.safetensors": "Hugging Face",
+    r".*\.(pt|pth|bin|ckpt)": "torch.save",
+}
+
+
+class ForeignStep(NamedTuple):
+    number: int | None
+    storage: Storage
+    """The folder to load: that of the step, or the one inside it that holds the model."""
+    kind: str
+
+
+def kind_of(files: Iterable[str]) -> str | None:
+    names = list(files)
+    return next((kind for pattern, kind in _KINDS.items() if any(re.fullmatch(pattern, n) for n in names)), None)
+
+
+def number_in(url: str) -> int | None:
+    """The step that a path names, as `checkpoint-500` and `global_step_40/actor` do."""
+    matches = map(_NUMBERED.fullmatch, reversed(url.rstrip("/").split("/")[-2:]))
+    return next((int(match[1]) for match in matches if match), None)
+
+
+def foreign_steps(root: Storage, but_for: Iterable[str] = ()) -> list[ForeignStep]:
+    """The newest last. A folder counts if it is named like a step and holds a checkpoint's files, or is DCP's."""
+    found = [ForeignStep(None, root, "DCP")] if ".metadata" in root.files() else []
+    for name in sorted(set(root.folders()).difference(but_for)):
+        match, folder = _NUMBERED.fullmatch(name), root.child(name)
+        with contextlib.suppress(PermissionError):
+            if match is None:
+                found += [ForeignStep(None, folder, "DCP")] if ".metadata" in folder.files() else []
+                continue
+            places = [*map(folder.child, sorted(folder.folders(), key=lambda inner: inner != "actor"))]
+            places.insert(int(any(place.url.endswith("/actor") for place in places)), folder)
+            kinds = ((place, kind_of(place.files())) for place in places)
+            found += next(([ForeignStep(int(match[1]), place, kind)] for place, kind in kinds if kind), [])
+    return sorted(found, key=lambda step: -1 if step.number is None else step.number)
