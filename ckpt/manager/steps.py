@@ -186,7 +186,7 @@ class RunFolder:
                     return
             storage.publish(MANIFEST, data)
 
-    def finish_retiring(self, history: History, update: Callable[[Callable[[History], History]], object]) -> None:
+    def finish_retiring(self, history: History, update: Callable[[Callable[[History], History]], History]) -> None:
         """Delete the files of the steps that this record retires, and record that with `update`."""
         for number, attempt in history.retiring.items():
             storage, step = self.folder(number), self.inspect(number, history.changed(retiring={}))
@@ -205,7 +205,12 @@ class RunFolder:
             return now.changed(retiring=without(now.retiring, done), guarded=without(now.guarded, unguarded))
 
         if history.retiring:
-            update(forgotten)
+            is_overtaken = True
+            try:
+                is_overtaken = not update(forgotten).guarded.keys().isdisjoint(history.retiring)
+            finally:  # If this process froze meanwhile, it may have deleted the manifest of a later save.
+                for number in history.retiring if is_overtaken else ():
+                    self.mend(number)
             self.journal.storage.delete(copy_of(a) for a in history.retiring.values() if a in history.guarded.values())
 
     def forget(self, number: int) -> None:

@@ -72,6 +72,30 @@ def rollback(machine, node, call):
     machine.roll_back(0, 1, call)
 
 
+def test_a_woken_job_leaves_alone_the_upload_of_its_successor_on_the_same_node(tmp_path):
+    """It froze after its local commit, and now finds the successor's step of that number on the disk."""
+    machine, call = None, 0
+    while machine is None or (3, 3) not in machine.on_node.values():
+        if machine:
+            machine.teardown()
+        call += 4
+        later_save(machine := RunMachine(str(tmp_path / f"run{call}"), tmp_path / str(call)), "a", call)
+    machine.teardown()
+    for later in range(call, call + 8, 2):
+        machine = RunMachine(str(tmp_path / f"again{later}"), tmp_path / f"disks{later}")
+        with contextlib.ExitStack() as ending:
+            ending.callback(machine.teardown)
+            later_save(machine, "a", later)
+            machine.start("a")
+            frozen = machine.jobs.pop(0)
+            ending.callback(frozen.process.kill)
+            machine.roll_back(0, 1)
+            machine.save(0), machine.save(0)
+            machine.jobs.append(frozen)
+            machine.wake(0)
+            machine.a_resume_gives_the_models_state()
+
+
 SCENES = [first_save, later_save, save_again, save_over_an_abandoned_step, rollback]
 CASES = [case for case in itertools.product(SCENES, ["one tier", "two tiers", "zarr"]) if case != (save_again, "zarr")]
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import copy
+import sys
 
-import transformers
 from torch import nn
 
 from ckpt.manager.attachments import MODEL_FILES
 
 
 def config_files(module: nn.Module) -> dict[str, bytes]:
+    transformers = sys.modules["transformers"]  # The registry imports this module only after that one.
     model = next((child for child in module.modules() if isinstance(child, transformers.PreTrainedModel)), None)
     if model is None:
         return {}

@@ -187,7 +187,10 @@ def _copy(
     def begin() -> tuple[tuple[int, int], list[list[tuple[str, StoredFile]]]]:
         nonlocal manifest, attempt
         stored = read_manifest(upload.source)
-        manifest = stored if upload.is_first else _renamed(stored, upload.step)
+        # A successor on this node may have saved the step again, and uploads that under its own names.
+        claimed = shared.owner.history if shared.owner else None
+        is_own = claimed is not None and claimed.generation_of(stored) == claimed.generation
+        manifest = stored if upload.is_first and is_own else _renamed(stored, upload.step)
         attachments.update({name: Checkpoint(upload.source, stored).attachment(name) for name in stored.attachments})
         attempt = shared.attempt(upload.step, target, manifest.attempt, False)
         attempt.begin()
