@@ -57,6 +57,17 @@ class Attempt:
                 )
             self.own(fixed_names)
 
+    def check_shared(self, timeout: float) -> None:
+        """On any other rank: raise unless the marker is there."""
+        try:
+            self.storage.get(self._name)
+        except FileNotFoundError:
+            raise StorageError(
+                f"{self.storage.url} is not the same storage on all nodes: a file that rank 0 has just written is not "
+                "there. Save to a shared file system or to object storage, and give a manager this path as its "
+                "local_dir."
+            ) from None
+
     def own(self, names: Iterable[str]) -> None:
         """Declare files and folders of fixed names before writing them, so that they can be cleaned up."""
         self._marker = Marker(created=self._marker.created, owns=(*self._marker.owns, *names))

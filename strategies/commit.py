@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any, NamedTuple, Self
 
-from ckpt.core.errors import CheckpointError, MissingRankError, StorageError
+from ckpt.core.errors import CheckpointError, MissingRankError
 from ckpt.core.manifest import Lineage, Manifest, StoredFile, ValueEntry, checksum, rank_ranges
 from ckpt.core.shard import ShardedTensor, is_main_replica
 from ckpt.core.values import Encoded
@@ -28,7 +28,6 @@ from ckpt.strategies.base import (
     shards_in,
 )
 from ckpt.strategies.data_file import write_blobs
-from ckpt.strategies.folder import marker_name
 
 _INLINE_BYTES = 16 << 10
 
@@ -161,7 +160,7 @@ class Commit:
                 self._attempt.begin(self._folders)
             self._ranks.barrier("marking the folder")
             if self._ranks.rank not in self._leaders:
-                _check_shared(self._attempt.storage, marker_name(self._attempt.id, self._strategy.fixed_names))
+                self._attempt.check_shared(self._ranks.timeout)
         except BaseException as error:
             self._give_up(error)
         return self
@@ -266,16 +265,6 @@ def build_manifest(
         files=tuple(file for receipt in receipts for file in receipt.files),
         attachments=tuple(annotations.attachments),
     )
-
-
-def _check_shared(storage: Storage, marker: str) -> None:
-    try:
-        storage.get(marker)
-    except FileNotFoundError:
-        raise StorageError(
-            f"{storage.url} is not the same storage on all nodes: a file that rank 0 has just written is not there. "
-            "Save to a shared file system or to object storage, and give a manager this path as its local_dir."
-        ) from None
 
 
 def _to_write(shards: Sequence[ShardedTensor]) -> list[ShardedTensor]:

@@ -100,6 +100,10 @@ class Coordinator:
         """Keep later calls working after a timeout. Use it only if no rank can have skipped this call."""
         self._ranks_may_be_late = True
 
+    def note_progress(self) -> None:
+        """This rank has got further in a long phase. A transfer that fails later has used only the time from now."""
+        self._last_agreed = time.monotonic()
+
     def scatter(
         self, phase: str, report: T, decide: Callable[[list[T]], tuple[Common, Sequence[Own]]]
     ) -> tuple[Common, Own]:

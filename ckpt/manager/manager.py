@@ -7,6 +7,7 @@ import logging
 import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from datetime import timedelta
 from functools import cached_property, partial
 from typing import Any, Literal, NoReturn, Self
@@ -308,7 +309,7 @@ class CheckpointManager:
             save_state(
                 self._state(),
                 tier.target(step),
-                session.options_for(step, self._save_options),
+                replace(session.options_for(step, self._save_options), is_last=last),
                 in_background=True,
                 annotate=annotate,
                 baseline=self._baseline,

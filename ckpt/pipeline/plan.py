@@ -22,7 +22,7 @@ from ckpt.strategies.commit import Annotations, SaveContents
 
 
 def agree_on_plan(
-    live: LiveState, flat: FlatState, ranks: Coordinator, *, balance: bool, whole_replicas: bool
+    live: LiveState, flat: FlatState, ranks: Coordinator, *, balance: bool, check_replicas: bool, is_last: bool
 ) -> tuple[FlatState, SavePlan, frozenset[str]]:
     """The state as the plan describes it, the plan, and the keys whose replicas differ between ranks this time.
 
@@ -30,7 +30,7 @@ def agree_on_plan(
     """
     itemized: frozenset[Path] = frozenset()
     while True:
-        description, digests = flat.describe(), ReplicaDigests(flat, whole_replicas)
+        description, digests = flat.describe(), ReplicaDigests(flat, check_replicas)
         candidates: dict[str, SavePlan] = ranks.context.plans.candidates((description, balance))
         offers = {name: digests.summary(plan) for name, plan in candidates.items()}
         if found := ranks.decide("planning", offers, _choose):

@@ -44,6 +44,8 @@ class SaveOptions:
     check_replicas: bool = False
     reuse_unchanged: bool = False
     storage_options: StorageOptions = field(default=None, repr=False)
+    is_last: bool = False
+    """Not a keyword: the job is about to stop, so replicas that differ are no reason to refuse this save."""
 
     def check_reuse(self) -> None:
         if self.reuse_unchanged and (self.backend != "safetensors" or self.strategy is not None):
@@ -107,7 +109,7 @@ def save_state(
 
             # 2. Plan: one pass over all ranks' descriptions says who writes what, unless the cache already does.
             flat, plan, differing = agree_on_plan(
-                live, flat, ranks, balance=balance, whole_replicas=options.check_replicas
+                live, flat, ranks, balance=balance, check_replicas=options.check_replicas, is_last=options.is_last
             )
             contents = contents_of(flat, plan, differing, annotations)
             if getattr(strategy.elect, "__func__", None) is not SaveShardedStrategy.elect:  # It has the last word.

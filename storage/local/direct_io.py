@@ -9,15 +9,11 @@ import fcntl
 import mmap
 import os
 import sys
-from collections import deque
-from collections.abc import Sequence
 
-from ckpt.core.buffers import copy_bytes, page_buffer
 from ckpt.storage.chunks import ChunkWriter
 
 _CHUNK_BYTES = 4 << 20
 _IN_FLIGHT = 4
-_READ_BYTES = 4 << 20  # Whole huge pages, and still in the cache when they are copied out.
 
 
 def stream_to(descriptor: int, size: int) -> ChunkWriter:
@@ -26,56 +22,20 @@ def stream_to(descriptor: int, size: int) -> ChunkWriter:
     def send(offset: int, chunk: memoryview) -> None:
         if len(chunk) % mmap.PAGESIZE:
             # Only the end of the file can be ragged, and direct I/O takes whole pages.
-            _set_direct(descriptor, False)
+            set_direct(descriptor, False)
         try:
             _write_all(descriptor, chunk, offset)
         except OSError as error:
             if error.errno != errno.EINVAL:  # Some file systems accept the flag and then refuse the write.
                 raise
-            _set_direct(descriptor, False)
+            set_direct(descriptor, False)
             _write_all(descriptor, chunk, offset)
 
     if size > _CHUNK_BYTES:
         _preallocate(descriptor, size)
         with contextlib.suppress(OSError):
-            _set_direct(descriptor, True)
+            set_direct(descriptor, True)
     return ChunkWriter(send, size, _CHUNK_BYTES, _IN_FLIGHT)
-
-
-def read_direct(descriptor: int, offset: int, buffers: Sequence[memoryview], spare: deque[mmap.mmap]) -> bool:
-    """Fill the buffers by way of an aligned one. False, for ordinary reads to take over, if that does not work.
-
-    The aligned one comes from `spare` and goes back there, since a fresh one costs as much as a read.
-    """
-    try:
-        memory = spare.pop()
-    except IndexError:
-        memory = page_buffer(_READ_BYTES)
-    aligned = memoryview(memory)
-    end = offset + sum(map(len, buffers))
-    arrived = aligned[:0]
-    try:
-        _set_direct(descriptor, True)
-        for buffer in buffers:
-            while len(buffer):
-                if not len(arrived):
-                    skip = offset % mmap.PAGESIZE
-                    length = min(_READ_BYTES, -(-(skip + end - offset) // mmap.PAGESIZE) * mmap.PAGESIZE)
-                    arrived = aligned[skip : os.preadv(descriptor, [aligned[:length]], offset - skip)]
-                    if not len(arrived):
-                        return False
-                    offset += len(arrived)
-                count = min(len(buffer), len(arrived))
-                copy_bytes(buffer[:count], arrived[:count])
-                buffer, arrived = buffer[count:], arrived[count:]
-    except OSError as error:
-        if error.errno != errno.EINVAL:
-            raise
-        return False
-    finally:
-        spare.append(memory)
-        _set_direct(descriptor, False)
-    return True
 
 
 def _write_all(descriptor: int, data: memoryview, offset: int) -> None:
@@ -84,7 +44,7 @@ def _write_all(descriptor: int, data: memoryview, offset: int) -> None:
         data, offset = data[count:], offset + count
 
 
-def _set_direct(descriptor: int, on: bool) -> None:
+def set_direct(descriptor: int, on: bool) -> None:
     direct = getattr(os, "O_DIRECT", 0)
     flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
     fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | direct if on else flags & ~direct)

@@ -4,22 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import mmap
 import os
 import secrets
 import stat
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ckpt.core import limits
 from ckpt.storage.base import TEMPORARY_SUFFIX, FileInfo, Storage, Writer
 from ckpt.storage.local import links
-from ckpt.storage.local.direct_io import read_direct, stream_to
+from ckpt.storage.local.direct_io import stream_to
 from ckpt.storage.local.page_cache import is_cached
-
-_DIRECT_BYTES = 256 << 10
-_MAX_OFFSET = 1 << 62  # Beyond any file, and near where the system takes an offset for an error.
-_MAX_BUFFERS = 1024  # IOV_MAX
+from ckpt.storage.local.reads import RangeReader
 
 
 class LocalStorage(Storage):
@@ -30,10 +25,7 @@ class LocalStorage(Storage):
         path = os.path.expanduser(path)
         # After a link, ".." is the parent of its target, which the text of the path does not say.
         self.url = os.path.realpath(path) if os.pardir in path.split(os.sep) else os.path.abspath(path)
-        self._spare_buffers: deque[mmap.mmap] = deque()
-
-    def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_spare_buffers": deque()}
+        self._reader = RangeReader()
 
     def child(self, name: str) -> LocalStorage:
         return LocalStorage(self._path(name))
@@ -55,25 +47,7 @@ class LocalStorage(Storage):
             return file.read()
 
     def read_into(self, name: str, offset: int, buffers: Sequence[memoryview]) -> None:
-        remaining = [buffer for buffer in buffers if len(buffer)]
-        if offset >= _MAX_OFFSET:
-            raise EOFError(f"{self.describe(name)} ends before byte {offset + 1}")
-        with open(links.readable(self.url, name), "rb", buffering=0) as file:
-            size = sum(map(len, remaining))
-            cold = size >= _DIRECT_BYTES and not is_cached(file.fileno(), offset, size)
-            if cold and read_direct(file.fileno(), offset, remaining, self._spare_buffers):
-                return
-            done = 0
-            while done < len(remaining):
-                count = os.preadv(file.fileno(), remaining[done : done + _MAX_BUFFERS], offset)
-                if count == 0:
-                    raise EOFError(f"{self.describe(name)} ends before byte {offset + 1}")
-                offset += count
-                while count and count >= len(remaining[done]):
-                    count -= len(remaining[done])
-                    done += 1
-                if count:
-                    remaining[done] = remaining[done][count:]
+        self._reader.read_into(self.url, name, offset, buffers)
 
     def in_memory(self, name: str) -> bool:
         try:

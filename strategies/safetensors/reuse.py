@@ -14,7 +14,8 @@ from ckpt.core.shard import ShardedTensor
 from ckpt.strategies.base import Destination
 from ckpt.strategies.data_file import file_head, shard_name
 from ckpt.strategies.safetensors.baseline import Baseline
-from ckpt.strategies.safetensors.save import SafetensorsSaveStrategy, blocks_of, entries_of, write_tensors
+from ckpt.strategies.safetensors.blocks import blocks_of
+from ckpt.strategies.safetensors.save import SafetensorsSaveStrategy, entries_of, write_tensors
 
 _SLIGHT_SHARE = 0.002
 _MAX_REUSED = 3  # With the three that a save may add, this bounds a rank's files, and so the manifest.

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from ckpt.core.manifest import BLOCK_BYTES, StoredFile
-from ckpt.core.memory import DTYPE_NAME, bytes_of
+from ckpt.core.manifest import StoredFile
+from ckpt.core.memory import DTYPE_NAME
 from ckpt.core.shard import ShardedTensor
 from ckpt.strategies.base import Destination
 from ckpt.strategies.commit import CommittingSaveStrategy
 from ckpt.strategies.data_file import Entry, shard_name, write_file
+from ckpt.strategies.safetensors.blocks import blocks_of
 
 
 class SafetensorsSaveStrategy(CommittingSaveStrategy):
@@ -34,12 +35,3 @@ def write_tensors(shards: Sequence[ShardedTensor], destination: Destination, nam
 
 def entries_of(shards: Sequence[ShardedTensor]) -> list[Entry]:
     return [Entry(shard_name(s.key, s.box), DTYPE_NAME[s.dtype], s.box.shape) for s in shards]
-
-
-def blocks_of(shards: Sequence[ShardedTensor]) -> Iterator[memoryview]:
-    for shard in shards:
-        if shard.data is not None and 0 < shard.data.nbytes <= BLOCK_BYTES:
-            yield bytes_of(shard.data)
-            continue
-        for block in shard.box.blocks(BLOCK_BYTES // shard.dtype.itemsize):
-            yield bytes_of(shard.view(block))
