@@ -16,9 +16,11 @@ from ckpt.core.shard import ShardedTensor
 from ckpt.distributed.context import DEFAULT_TIMEOUT, Timeout, context_for
 from ckpt.distributed.coordinator import Coordinator
 from ckpt.distributed.plan_cache import PlanCache
+from ckpt.distributed.transport.host import host_name
 from ckpt.planning.balance import ShardDistribution, WriterShare, plan_writers
-from ckpt.planning.load import LoadPlan, plan_load
-from ckpt.planning.metadata import PackedMetadata
+from ckpt.planning.exchange import Exchange, Topology
+from ckpt.planning.load import ON_DEVICE, LoadPlan, plan_load
+from ckpt.planning.metadata import PackedMetadata, RankMetadata
 from ckpt.strategies.base import (
     Destination,
     LoadShardedStrategy,
@@ -30,7 +32,7 @@ from ckpt.strategies.base import (
     shards_in,
 )
 from ckpt.strategies.checkpoint import Checkpoint, ShardReader
-from ckpt.strategies.parallel_read import ParallelRead
+from ckpt.strategies.parallel_read import ParallelRead, round_bytes
 
 
 class _Distributing:
@@ -117,9 +119,11 @@ class FullyParallelSaveStrategyWrapper(_Distributing, SaveShardedStrategy):
 class FullyParallelLoadStrategyWrapper(_Distributing, LoadShardedStrategy):
     """Has one rank read what several need, and exchanges it. The wrapped strategy sees only this rank's share.
 
-    `exchange_algo` is "buckets", which sends each piece only to the ranks that need it, or "broadcast", which makes
+    `exchange_algo` is "buckets", which sends each piece only to the hosts that need it, or "broadcast", which makes
     one broadcast to the whole group for each shard that is shared.
     """
+
+    _keeps_its_group = False
 
     def __init__(
         self,
@@ -155,30 +159,59 @@ class FullyParallelLoadStrategyWrapper(_Distributing, LoadShardedStrategy):
         self, shards: Sequence[ShardedTensor], source: ShardReader, ranks: Coordinator
     ) -> Callable[[], None]:
         broadcast = self.exchange_algo == "broadcast"
+        # Tied tensors may be wanted in two dtypes. A plan has one for each key, so the other is read apart.
+        dtypes = {shard.key: shard.dtype for shard in shards}
+        odd = [shard for shard in shards if shard.dtype != dtypes[shard.key]]
+        usual = [shard for shard in shards if shard.dtype == dtypes[shard.key]]
+        metadata = _describe_wanted(usual)
 
-        def plan(reports: list[PackedMetadata]) -> tuple[tuple[ShardDistribution | None, int], list[LoadPlan]]:
-            distribution, plans, rounds = plan_load(
-                reports, source.blocks, broadcast=broadcast, readers_of=source.readers
+        def decide(
+            reports: list[tuple[PackedMetadata, str | None]],
+        ) -> tuple[tuple[ShardDistribution | None, Exchange], list[LoadPlan]]:
+            described, hosts = zip(*reports, strict=True)
+            topology = Topology(hosts if all(hosts) else None, round_bytes(source), isinstance(source, Checkpoint))
+            distribution, plans, exchange = plan_load(
+                described, source.blocks, broadcast=broadcast, readers_of=source.readers, topology=topology
             )
-            return (distribution if self.do_cache_distribution else None, rounds), plans
+            return (distribution if self.do_cache_distribution else None, exchange), plans
+
+        def plan(members: Coordinator, host: str | None) -> tuple[Exchange, LoadPlan]:
+            # A load is seldom repeated, so its plan would only push those of the saves out of the group's cache.
+            cache = self._cache if self.do_cache_distribution else PlanCache()
+            description = metadata, source.fingerprint(), broadcast, host
+            (self.cached_distribution, exchange), own = cache.get(
+                members, "distributing", description, lambda: (metadata.packed(), host), decide
+            )
+            return exchange, own
 
         def read() -> None:
             if odd:
                 source.read(odd)
             with self._within_group(ranks) as members:
-                ParallelRead(usual, source, members, broadcast).run(own, rounds)
+                reading = ParallelRead(usual, source, members, broadcast, self._keeps_its_group)
+                if not reading.run(*planned):
+                    reading.run(*plan(members, None))
 
-        # Tied tensors may be wanted in two dtypes. A plan has one for each key, so the other is read apart.
-        dtypes = {shard.key: shard.dtype for shard in shards}
-        odd = [shard for shard in shards if shard.dtype != dtypes[shard.key]]
-        usual = [shard for shard in shards if shard.dtype == dtypes[shard.key]]
         with self._within_group(ranks) as members:
-            # A load is seldom repeated, so its plan would only push those of the saves out of the group's cache.
-            metadata, cache = describe_shards(usual), self._cache if self.do_cache_distribution else PlanCache()
-            (self.cached_distribution, rounds), own = cache.get(
-                members, "distributing", (metadata, source.fingerprint(), broadcast), metadata.packed, plan
-            )
+            planned = plan(members, host_name())
         return read
+
+
+def _describe_wanted(shards: Sequence[ShardedTensor]) -> RankMetadata:
+    on_device = {shard.key for shard in shards if shard.data is not None and not shard.data.is_cpu}
+    if not on_device:
+        return describe_shards(shards)
+    kinds = (
+        describe_shards((shard for shard in shards if shard.key in on_device), ON_DEVICE),
+        describe_shards(shard for shard in shards if shard.key not in on_device),
+    )
+    return RankMetadata.of({key: of.layouts[i] for of in kinds for key, i in zip(of.keys, of.layout_of, strict=True)})
+
+
+class RepeatedLoadWrapper(FullyParallelLoadStrategyWrapper):
+    """For a caller that reads a checkpoint in many parts: the ranks stay connected until `ckpt.release`."""
+
+    _keeps_its_group = True
 
 
 @dataclass(frozen=True)

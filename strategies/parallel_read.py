@@ -1,35 +1,75 @@
-"""Carries out a load plan on one rank: it reads one round of its share while it exchanges the one before."""
+"""Carries out a load plan on one rank.
+
+In each round, boxes are read or received into slots of the host's memory, and the ranks that want them copy them out.
+The memory holds three rounds, so that two are read ahead.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+import contextlib
+import functools
+from collections import deque
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 import torch
 
 from ckpt.core.box import Box
-from ckpt.core.memory import TORCH_DTYPE, aligned, carve
+from ckpt.core.devices import device_of, on_device, pinned
+from ckpt.core.dtypes import ITEMSIZE
+from ckpt.core.memory import TORCH_DTYPE, aligned, bytes_of, carve, host_bytes
 from ckpt.core.shard import ShardedTensor, deliver
 from ckpt.distributed.coordinator import Coordinator
-from ckpt.distributed.transport import Transfer, Transport, open_transport
-from ckpt.planning.load import LoadPlan, SharedRead
-from ckpt.strategies.checkpoint import ShardReader
+from ckpt.distributed.transport.host import Host
+from ckpt.distributed.transport.messages import Message, Transfer
+from ckpt.distributed.transport.network import Network, open_network, sending_device
+from ckpt.planning import fan_out
+from ckpt.planning.exchange import Exchange, SharedRead
+from ckpt.planning.load import LoadPlan
+from ckpt.strategies.checkpoint import Checkpoint, ShardReader
 
-_Sources = dict[tuple[str, Box], ShardedTensor]
+_BUFFERS = 3
+_CHECK_IN = 16  # All ranks meet every so many rounds, so that the deadline of one that has little to do is never up.
+
+
+def round_bytes(reader: ShardReader) -> int:
+    """What a rank reads in a round. A disk's rounds can stay in the processor's cache; a bucket needs many requests."""
+    return (8 if isinstance(reader, Checkpoint) and reader.storage.is_local else 32) << 20
+
+
+class _Slot(NamedTuple):
+    """Where the host holds its part of a shared read."""
+
+    read: SharedRead
+    stop: int
+    """The host's place on the route."""
+    box: Box
+    start: int | ShardedTensor
+    """The offset in the round's buffer. On a host of one rank, a target that has room for the box serves instead."""
+
+
+class _Swap(NamedTuple):
+    outgoing: dict[int, list[Transfer]]
+    incoming: dict[int, list[Transfer]]
 
 
 class ParallelRead:
     def __init__(
-        self, shards: Sequence[ShardedTensor], reader: ShardReader, ranks: Coordinator, broadcast: bool
+        self, shards: Sequence[ShardedTensor], reader: ShardReader, ranks: Coordinator, broadcast: bool, keep: bool
     ) -> None:
-        self._reader, self._ranks, self._broadcast = reader, ranks, broadcast
+        """With `keep`, the ranks stay connected for another read."""
+        self._reader, self._ranks, self._broadcast, self._keep = reader, ranks, broadcast, keep
         self._targets: dict[str, list[ShardedTensor]] = {}
-        self._scratch = [torch.empty(0, dtype=torch.uint8, device="cpu")] * 2
         for shard in shards:
             self._targets.setdefault(shard.key, []).append(shard)
+        data = [shard.data for shard in shards if shard.data is not None and not shard.data.is_cpu]
+        self._accelerator, self._devices = device_of(data), {tensor.device for tensor in data}
 
-    def run(self, plan: LoadPlan, rounds: int) -> None:
-        alone = [
+    def run(self, exchange: Exchange, plan: LoadPlan) -> bool:
+        """False on all ranks, with nothing read, if the plan has ranks share memory that cannot."""
+        parcels = [_unplaced(read, read.box) for read in exchange.parcels if read.reader == self._ranks.rank]
+        own = parcels + [
             target if part == want else _allocated(target).narrow(part)
             for keys, want, parts in plan.alone
             for key in keys
@@ -37,92 +77,172 @@ class ParallelRead:
             if target.box == want
             for part in parts
         ]
-        if not rounds or self._ranks.size == 1:
-            self._reader.read(alone)
-            return
-        by_round: list[list[SharedRead]] = [[] for _ in range(rounds)]
-        for shared in plan.shared_reads:
-            by_round[shared.round].append(shared)
-        transport = open_transport(self._ranks)
-        if self._reader.runs_on_any_thread:
-            self._overlapped(by_round, alone, transport)
-            return
-        for shared_reads in by_round:
-            sources = self._sources(shared_reads, 0)
-            self._reader.read([*alone, *sources.values()])
-            self._hand_out(shared_reads, sources, transport)
-            alone = []
+        if not exchange.rounds:
+            self._reader.read(own)
+        elif not self._run_rounds(exchange, plan.shared_reads, [_allocated(shard) for shard in own]):
+            return False
+        if exchange.parcels:
+            self._pass_parcels(exchange.parcels, parcels)
+        return True
 
-    def _overlapped(self, by_round: list[list[SharedRead]], alone: list[ShardedTensor], transport: Transport) -> None:
-        """What no other rank waits for is read last, during the last exchange."""
-        for target in alone:
-            target.init_data()
-        # Leaving the pool waits for its read, so nothing writes to the targets after a failure has been raised.
-        with ThreadPoolExecutor(1, thread_name_prefix="ckpt-read-ahead") as pool:
-            ahead = self._sources(by_round[0], 0)
-            reading = pool.submit(self._reader.read, list(ahead.values()))
-            for following, shared_reads in enumerate(by_round, 1):
-                sources, is_last = ahead, following == len(by_round)
-                ahead = {} if is_last else self._sources(by_round[following], following % 2)
+    def _run_rounds(self, exchange: Exchange, reads: Sequence[SharedRead], own: list[ShardedTensor]) -> bool:
+        ranks = self._ranks
+        with contextlib.ExitStack() as stack:
+            host = stack.enter_context(contextlib.closing(Host(ranks))) if exchange.shares_memory else None
+            rounds, sizes = self._lay_out(reads, exchange.rounds, host.members if host else [ranks.rank])
+            if (memory := host.share(sum(sizes)) if host else host_bytes(sum(sizes))) is None:
+                return False
+            stack.enter_context(pinned(memory, self._accelerator if sum(sizes) else None))
+            stack.callback(self._wait_for_copies)
+            buffers = memory[: sum(sizes)].split(sizes)
+            # Leaving waits for the current read, so nothing writes to the targets after a failure has been raised.
+            pool = ThreadPoolExecutor(1, "ckpt-read-ahead")
+            stack.callback(pool.shutdown, cancel_futures=True)
+            networks = self._connect(exchange.networks, rounds, stack)
+            ahead: deque[tuple[list[tuple[_Slot, ShardedTensor]], Future[None]]] = deque()
+
+            def begin(number: int) -> None:
+                """What no other rank waits for is read last."""
+                if number <= len(rounds):
+                    slots = rounds[number] if number < len(rounds) else []
+                    placed = [(slot, _placed(slot, buffers[number % _BUFFERS])) for slot in slots]
+                    shards = [shard for slot, shard in placed if self._reads(slot)] if number < len(rounds) else own
+                    ahead.append((placed, self._start_reading(shards, pool)))
+
+            for number in range(_BUFFERS - 1):
+                begin(number)
+            for number in range(len(rounds)):
+                placed, reading = ahead.popleft()
                 reading.result()
-                reading = pool.submit(self._reader.read, alone if is_last else list(ahead.values()))
-                self._hand_out(shared_reads, sources, transport)
-            reading.result()
+                if self._broadcast:
+                    self._broadcast_round([read for read in reads if read.round == number], placed, networks)
+                else:
+                    self._relay(placed, networks)
+                self._wait_for_copies()
+                if host is not None:
+                    host.barrier()  # This round's slots are full, and all have finished with the round before.
+                begin(number + _BUFFERS - 1)
+                for slot, shard in placed:
+                    self._take(slot, shard)
+                if number % _CHECK_IN == _CHECK_IN - 1:
+                    ranks.barrier("exchanging")
+                ranks.note_progress()
+            ahead.popleft()[1].result()
+            ranks.barrier("exchanging")
+        return True
 
-    def _hand_out(self, shared_reads: list[SharedRead], sources: _Sources, transport: Transport) -> None:
-        rank = self._ranks.rank
-        for (key, box), source in sources.items():
-            deliver(box, source.view(), [_allocated(t) for t in self._targets.get(key, ()) if t is not source])
-
-        outgoing: dict[int, list[Transfer]] = {}
-        incoming: dict[int, list[Transfer]] = {}
-        broadcasts = []
-        for key, box, dtype_name, _, reader, pieces, _ in shared_reads:
-            dtype = TORCH_DTYPE[dtype_name]
-            if self._broadcast:
-                wanted = any(rank in takers for _, takers in pieces)
-                shards = [sources[key, box]] if reader == rank else self._meeting(key, box) if wanted else []
-                broadcasts.append((reader, Transfer(box, dtype, shards)))
+    def _lay_out(
+        self, reads: Sequence[SharedRead], count: int, members: Sequence[int]
+    ) -> tuple[list[list[_Slot]], list[int]]:
+        """The slots of each round, and the size of each buffer. All of a host's ranks come to the same result."""
+        stop_on = functools.cache(lambda route: next((route.index(rank) for rank in members if rank in route), None))
+        rounds: list[list[_Slot]] = [[] for _ in range(count)]
+        filled = [0] * count
+        for read in reads:
+            if (stop := stop_on(read.route)) is None:  # Another rank's broadcast.
                 continue
-            for piece, takers in pieces:
-                if reader == rank:
-                    for taker in takers:
-                        if taker != rank:
-                            outgoing.setdefault(taker, []).append(Transfer(piece, dtype, [sources[key, box]]))
-                elif rank in takers:
-                    incoming.setdefault(reader, []).append(Transfer(piece, dtype, self._meeting(key, piece)))
+            box = read.held_at(stop)
+            target = self._room_for(read, box) if len(members) == 1 else None
+            rounds[read.round].append(_Slot(read, stop, box, target or filled[read.round]))
+            filled[read.round] += 0 if target else aligned(box.numel * ITEMSIZE[read.dtype])
+        return rounds, [max(filled[number::_BUFFERS], default=0) for number in range(_BUFFERS)]
 
-        # No rank waits for data from one whose read has failed.
-        self._ranks.barrier("reading")
-        if self._broadcast:
-            transport.broadcast(broadcasts)
-        else:
-            transport.swap(outgoing, incoming)
+    def _connect(
+        self, ways: frozenset[bool], rounds: Sequence[Sequence[_Slot]], stack: contextlib.ExitStack
+    ) -> dict[bool, Network]:
+        """The network for each value of `on_device`, connected to all the peers that this rank will have on it."""
+        ranks = self._ranks
+        devices = {way: sending_device(ranks, self._accelerator, way) for way in sorted(ways)}
+        opened = {
+            device: stack.enter_context(open_network(ranks, device, keep=self._keep))
+            for device in dict.fromkeys(devices.values())
+        }
+        for device, network in opened.items():
+            slots = (slot for slots in rounds for slot in slots if devices.get(slot.read.on_device) == device)
+            ends = {slot.read.route[end] for slot in slots for hop in self._hops(slot) for end in hop[1:]}
+            network.connect(ends - {ranks.rank})
+        return {way: opened[device] for way, device in devices.items()}
 
-    def _sources(self, shared_reads: list[SharedRead], scratch: int) -> _Sources:
-        """Where to read the boxes that others want too: into this rank's own targets if they fit there."""
-        mine = [(t, self._own_memory(t)) for t in shared_reads if t.reader == self._ranks.rank]
-        needed = sum(aligned(t.box.numel * TORCH_DTYPE[t.dtype].itemsize) for t, own in mine if own is None)
-        if len(self._scratch[scratch]) < needed:
-            self._scratch[scratch] = torch.empty(needed, dtype=torch.uint8, device="cpu")
-        sources, start = {}, 0
-        for (key, box, dtype, shape, *_), source in mine:
-            if source is None:
-                data = carve(self._scratch[scratch], start, TORCH_DTYPE[dtype], box.shape)
-                source, start = ShardedTensor(key, data, data.dtype, shape, box), start + aligned(data.nbytes)
-            sources[key, box] = source
-        return sources
+    def _start_reading(self, shards: list[ShardedTensor], pool: ThreadPoolExecutor) -> Future[None]:
+        def read() -> None:
+            with on_device(self._accelerator):
+                self._reader.read(shards)
 
-    def _own_memory(self, shared: SharedRead) -> ShardedTensor | None:
-        for target in self._targets.get(shared.key, ()):
-            if target.box == shared.box:
-                return _allocated(target)
-            if target.box.intersect(shared.box) == shared.box:
-                return _allocated(target).narrow(shared.box)
-        return None
+        if self._reader.runs_on_any_thread:
+            return pool.submit(read)
+        self._reader.read(shards)
+        self._ranks.barrier("reading")  # Its next read may hold a collective, which would wait for a failed rank.
+        return pool.submit(lambda: None)
 
-    def _meeting(self, key: str, box: Box) -> list[ShardedTensor]:
-        return [_allocated(target) for target in self._targets[key] if target.box == box or target.box.intersect(box)]
+    def _relay(self, placed: Sequence[tuple[_Slot, ShardedTensor]], networks: Mapping[bool, Network]) -> None:
+        swaps: dict[tuple[int, bool], _Swap] = {}
+        for slot, shard in placed:
+            read = slot.read
+            for length, sender, receiver in self._hops(slot):
+                swap = swaps.setdefault((-length, read.on_device), _Swap({}, {}))
+                lists, peer = (swap.outgoing, receiver) if sender == slot.stop else (swap.incoming, sender)
+                lists.setdefault(read.route[peer], []).append(Transfer(read.held_at(receiver), shard.dtype, [shard]))
+        for (_, way), swap in sorted(swaps.items(), key=lambda item: item[0]):
+            networks[way].swap(*swap)
+
+    def _broadcast_round(
+        self,
+        reads: Sequence[SharedRead],
+        placed: Sequence[tuple[_Slot, ShardedTensor]],
+        networks: Mapping[bool, Network],
+    ) -> None:
+        self._ranks.barrier("reading")  # No rank waits in a collective for one whose read has failed.
+        own = (shard for _, shard in placed)
+        for read in reads:
+            shards = [next(own)] if read.reader == self._ranks.rank else self._meeting(read, read.box)
+            network = networks[read.on_device]
+            network.start_broadcast(read.reader, Message([Transfer(read.box, TORCH_DTYPE[read.dtype], shards)]))
+            network.finish()
+
+    def _pass_parcels(self, reads: Sequence[SharedRead], own: Sequence[ShardedTensor]) -> None:
+        def sorted_in(reports: list[list[bytes]]) -> list[bytes]:
+            unused = [iter(report) for report in reports]
+            return [next(unused[read.reader]) for read in reads]
+
+        report = [bytes(bytes_of(shard.view())) for shard in own]
+        for read, data in zip(reads, self._ranks.decide("passing parcels", report, sorted_in), strict=True):
+            row = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+            deliver(read.box, carve(row, 0, TORCH_DTYPE[read.dtype], read.box.shape), self._meeting(read, read.box))
+
+    def _reads(self, slot: _Slot) -> bool:
+        return self._ranks.rank == (slot.read.reader if slot.read.is_relayed else slot.read.route[slot.stop])
+
+    def _hops(self, slot: _Slot) -> list[fan_out.Hop]:
+        route = slot.read.route
+        if not slot.read.is_relayed or route[slot.stop] != self._ranks.rank:
+            return []
+        return list(fan_out.hops(slot.stop, route.index(slot.read.reader), len(route)))
+
+    def _take(self, slot: _Slot, held: ShardedTensor) -> None:
+        targets = [target for target in self._meeting(slot.read, slot.box) if target is not slot.start]
+        deliver(slot.box, held.view(), targets, non_blocking=held.view().is_cpu)
+
+    def _wait_for_copies(self) -> None:
+        for device in self._devices:
+            torch.accelerator.current_stream(device).synchronize()
+
+    def _meeting(self, read: SharedRead, box: Box) -> list[ShardedTensor]:
+        targets = self._targets[read.key] if self._ranks.rank in read.takers else ()
+        return [_allocated(target) for target in targets if target.box == box or target.box.intersect(box)]
+
+    def _room_for(self, read: SharedRead, box: Box) -> ShardedTensor | None:
+        return next((target for target in self._meeting(read, box) if target.box.intersect(box) == box), None)
+
+
+def _placed(slot: _Slot, buffer: torch.Tensor) -> ShardedTensor:
+    if isinstance(slot.start, ShardedTensor):
+        return slot.start if slot.start.box == slot.box else slot.start.narrow(slot.box)
+    shard = _unplaced(slot.read, slot.box)
+    return shard.with_data(carve(buffer, slot.start, shard.dtype, slot.box.shape), 0)
+
+
+def _unplaced(read: SharedRead, box: Box) -> ShardedTensor:
+    return ShardedTensor(read.key, None, TORCH_DTYPE[read.dtype], read.shape, box)
 
 
 def _allocated(shard: ShardedTensor) -> ShardedTensor:

@@ -47,6 +47,10 @@ class Box:
             for start, size, limit in zip(self.offset, self.shape, shape, strict=True)
         )
 
+    def within(self, outer: Box) -> Box:
+        """The same region, counted from the corner of a box that holds it."""
+        return Box(tuple([start - origin for start, origin in zip(self.offset, outer.offset, strict=True)]), self.shape)
+
     def slices(self, within: Box) -> tuple[slice, ...]:
         """The index that selects this box from memory that holds `within`."""
         return tuple(

@@ -1,6 +1,6 @@
 """What outlives a call, kept once for each process group.
 
-A context holds the client of the group's key-value store, cached plans, staging buffers, a side group and the pending
+A context holds the client of the group's key-value store, cached plans, staging buffers, spare groups and the pending
 saves. `release` frees them. A forked child starts with no contexts, and so never waits for its parent's saves.
 """
 
@@ -25,6 +25,7 @@ from ckpt.distributed.coordinator import Coordinator
 from ckpt.distributed.plan_cache import PlanCache
 from ckpt.distributed.stager import Stager
 from ckpt.distributed.store_client import StoreClient
+from ckpt.distributed.transport.group import OwnGroup
 from ckpt.distributed.turns import Turn, Turns
 
 Timeout = float | timedelta
@@ -59,7 +60,9 @@ class Context:
         self._turns = Turns(self.client is not None)
         self.plans = PlanCache()
         self._stagers: list[Stager] = []
-        self._side_group: dist.ProcessGroup | None = None
+        self.spare_groups: dict[str, OwnGroup] = {}
+        """By the kind of device, a group of ckpt's own that a call has left for the next."""
+        weakref.finalize(self, _close_all, self.spare_groups)
         self._pending: list[PendingSave] = []
         self._listing = threading.Lock()
         self._calls = self._calls_at_release = 0
@@ -95,23 +98,6 @@ class Context:
         except BaseException:
             with self.ranks(call, checked).guard():
                 raise
-
-    def side_group(self, ranks: Coordinator) -> dist.ProcessGroup | None:
-        """The same ranks, for transfers beside the caller's collectives. All of them ask for it together.
-
-        None for a part of the job's ranks, which cannot reliably make a group without the others.
-        """
-        is_possible = ranks.size > 1 and self.group is dist.group.WORLD
-        if is_possible and ranks.decide("connecting", self._side_group is None, any):
-            self.drop_side_group()
-            self._side_group = dist.new_group(timeout=timedelta(seconds=ranks.timeout))
-        return self._side_group
-
-    def drop_side_group(self) -> None:
-        side_group, self._side_group = self._side_group, None
-        if side_group is not None and dist.is_initialized():
-            with contextlib.suppress(ValueError):  # It went with an earlier default group.
-                dist.destroy_process_group(side_group)
 
     def idle_stager(self, is_same_state: Callable[[Stager], bool]) -> Stager:
         """A stager that no save is using. This waits for the last save of the same tensors, and for the fourth last."""
@@ -180,7 +166,7 @@ class Context:
                 self.plans = PlanCache()
                 while self._stagers:
                     self._stagers.pop().free()
-                self.drop_side_group()
+                _close_all(self.spare_groups)
                 if self.client is not None:
                     if self._calls != self._calls_at_release and self.client.start_afresh_if_broken():
                         self._calls = 0
@@ -189,6 +175,11 @@ class Context:
 
     def _is_in_background(self) -> bool:
         return any(pending.task.is_current() for pending in self._pending)
+
+
+def _close_all(groups: dict[str, OwnGroup]) -> None:
+    while groups:
+        groups.popitem()[1].close()
 
 
 def seconds(timeout: Timeout) -> float:

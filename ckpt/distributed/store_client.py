@@ -123,6 +123,10 @@ class StoreClient:
         """Another client, under a name that the ranks have agreed on, whose failures do not break this one."""
         return StoreClient(self._store, self.rank, self.size, session)
 
+    def own_store(self, name: str) -> dist.Store:
+        """The keys under a name, for a library that may block on them."""
+        return dist.PrefixStore(f"ckpt/{self.session}/{name}", _connect(self._store))
+
     def submit(self, work: Callable[[Connection], T]) -> Future[T]:
         future: Future[T] = Future()
         try:
@@ -215,12 +219,16 @@ def _keys_of(key: str, message: bytes) -> list[str]:
     return [key, *(f"{key}+{part}" for part in range(1, -(-len(message) // _PART_BYTES)))]
 
 
+def _is_tcp(store: dist.Store) -> bool:
+    return _is_tcp(store.underlying_store) if isinstance(store, dist.PrefixStore) else isinstance(store, dist.TCPStore)
+
+
+def _connect(store: dist.Store) -> dist.Store:
+    return store.clone() if _is_tcp(store) else store  # type: ignore[attr-defined]
+
+
 def _serve(store: dist.Store, jobs: _Jobs, idle: deque[_Jobs]) -> None:
-    innermost = store
-    while isinstance(innermost, dist.PrefixStore):
-        innermost = innermost.underlying_store
-    notifies = isinstance(innermost, dist.TCPStore)
-    connect = functools.cache(store.clone if notifies else lambda: store)  # type: ignore[attr-defined]
+    connect, notifies = functools.cache(functools.partial(_connect, store)), _is_tcp(store)
 
     def run(work: Callable[[Connection], T], prefix: str) -> T:
         try:

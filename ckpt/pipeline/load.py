@@ -26,7 +26,7 @@ from ckpt.storage import Location, StorageOptions
 from ckpt.strategies.base import LoadShardedStrategy, folder_argument
 from ckpt.strategies.checkpoint import Checkpoint
 from ckpt.strategies.folder import noticing_deletion
-from ckpt.strategies.fully_parallel import FullyParallelLoadStrategyWrapper
+from ckpt.strategies.fully_parallel import FullyParallelLoadStrategyWrapper, RepeatedLoadWrapper
 from ckpt.strategies.registry import CheckpointLoadStrategy, open_checkpoint
 from ckpt.strategies.source import open_source
 
@@ -119,7 +119,7 @@ def _load(state: object, where: Location | Opener, options: LoadOptions) -> tupl
     return report, manifest, Event("load", manifest.step, url, nbytes, elapsed, elapsed).logged(ranks.rank)
 
 
-def default_strategy(checkpoint: Checkpoint, ranks: Coordinator) -> LoadShardedStrategy:
+def default_strategy(checkpoint: Checkpoint, ranks: Coordinator, in_parts: bool = False) -> LoadShardedStrategy:
     """The fully parallel wrapper, unless the data is in the page cache of the one host, where copying is faster."""
 
     def cached(hosts: list[str]) -> bool:
@@ -129,4 +129,4 @@ def default_strategy(checkpoint: Checkpoint, ranks: Coordinator) -> LoadShardedS
     direct = CheckpointLoadStrategy()
     if ranks.size == 1 or ranks.decide("choosing readers", socket.gethostname(), cached):
         return direct
-    return FullyParallelLoadStrategyWrapper(direct)
+    return (RepeatedLoadWrapper if in_parts else FullyParallelLoadStrategyWrapper)(direct)

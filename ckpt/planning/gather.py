@@ -10,12 +10,21 @@ from ckpt.core.errors import CheckpointError
 from ckpt.planning.metadata import PackedMetadata, group_tensors, unpack
 
 
+class Slicing(NamedTuple):
+    """Rank `r` holds slice `r` along `dim`. All are `step` long, but for the last ones."""
+
+    dim: int
+    step: int
+
+
 class Holders(NamedTuple):
     """Like tensors, and the ranks that hold each box of them."""
 
     dtype: str
     shape: Shape
     holders: tuple[tuple[Box, tuple[int, ...]], ...]
+    slicing: Slicing | None
+    """Set if the tensors are split over all ranks as `torch.chunk` does it, which suits an all-gather."""
 
 
 def plan_gather(reports: Sequence[PackedMetadata]) -> tuple[dict[str, int], list[Holders], dict[str, str]]:
@@ -32,5 +41,20 @@ def plan_gather(reports: Sequence[PackedMetadata]) -> tuple[dict[str, int], list
         if fault := tiling_fault(list(replicas), shape):
             raise CheckpointError(f"Cannot gather {group.keys[0]!r}: {fault}. Every rank that has a part must call.")
         layout_of |= dict.fromkeys(group.keys, len(layouts))
-        layouts.append(Holders(dtype, shape, tuple((box, tuple(ranks)) for box, (ranks, _) in replicas.items())))
+        holders = tuple((box, tuple(ranks)) for box, (ranks, _) in replicas.items())
+        layouts.append(Holders(dtype, shape, holders, _slicing(holders, shape, len(reports))))
     return {key: number for key, number in layout_of.items() if key not in ties}, layouts, ties
+
+
+def _slicing(holders: Sequence[tuple[Box, tuple[int, ...]]], shape: Shape, size: int) -> Slicing | None:
+    if len(holders) < 2 or len(holders) * 2 < size:  # Ranks without a slice send padding.
+        return None
+    first = next(box for box, _ in holders if not any(box.offset))
+    dim = next(dim for dim, length in enumerate(shape) if first.shape[dim] != length)
+    step = first.shape[dim]
+    for box, ranks in holders:
+        start = ranks[0] * step
+        lengths = (*shape[:dim], min(step, shape[dim] - start), *shape[dim + 1 :])
+        if len(ranks) > 1 or box.offset[dim] != start or box.shape != lengths:
+            return None
+    return Slicing(dim, step)

@@ -1,21 +1,23 @@
-"""Plans a load: who reads what, and who is sent which piece of it."""
+"""Plans a load: who reads what. How it then reaches the others is planned in `exchange`."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from ckpt.core.box import Box, BoxIndex, Shape
+from ckpt.core.box import Box, BoxIndex, Shape, tiling_fault
 from ckpt.core.dtypes import ITEMSIZE
 from ckpt.planning.balance import ShardBatch, ShardDistribution, distribute
+from ckpt.planning.exchange import Exchange, Pieces, SharedRead, Topology, compact, plan_broadcasts, plan_exchange
 from ckpt.planning.metadata import PackedMetadata, TensorGroup, group_tensors
 
-ROUND_BYTES = 32 << 20
-"""How much a rank reads before it hands that out. It reads the next round meanwhile, so it holds two."""
+ON_DEVICE = "on device"
+"""The `kind` of a tensor that is wanted on an accelerator."""
+_LARGEST_UNIT = 32 << 20
+_CUT_BYTES = 4 << 20
 
-Pieces = tuple[tuple[Box, Sequence[int]], ...]
-"""Boxes, each with the ranks that want it."""
 Blocks = Callable[[str], Sequence[Box] | None]
 """The boxes in which a key is stored and verified, or None if any box can be read on its own."""
 Readers = Callable[[str], Sequence[Sequence[int] | None] | None]
@@ -30,102 +32,102 @@ class RowBlocks(list[Box]):
         self.shape = shape
 
 
-class SharedRead(NamedTuple):
-    """A box that one rank reads for several."""
-
-    key: str
-    box: Box
-    dtype: str
-    shape: Shape
-    reader: int
-    pieces: Pieces
-    round: int
+Alone = list[tuple[tuple[str, ...], Box, tuple[Box, ...]]]
+"""Keys, a wanted box, and the parts of that box which no other rank has any use for."""
 
 
 @dataclass(frozen=True, slots=True)
 class LoadPlan:
-    """All that one rank reads, sends and receives in a load."""
+    """What one rank reads for itself, and the shared reads in which its host takes part."""
 
-    alone: list[tuple[tuple[str, ...], Box, tuple[Box, ...]]] = field(default_factory=list)
-    """Keys, a wanted box, and the parts of that box which no other rank has any use for."""
-    shared_reads: list[SharedRead] = field(default_factory=list)
+    alone: Alone
+    shared_reads: list[SharedRead]
+
+
+class _Unit(NamedTuple):
+    """What is shared of one batch, apart from the key and the reader."""
+
+    dtype: str
+    shape: Shape
+    takers: Sequence[int]
+    on_device: bool
+    cuts: list[tuple[Box, Pieces]]
 
 
 def plan_load(
-    reports: Sequence[PackedMetadata], blocks_of: Blocks, *, broadcast: bool, readers_of: Readers | None = None
-) -> tuple[ShardDistribution, list[LoadPlan], int]:
-    """The distribution, each rank's share, and the number of rounds. A broadcast involves every rank."""
-    shares = [LoadPlan() for _ in reports]
+    reports: Sequence[PackedMetadata],
+    blocks_of: Blocks,
+    *,
+    broadcast: bool,
+    readers_of: Readers | None = None,
+    topology: Topology = Topology(),  # noqa: B008
+) -> tuple[ShardDistribution, list[LoadPlan], Exchange]:
+    """The distribution, each rank's share, and what all know of the exchange. A broadcast involves every rank."""
+    alone: list[Alone] = [[] for _ in reports]
     batches: list[ShardBatch] = []
-    shared: dict[int, tuple[str, Shape, Pieces, Sequence[int]]] = {}
+    shared: dict[int, _Unit] = {}
+    all_have_devices = all(any(layout.kind == ON_DEVICE for layout in report.layouts) for report in reports)
     for group, wanted in _subgroups(group_tensors(reports), blocks_of):
         dtype, shape = group.holders[0][1][:2]
-        largest = None if broadcast else ROUND_BYTES // ITEMSIZE[dtype]
+        on_device = all_have_devices and all(metadata.kind == ON_DEVICE for _, metadata in group.holders)
+        largest = None if broadcast else _LARGEST_UNIT // ITEMSIZE[dtype]
         blocks, readers = blocks_of(group.keys[0]), readers_of(group.keys[0]) if readers_of else None
-        alone: dict[tuple[int, Box], list[Box]] = {}
+        if readers:
+            topology = topology._replace(reads_anywhere=False)
+        cut = _cutter(blocks, ITEMSIZE[dtype], topology.reads_anywhere)
+        own: dict[tuple[int, Box], list[Box]] = {}
         for unit, wants, position in _units(wanted, blocks, largest, by_block=readers is not None):
             takers = wanted[wants[0][0]]
             if len(wants) > 1:
-                takers = _compact(sorted({rank for want, _ in wants for rank in wanted[want]}))
+                takers = compact(sorted({rank for want, _ in wants for rank in wanted[want]}))
             holders = takers
             if readers and (near := readers[position]):
                 # A rank that has the block on its disk reads it, even if only for others.
-                holders = _compact(sorted(set(near).intersection(takers)) or near)
+                holders = compact(sorted(set(near).intersection(takers)) or near)
             if len(takers) > 1 or holders != takers:
-                shared[len(batches)] = dtype, shape, tuple([(piece, wanted[want]) for want, piece in wants]), takers
+                pieces = tuple([(piece, wanted[want]) for want, piece in wants]) if len(wants) > 1 else ()
+                boxes = [unit] if broadcast or pieces else cut(unit)
+                shared[len(batches)] = _Unit(dtype, shape, takers, on_device, [(box, pieces) for box in boxes])
             else:
                 for want, piece in wants:
-                    alone.setdefault((holders[0], want), []).append(piece)
+                    own.setdefault((holders[0], want), []).append(piece)
             batches.append(ShardBatch(group.keys, unit, unit.numel * ITEMSIZE[dtype], holders))
-        for (rank, want), parts in alone.items():
+        for (rank, want), parts in own.items():
             complete = sum(part.numel for part in parts) == want.numel
-            shares[rank].alone.append((group.keys, want, (want,) if complete else tuple(parts)))
+            alone[rank].append((group.keys, want, (want,) if complete else tuple(parts)))
 
     distribution = distribute(batches, len(reports))
-    units = [
-        (key, batches[number].box.offset, batches[number].box.shape, distribution.rank_for(number, position), number)
-        for number in shared
+    reads = [
+        (SharedRead(key, box, dtype, shape, distribution.rank_for(number, position), takers, on_device), pieces)
+        for number, (dtype, shape, takers, on_device, cuts) in shared.items()
         for position, key in enumerate(batches[number].keys)
+        for box, pieces in cuts
     ]
-    filled, round_of = [0] * len(reports), [0] * len(reports)
-    shared_reads: list[SharedRead] = []
-    audiences: dict[Sequence[int], list[int]] = {}
-    for key, _, _, reader, number in sorted(units):
-        (dtype, shape, pieces, takers), batch = shared[number], batches[number]
-        if filled[reader] and filled[reader] + batch.nbytes > ROUND_BYTES:
-            filled[reader], round_of[reader] = 0, round_of[reader] + 1
-        filled[reader] += batch.nbytes
-        audience = range(len(reports)) if broadcast else takers if reader in takers else (*takers, reader)
-        audiences.setdefault(audience, []).append(len(shared_reads))
-        shared_reads.append(SharedRead(key, batch.box, dtype, shape, reader, pieces, round_of[reader]))
-    return distribution, _with_shared_reads(shares, shared_reads, audiences), max(round_of) + 1 if units else 0
+    reads.sort(key=lambda item: (item[0].key, item[0].box.offset, item[0].box.shape))
+    if broadcast:
+        exchange, listed = plan_broadcasts([read for read, _ in reads], len(reports), topology.round_bytes)
+        lists = [listed] * len(reports)
+    else:
+        exchange, lists = plan_exchange(reads, len(reports), topology)
+    # Replicas get one and the same share, which is then pickled once.
+    common = {id(listed): LoadPlan([], listed) for listed in lists}
+    shares = [LoadPlan(own, listed) if own else common[id(listed)] for own, listed in zip(alone, lists, strict=True)]
+    return distribution, shares, exchange
 
 
-def _with_shared_reads(
-    shares: Sequence[LoadPlan], shared_reads: Sequence[SharedRead], audiences: dict[Sequence[int], list[int]]
-) -> list[LoadPlan]:
-    """Replicas take part in the same shared reads, and get one and the same share, which is built and pickled once."""
-    member_of: list[list[int]] = [[] for _ in shares]
-    for number, audience in enumerate(audiences):
-        for rank in audience:
-            member_of[rank].append(number)
-    positions = list(audiences.values())
-    common: dict[tuple[int, ...], LoadPlan] = {}
-    result = []
-    for share, numbers in zip(shares, map(tuple, member_of), strict=True):
-        if numbers not in common:
-            common[numbers] = LoadPlan([], [shared_reads[i] for i in sorted(i for n in numbers for i in positions[n])])
-        result.append(LoadPlan(share.alone, common[numbers].shared_reads) if share.alone else common[numbers])
-    return result
+def _cutter(blocks: Sequence[Box] | None, itemsize: int, reads_anywhere: bool) -> Callable[[Box], list[Box]]:
+    """Cuts a large box along the stored blocks, so that it spreads over rounds. A user's strategy gets whole shards."""
+    index = functools.cache(lambda: BoxIndex(blocks or ()))
 
+    def cut(box: Box) -> list[Box]:
+        if box.numel * itemsize <= _CUT_BYTES or (blocks is None and not reads_anywhere):
+            return [box]
+        if blocks is None:
+            return box.blocks(_CUT_BYTES // itemsize)
+        parts = [part for _, part in index().overlaps(box)]
+        return [box] if tiling_fault([part.within(box) for part in parts], box.shape) else parts  # Its read says why.
 
-def _compact(ranks: Sequence[int]) -> Sequence[int]:
-    """Evenly spaced ranks as a range, which takes as long to hash, search and send however many they are."""
-    if len(ranks) > 2 and ranks[1] > ranks[0]:
-        spaced = range(ranks[0], ranks[-1] + 1, ranks[1] - ranks[0])
-        if len(spaced) == len(ranks) and tuple(spaced) == tuple(ranks):
-            return spaced
-    return tuple(ranks)
+    return cut
 
 
 def _subgroups(groups: Sequence[TensorGroup], blocks_of: Blocks) -> list[tuple[TensorGroup, dict[Box, Sequence[int]]]]:
@@ -138,7 +140,7 @@ def _subgroups(groups: Sequence[TensorGroup], blocks_of: Blocks) -> list[tuple[T
             stored_alike.setdefault(id(blocks), (blocks, []))[1].append(key)
         for layout in dict.fromkeys(metadata[:2] for _, metadata in group.holders):
             holders = tuple(holder for holder in group.holders if holder[1][:2] == layout)
-            wanted = {box: _compact(ranks) for box, (ranks, _) in TensorGroup((), holders).replicas().items()}
+            wanted = {box: compact(ranks) for box, (ranks, _) in TensorGroup((), holders).replicas().items()}
             result += [(TensorGroup(tuple(keys), holders), wanted) for _, keys in stored_alike.values()]
     return result
 

@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ckpt.core.box import Box, BoxIndex, Shape, tiling_fault
+from ckpt.core.devices import device_of
 from ckpt.core.dtypes import ITEMSIZE
 from ckpt.core.manifest import BLOCK_BYTES
 from ckpt.core.shard import ShardedTensor, deliver, is_main_replica
 from ckpt.distributed.coordinator import Coordinator
-from ckpt.distributed.transport import Transfer, open_transport
+from ckpt.distributed.transport.messages import Transfer
+from ckpt.distributed.transport.network import open_network, sending_device
 from ckpt.planning.metadata import PackedMetadata, TensorGroup, group_tensors
 from ckpt.strategies.base import describe_shards
 from ckpt.strategies.zarr.grid import Grid
@@ -43,7 +45,7 @@ def plan_moves(reports: Sequence[PackedMetadata]) -> tuple[bool, list[list[Moves
 
 
 def regroup(shards: Sequence[ShardedTensor], ranks: Coordinator) -> Sequence[ShardedTensor]:
-    """The same tensors, in shards that a grid of reasonable chunks fits. This uses the process group."""
+    """The same tensors, in shards that a grid of reasonable chunks fits. This may send data."""
     usable = [shard for shard in shards if shard.data is not None or is_main_replica(shard.replica_id)]
     metadata = describe_shards(usable)
     traffic, share = ranks.context.plans.get(ranks, "aligning to chunks", metadata, metadata.packed, plan_moves)
@@ -67,8 +69,10 @@ def regroup(shards: Sequence[ShardedTensor], ranks: Coordinator) -> Sequence[Sha
                 for piece, sender in lacking:
                     incoming[sender].append(Transfer(piece, chunk.dtype, [chunk]))
     if traffic:
-        ranks.barrier("preparing the chunks")  # No rank waits for data from one that has failed.
-        open_transport(ranks).swap(outgoing, incoming)
+        # The chunks are put together on the host. Opening takes a round, so no rank waits for one that has failed.
+        accelerator = device_of(shard.data for shard in usable if shard.data is not None)
+        with open_network(ranks, sending_device(ranks, accelerator, is_on_it=False), keep=True) as network:
+            network.swap(outgoing, incoming)
     return result
 
 

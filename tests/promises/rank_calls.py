@@ -13,7 +13,7 @@ from tests.support.engines import RecordingEngine, assert_weights, weights_of
 from tests.support.states import assert_same, noise
 
 WORLD_SIZE = 3
-WHOLE = {"rows": noise(9, 6), "replicated": noise(5, 4, seed=1), "step": 7}
+WHOLE = {"rows": noise(9, 6), "replicated": noise(300, 256, seed=1), "step": 7}
 
 
 def _position():
@@ -47,7 +47,7 @@ def save_with_exchange(path, timeout):
 
 
 def load(path, timeout):
-    target = {"rows": _share(torch.zeros(9, 6), 1), "replicated": torch.zeros(5, 4), "step": 0}
+    target = {"rows": _share(torch.zeros(9, 6), 1), "replicated": torch.zeros(300, 256), "step": 0}
     strategy = FullyParallelLoadStrategyWrapper(CheckpointLoadStrategy())
     ckpt.load(target, path / "state", strategy=strategy, timeout=timeout)
     assert_same(target | {"rows": target["rows"].data}, WHOLE | {"rows": _share(WHOLE["rows"], 1).data})

@@ -1,7 +1,7 @@
 """Runs a call on fresh ranks, of which one fails at a chosen point. Most of a case is waiting, so many run at once.
 
-A point is anywhere that a clean run is seen to pass: a round of agreement, rank 0's decision in that round, a message
-of the exchange, or an access to storage.
+A point is anywhere that a clean run is seen to pass: a round of agreement, rank 0's decision in that round, a step
+of the exchange, or an access to storage. Ranks 0 and 1 share a host, and rank 2 has one of its own.
 """
 
 import collections
@@ -22,6 +22,8 @@ import torch.distributed as dist
 
 import ckpt
 from ckpt.distributed.coordinator import Coordinator
+from ckpt.distributed.transport.group import OwnGroup
+from ckpt.distributed.transport.host import Host
 from tests.promises.rank_calls import CALLS, WORLD_SIZE, write_sources
 from tests.support.disk import before
 
@@ -179,19 +181,22 @@ def _strike(case, other_folder):
 
 @contextlib.contextmanager
 def _watching(passing):
-    scatter, transfer = Coordinator.scatter, dist.batch_isend_irecv
+    scatter = Coordinator.scatter
 
     def watched_scatter(ranks, phase, report, decide):
         passing("round", phase)
         return scatter(ranks, phase, report, lambda reports: (passing("decision", phase), decide(reports))[1])
 
-    def watched_transfer(operations):
-        passing("exchange", "message")
-        return transfer(operations)
+    def watched(owner, method):
+        original = getattr(owner, method)
+        return mock.patch.object(owner, method, lambda *args: (passing("exchange", method), original(*args))[1])
 
     with contextlib.ExitStack() as hooks:
         hooks.enter_context(mock.patch.object(Coordinator, "scatter", watched_scatter))
-        hooks.enter_context(mock.patch.object(dist, "batch_isend_irecv", watched_transfer))
+        hooks.enter_context(mock.patch("socket.gethostname", return_value=f"node{dist.get_rank() // 2}"))
+        for method in ("connect", "send_and_receive", "broadcast"):
+            hooks.enter_context(watched(OwnGroup, method))
+        hooks.enter_context(watched(Host, "barrier"))
         for method in ("put", "create", "read_into"):
             hooks.enter_context(before(method, lambda *_, method=method, **__: passing("storage", method)))
         yield

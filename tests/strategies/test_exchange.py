@@ -1,7 +1,5 @@
 """Who reads and who sends when a real checkpoint is loaded through the wrapper."""
 
-from unittest import mock
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,15 +10,17 @@ from ckpt.strategies import CheckpointLoadStrategy, FullyParallelLoadStrategyWra
 from tests.support.disk import counting_reads
 from tests.support.ranks import gather, on_ranks
 from tests.support.states import MIB, assert_same, distributed, mesh_of, noise
-from tests.support.strategies import tapping
+from tests.support.strategies import on_hosts_of, tapping
 
-both_algorithms = pytest.mark.parametrize("algorithm", ["buckets", "broadcast"])
+both_algorithms = pytest.mark.parametrize(
+    "algorithm", [("buckets", 8), ("buckets", 1), ("broadcast", 8)], ids=["shared memory", "network", "broadcast"]
+)
 
 
 def watched_load(target, path, algorithm):
     """Load, and return the MiB that each rank read with this rank's traffic."""
-    strategy = FullyParallelLoadStrategyWrapper(CheckpointLoadStrategy(), exchange_algo=algorithm)
-    with counting_reads() as reads, tapping() as traffic:
+    strategy = FullyParallelLoadStrategyWrapper(CheckpointLoadStrategy(), exchange_algo=algorithm[0])
+    with on_hosts_of(algorithm[1]), counting_reads() as reads, tapping() as traffic:
         ckpt.load(target, path, strategy=strategy)
     return gather(sum(reads) / MIB), traffic
 
@@ -70,32 +70,35 @@ def test_each_stored_block_has_one_reader_where_the_layouts_differ(path, algorit
 @on_ranks(2)
 def test_buckets_pack_many_small_shards_into_few_messages(path):
     dtypes = [torch.uint8, torch.float64, torch.bfloat16]
-    state = {f"w{seed}": noise(33, seed=seed).abs().to(dtypes[seed % 3]) for seed in range(300)}
+    state = {f"w{seed}": noise(1033, seed=seed).abs().to(dtypes[seed % 3]) for seed in range(300)} | {
+        "large": noise(MIB)
+    }
     ckpt.save(state, path)
     target = {key: torch.zeros_like(tensor) for key, tensor in state.items()}
 
-    _, traffic = watched_load(target, path, "buckets")
+    _, traffic = watched_load(target, path, ("buckets", 1))
 
     assert_same(target, state)
     assert 0 < len(traffic.received) < 10
 
 
 @both_algorithms
+@pytest.mark.parametrize("n", [1, 2000], ids=["tiny", "larger"])
 @on_ranks(2)
-def test_the_exchange_carries_awkward_tensors(path, algorithm):
+def test_the_exchange_carries_awkward_tensors(path, algorithm, n):
     state = {
         "scalar": torch.tensor(1.5),
         "empty": torch.empty(0, 3),
-        "bool": noise(5) > 0,
-        "fp8": noise(7).to(torch.float8_e4m3fn),
-        "complex": torch.complex(noise(3).double(), noise(3, seed=1).double()),
-        "strided": noise(4, 6),
-        "cast": noise(9),
+        "bool": noise(5 * n) > 0,
+        "fp8": noise(7 * n).to(torch.float8_e4m3fn),
+        "complex": torch.complex(noise(3 * n).double(), noise(3 * n, seed=1).double()),
+        "strided": noise(4, 6 * n),
+        "cast": noise(99 * n),
     }
     ckpt.save(state, path)
     target = {key: torch.zeros_like(tensor) for key, tensor in state.items()}
-    target["strided"] = torch.zeros(6, 4).T
-    target["cast"] = torch.zeros(9, dtype=torch.float64 if dist.get_rank() else torch.float16)
+    target["strided"] = torch.zeros(6 * n, 4).T
+    target["cast"] = torch.zeros(99 * n, dtype=torch.float64 if dist.get_rank() else torch.float16)
     expected = state | {"cast": state["cast"].to(target["cast"].dtype)}
 
     watched_load(target, path, algorithm)
@@ -121,7 +124,7 @@ def test_by_default_ranks_on_different_hosts_share_the_reading(path):
     ckpt.save(state, path)
     target = {key: torch.zeros(MIB) for key in state}
 
-    with mock.patch("socket.gethostname", return_value=f"node{dist.get_rank()}"), counting_reads() as reads:
+    with on_hosts_of(1), counting_reads() as reads:
         ckpt.load(target, path)
 
     assert_same(target, state)

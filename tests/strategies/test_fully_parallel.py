@@ -15,7 +15,7 @@ from ckpt.strategies import (
 from tests.support.disk import data_files, pieces
 from tests.support.ranks import gather, on_ranks, run_ranks
 from tests.support.states import MIB, assert_same, noise, own_slice
-from tests.support.strategies import RecordingLoad, RecordingSave, tapping
+from tests.support.strategies import RecordingLoad, RecordingSave, on_hosts_of, tapping
 
 shard = ckpt.ShardedTensor.from_rank_offsets
 
@@ -71,7 +71,7 @@ def drive_the_wrappers(path):
         for algorithm in ("broadcast", "buckets"):
             loader, state = RecordingLoad(), tp_by_dp_state()
             wrapper = FullyParallelLoadStrategyWrapper(loader, group, True, exchange_algo=algorithm)
-            with tapping() as traffic:
+            with on_hosts_of(1), tapping() as traffic:
                 loaded = wrapper.load(state, path)
             assert loaded.keys() == state.keys()
             readers = {state[name].key: tensor.unique().item() for name, tensor in loaded.items()}
@@ -127,12 +127,12 @@ def test_broadcast_makes_exactly_one_broadcast_per_shared_shard(seen, scope, tp_
 
 
 def test_buckets_bring_a_rank_only_what_it_needs_and_did_not_read(seen):
-    sizes = {"keyB": 80, "key_TP_repl1": 40, "key_TP_repl2": 40, "keyD": 4000, "keyC": 400, "keyE": 400}
+    """Each rank is a host here. Only keyD is too large to go through the store, and each link begins with one byte."""
     for rank in range(8):
         _, keys_read, _, traffic = seen[rank]["world", "buckets"]
 
         assert traffic.broadcasts == []
-        assert sum(traffic.received) == sum(size for key, size in sizes.items() if key not in keys_read)
+        assert [size for size in traffic.received if size > 1] == ([] if "keyD" in keys_read else [4000])
 
 
 @pytest.mark.parametrize(("replica_id", "main"), [(0, True), (1, False), ((0, 0, 0), True), ((0, 2, 0), False)])

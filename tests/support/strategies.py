@@ -56,21 +56,29 @@ class Traffic:
     broadcasts: list
     sent: list
     received: list
+    peers: set
+
+
+def on_hosts_of(size):
+    """Make the ranks take each `size` of them for a host of their own."""
+    return mock.patch("socket.gethostname", return_value=f"node{dist.get_rank() // size}")
 
 
 @contextlib.contextmanager
 def tapping():
-    """Record the size in bytes of each tensor that this rank broadcasts, sends or receives."""
-    traffic = Traffic([], [], [])
+    """Record the size in bytes of each tensor that this rank broadcasts, sends or receives, and its peers."""
+    traffic = Traffic([], [], [], set())
 
     def tap(method, sizes):
-        original = getattr(dist.ProcessGroup, method)
+        original = getattr(dist.ProcessGroupGloo, method)
 
         def tapped(group, tensors, *args, **kwargs):
             sizes.append(sum(tensor.nbytes for tensor in tensors))
+            if method != "broadcast":
+                traffic.peers.add(args[0])
             return original(group, tensors, *args, **kwargs)
 
-        return mock.patch.object(dist.ProcessGroup, method, tapped)
+        return mock.patch.object(dist.ProcessGroupGloo, method, tapped)
 
     with tap("broadcast", traffic.broadcasts), tap("send", traffic.sent), tap("recv", traffic.received):
         yield traffic

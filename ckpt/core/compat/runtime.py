@@ -17,12 +17,6 @@ def store_of(group: dist.ProcessGroup) -> dist.Store:
     return dist.distributed_c10d._get_process_group_store(group)
 
 
-@private("Sending tensors between ranks")
-def device_types_of(group: dist.ProcessGroup) -> list[str]:
-    """The kinds of device whose tensors the group can send."""
-    return [device.type for device in group._device_types]
-
-
 @private("overlap=True")
 def before_step_hooks(optimizers: Sequence[torch.optim.Optimizer], hook: Callable[[], None]) -> list[RemovableHandle]:
     """Have `hook` run at each step of these optimizers, ahead of all other hooks. Torch can only append one."""

@@ -9,12 +9,14 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from ckpt.core.box import Box
+from ckpt.core.devices import device_of
 from ckpt.core.errors import CheckpointError, enumerate_some
 from ckpt.core.manifest import Manifest, TensorEntry
 from ckpt.core.memory import DTYPE_NAME, TORCH_DTYPE
 from ckpt.core.shard import ShardedTensor, deliver
 from ckpt.distributed.coordinator import Coordinator
-from ckpt.distributed.transport import Transfer, open_transport
+from ckpt.distributed.transport.messages import Transfer
+from ckpt.distributed.transport.network import open_network, sending_device
 from ckpt.interop.megatron.families import EMBEDDING, HEAD
 from ckpt.state.tensors import memory
 from ckpt.storage import open_storage
@@ -44,7 +46,11 @@ class MergedStateDict(Checkpoint):
         )
         outgoing = {rank: [self._transfer(*wish) for wish in wishes] for rank, wishes in enumerate(requests) if wishes}
         incoming = [Transfer(s.box, TORCH_DTYPE[self.manifest.tensors[s.key].dtype], [s]) for s in lacking]
-        open_transport(self._ranks).swap(outgoing, {self._holder: incoming} if incoming else {})
+        accelerator = device_of(shard.data for shard in shards if shard.data is not None)
+        is_on_it = self._ranks.decide("choosing the way", accelerator is not None, all)
+        with open_network(self._ranks, sending_device(self._ranks, accelerator, is_on_it)) as network:
+            network.swap(outgoing, {self._holder: incoming} if incoming else {})
+            self._ranks.barrier("sending slices")
 
     def _transfer(self, key: str, box: Box) -> Transfer:
         tensor = self._tensors[key]

@@ -8,18 +8,20 @@ import mmap
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import NamedTuple
 
 import torch
 
 from ckpt.core.box import Box
 from ckpt.core.buffers import MADV_HUGEPAGE, in_batches
-from ckpt.core.errors import CheckpointError, MissingRankError, TransferError, name_ranks
+from ckpt.core.devices import device_of
+from ckpt.core.errors import CheckpointError, name_ranks
 from ckpt.core.memory import TORCH_DTYPE, aligned, carve, copy_each
 from ckpt.core.shard import ShardedTensor
 from ckpt.distributed.coordinator import Coordinator
-from ckpt.distributed.transport import Transfer, Transport, open_transport
+from ckpt.distributed.transport.messages import Transfer
+from ckpt.distributed.transport.network import Network, open_network, sending_device
+from ckpt.distributed.transport.slices import Slices
 from ckpt.planning.gather import Holders, plan_gather
 from ckpt.planning.metadata import RankMetadata
 
@@ -90,63 +92,57 @@ class Gather:
         )
         self.shapes = {key: self._layouts[number].shape for key, number in self._layout_of.items()}
         self.dtypes = {key: TORCH_DTYPE[self._layouts[number].dtype] for key, number in self._layout_of.items()}
-        devices = (data.device for held in pieces.values() for _, data in held)
-        self._device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+        self._accelerator = device_of(data for held in pieces.values() for _, data in held)
+        self._device = self._accelerator or torch.device("cpu")
 
     def run(self, cast: Cast, bucket_bytes: int) -> Generator[tuple[str, torch.Tensor], None, None]:
         """A tensor's memory is not used again while the tensor lives, so the caller may keep it.
 
         Three loads can be alive: one arriving, one being handed out, and the one of the caller's last tensor. With
-        each at half a bucket, and a quarter each way for the exchange, that makes two buckets.
+        each at half a bucket, and another half for the exchange, that makes two buckets.
+
+        Collectives are launched from this thread, so they keep one order with the caller's own on every rank.
         """
         ranks, loads = self._ranks, self._loads(cast, bucket_bytes // 2)
         sizes = [sum(stack.nbytes for stack in stacks) for stacks, _ in loads]
         usual = max((size for size in sizes if size <= bucket_bytes // 2), default=0)
         sizes, buckets = [max(size, usual) for size in sizes], _BufferPool(self._device)
         limit = bucket_bytes * 3 // 2 + max(sizes, default=0)
-        side_group = ranks.context.side_group(ranks)
-        is_ahead = side_group is not None or ranks.size == 1
-        # Both ends of a message must use the same one of the group's backends.
-        via = self._device if ranks.decide("connecting", self._device.type != "cpu", all) else None
-        transport = (
-            open_transport(ranks, group=side_group, device=via, bucket_bytes=bucket_bytes // 4)
-            if ranks.size > 1
-            else None
-        )
-        stream = None if self._device.type == "cpu" else torch.Stream(self._device)
-        arriving: Future[dict[str, torch.Tensor]] | None = None
 
-        def start(number: int) -> Future[dict[str, torch.Tensor]]:
+        def start(number: int) -> dict[str, torch.Tensor]:
             with torch.inference_mode(False):
                 bucket = buckets.take(sizes[number])
             vote(ranks, stopping=False)  # No rank waits for data from one that has failed.
-            if stream is not None:  # The caller may still be writing the weights, or reading this bucket's last load.
-                stream.wait_stream(torch.accelerator.current_stream(self._device))
-            return thread.submit(fetch, loads[number][0], bucket)
+            return self._start(loads[number][0], bucket, network)
 
-        def fetch(stacks: Sequence[_Stack], bucket: torch.Tensor) -> dict[str, torch.Tensor]:
-            if stream is not None:
-                torch.accelerator.set_device_index(self._device)
-            with stream or contextlib.nullcontext():
-                tensors = self._fetch(stacks, bucket, transport)
-            if stream is not None:
-                stream.synchronize()
-            return tensors
+        def finish() -> None:
+            if network is not None:
+                network.finish()
+            if self._accelerator is not None:  # The caller may use the tensors on any stream, or in another process.
+                torch.accelerator.current_stream(self._accelerator).synchronize()
 
-        with ThreadPoolExecutor(1, "ckpt-gather") as thread:
-            try:
-                for number, (_, keys) in enumerate(loads):
-                    tensors, arriving = (arriving or start(number)).result(), None
-                    if is_ahead and number + 1 < len(loads) and sum(sizes[max(number - 1, 0) : number + 2]) <= limit:
-                        arriving = start(number + 1)
+        with self._connected(bucket_bytes // 2) as network:
+            arriving = None
+            for number, (_, keys) in enumerate(loads):
+                tensors, arriving = arriving or start(number), None
+                finish()
+                if number + 1 < len(loads) and sum(sizes[max(number - 1, 0) : number + 2]) <= limit:
+                    arriving = start(number + 1)
+                try:
                     for key in keys:
                         yield key, tensors.pop(key)
-                vote(ranks, stopping=False)
-            except (TransferError, MissingRankError):
-                ranks.context.drop_side_group()
-                raise
-            finally:
-                wait([arriving] if arriving else [])
+                except GeneratorExit:
+                    finish()  # The other ranks may be waiting for this one's part.
+                    return
+            vote(ranks, stopping=False)
+
+    def _connected(self, bucket_bytes: int) -> contextlib.AbstractContextManager[Network | None]:
+        ranks = self._ranks
+        if all(len(holders) == ranks.size for layout in self._layouts for _, holders in layout.holders):
+            return contextlib.nullcontext()
+        is_on_it = ranks.decide("choosing the way", self._accelerator is not None, all)
+        device = sending_device(ranks, self._accelerator, is_on_it)
+        return open_network(ranks, device, bucket_bytes=bucket_bytes, keep=True)
 
     def _loads(self, cast: Cast, limit: int) -> list[tuple[list[_Stack], list[str]]]:
         stored = [(TORCH_DTYPE[layout.dtype], math.prod(layout.shape)) for layout in self._layouts]
@@ -162,15 +158,18 @@ class Gather:
             loads.append((list(stacks.values()), keys))
         return loads
 
-    def _fetch(
-        self, stacks: Sequence[_Stack], bucket: torch.Tensor, transport: Transport | None
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _start(
+        self, stacks: Sequence[_Stack], bucket: torch.Tensor, network: Network | None
     ) -> dict[str, torch.Tensor]:
-        rank, size = self._ranks.rank, self._ranks.size
-        outgoing: dict[int, list[Transfer]] = {}
-        incoming: dict[int, list[Transfer]] = {}
+        """Put this rank's parts in place, and launch the collectives that bring the others."""
+        rank = self._ranks.rank
+        sliced: list[Slices] = []
+        by_source: dict[int, list[Transfer]] = {}
         tensors: dict[str, torch.Tensor] = {}
         start = 0
-        for stack in stacks:
+        for number, stack in enumerate(stacks):
             shape = (len(stack.keys), *stack.layout.shape)
             whole = ShardedTensor("", carve(bucket, start, stack.dtype, shape), stack.dtype, shape, Box.whole(shape))
             start += stack.nbytes
@@ -178,17 +177,18 @@ class Gather:
             for position, (box, _) in enumerate(self._pieces.get(stack.keys[0], ())):
                 own = [self._pieces[key][position][1] for key in stack.keys]
                 copy_each(whole.view(_stacked(box, shape[0])).unbind(), own)
-            for box, holders in stack.layout.holders:
-                transfer = Transfer(_stacked(box, shape[0]), stack.dtype, [whole])
-                if rank not in holders:
-                    incoming.setdefault(holders[rank * len(holders) // size], []).append(transfer)
-                    continue
-                for taker in range(size):
-                    if holders[taker * len(holders) // size] == rank and taker not in holders:
-                        outgoing.setdefault(taker, []).append(transfer)
             tensors |= zip(stack.keys, whole.view().unbind(), strict=True)
-        if transport is not None:
-            transport.swap(outgoing, incoming)
+            if network is not None and network.can_all_gather and (slicing := stack.layout.slicing):
+                sliced.append(Slices(whole.view(), slicing.dim + 1, slicing.step))
+                continue
+            for box, holders in stack.layout.holders:
+                if len(holders) < self._ranks.size:
+                    source = holders[number % len(holders)]
+                    shards = [whole] if rank == source or rank not in holders else []
+                    by_source.setdefault(source, []).append(Transfer(_stacked(box, shape[0]), stack.dtype, shards))
+        if network is not None:
+            network.start_all_gathers(sliced)
+            network.start_broadcasts(by_source)
         return tensors
 
 

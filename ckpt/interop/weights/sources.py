@@ -152,7 +152,8 @@ class _Stored(WeightSource):
 
     def _stream(self, dtype: torch.dtype | None, bucket_bytes: int) -> Stream:
         checkpoint, ranks = self._checkpoint, self._ranks
-        reader = default_strategy(checkpoint, ranks).reader(folder_argument(checkpoint.storage), ranks, checkpoint)
+        strategy = default_strategy(checkpoint, ranks, in_parts=True)
+        reader = strategy.reader(folder_argument(checkpoint.storage), ranks, checkpoint)
         names = list(self.shapes)[::-1]
         while names:
             batch, size = [], 0
