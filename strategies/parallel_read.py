@@ -86,7 +86,7 @@ class ParallelRead:
         return True
 
     def _run_rounds(self, exchange: Exchange, reads: Sequence[SharedRead], own: list[ShardedTensor]) -> bool:
-        ranks = self._ranks
+        ranks, is_ahead = self._ranks, self._reader.runs_on_any_thread
         with contextlib.ExitStack() as stack:
             host = stack.enter_context(contextlib.closing(Host(ranks))) if exchange.shares_memory else None
             rounds, sizes = self._lay_out(reads, exchange.rounds, host.members if host else [ranks.rank])
@@ -102,12 +102,13 @@ class ParallelRead:
             ahead: deque[tuple[list[tuple[_Slot, ShardedTensor]], Future[None]]] = deque()
 
             def begin(number: int) -> None:
-                """What no other rank waits for is read last."""
-                if number <= len(rounds):
-                    slots = rounds[number] if number < len(rounds) else []
-                    placed = [(slot, _placed(slot, buffers[number % _BUFFERS])) for slot in slots]
-                    shards = [shard for slot, shard in placed if self._reads(slot)] if number < len(rounds) else own
-                    ahead.append((placed, self._start_reading(shards, pool)))
+                if number < len(rounds):
+                    placed = [(slot, _placed(slot, buffers[number % _BUFFERS])) for slot in rounds[number]]
+                    shards = [shard for slot, shard in placed if self._reads(slot)]
+                    first = own if number == 0 and not is_ahead else []
+                    ahead.append((placed, self._start_reading(first + shards, pool)))
+                elif number == len(rounds) and is_ahead:  # What no other rank waits for is read last.
+                    ahead.append(([], self._start_reading(own, pool)))
 
             for number in range(_BUFFERS - 1):
                 begin(number)
@@ -127,7 +128,8 @@ class ParallelRead:
                 if number % _CHECK_IN == _CHECK_IN - 1:
                     ranks.barrier("exchanging")
                 ranks.note_progress()
-            ahead.popleft()[1].result()
+            for _, reading in ahead:
+                reading.result()
             ranks.barrier("exchanging")
         return True
 

@@ -18,6 +18,7 @@ import time
 from pathlib import Path
 
 import torch
+import xxhash
 
 from ckpt.core.buffers import page_buffer
 from ckpt.core.errors import TransferError
@@ -32,9 +33,10 @@ def host_name() -> str:
     """The same for processes that can expect to share memory: those of one user, kernel and network namespace."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{socket.gethostname()}/{boot}/{os.stat('/proc/self/ns/net').st_ino}/{os.geteuid()}"
+        network = os.stat("/proc/self/ns/net").st_ino
     except OSError:  # Not Linux.
         return secrets.token_hex(8)
+    return xxhash.xxh3_64_hexdigest(repr((socket.gethostname(), boot, network, os.geteuid())).encode())
 
 
 class Host:
