@@ -20,11 +20,12 @@ _MAX_BUFFERS = 1024  # IOV_MAX
 
 
 class RangeReader:
-    def __init__(self) -> None:
+    def __init__(self, direct_io: bool = True) -> None:
+        self._direct_io = direct_io
         self._spare_buffers: deque[mmap.mmap] = deque()
 
-    def __reduce__(self) -> tuple[type[RangeReader], tuple[()]]:
-        return RangeReader, ()
+    def __reduce__(self) -> tuple[type[RangeReader], tuple[bool]]:
+        return RangeReader, (self._direct_io,)
 
     def read_into(self, folder: str, name: str, offset: int, buffers: Sequence[memoryview]) -> None:
         remaining = [buffer for buffer in buffers if len(buffer)]
@@ -32,7 +33,7 @@ class RangeReader:
             raise EOFError(f"{os.path.join(folder, name)} ends before byte {offset + 1}")
         with open(links.readable(folder, name), "rb", buffering=0) as file:
             size = sum(map(len, remaining))
-            cold = size >= _DIRECT_BYTES and not is_cached(file.fileno(), offset, size)
+            cold = self._direct_io and size >= _DIRECT_BYTES and not is_cached(file.fileno(), offset, size)
             if cold and read_direct(file.fileno(), offset, remaining, self._spare_buffers):
                 return
             done = 0
