@@ -5,9 +5,11 @@ from __future__ import annotations
 import errno
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
+
+from ckpt.storage.parallel import in_parallel
 
 TEMPORARY_SUFFIX = ".ckpt-tmp"
 """Ends the name of a file that a store has not yet renamed into place. A clean-up deletes old ones."""
@@ -80,6 +82,29 @@ class Storage(ABC):
     def publish(self, name: str, data: bytes) -> None:
         """Write the file that commits a folder. It is `put`, but a retry must not undo a later commit."""
         self.put(name, data)
+
+    def skim(self, detailed: Collection[str] = ()) -> Mapping[str, FileInfo | None]:
+        """Like `files`, but a store on which sizes and times cost extra gives them only for those in `detailed`."""
+        return self.files()
+
+    def names_below(self, folders: Iterable[str]) -> list[str]:
+        """The files at any depth in these folders, named from this one, but for those behind a link to a folder."""
+
+        def names_in(folder: str) -> list[str]:
+            return [] if (child := self.child(folder)).is_link() else [f"{folder}/{name}" for name in child.walk()]
+
+        return [name for names in in_parallel(names_in, folders, self.read_threads) for name in names]
+
+    def put_empty(self, name: str) -> None:
+        """Make an empty file under a new name. It need not be durable, and raises if a commit could not work here."""
+        self.put(name, b"")
+
+    def deferring_names(self) -> Storage:
+        """This folder for one of many writers. What it creates or clones may be durable only after `settle_names`."""
+        return self
+
+    def settle_names(self) -> None:  # noqa: B027
+        """Make durable what any process has written through `deferring_names`."""
 
     def clone(
         self, name: str, source: Storage, original: str, size: int, tag: str | None, on_progress: Callable[[], object]

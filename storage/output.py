@@ -10,6 +10,8 @@ from collections.abc import Iterator
 
 from ckpt.core.errors import CheckpointError
 from ckpt.storage import Storage, open_storage
+from ckpt.storage.base import TEMPORARY_SUFFIX
+from ckpt.storage.local import mounts
 
 
 def check_vacant(storage: Storage) -> None:
@@ -21,10 +23,14 @@ def check_vacant(storage: Storage) -> None:
 def new_folder(storage: Storage) -> Iterator[Storage]:
     """Where to write. On a disk that is a folder beside the output, renamed at the end.
 
-    Object storage has no rename, so there the caller writes last the file that makes the folder usable.
+    Object storage cannot rename a folder, even through a mount, so there the caller writes last the file that makes the
+    folder usable.
     """
     check_vacant(storage)
-    if not storage.is_local:
+    if is_mounted := storage.is_local and mounts.is_fuse(mounts.file_system_type(storage.url)):
+        storage.put_empty(trial := f"trial{TEMPORARY_SUFFIX}")  # A mount that cannot rename even a file fails here.
+        storage.delete([trial])
+    if is_mounted or not storage.is_local:
         yield storage
         return
     path = os.path.realpath(storage.url)

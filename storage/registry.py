@@ -35,7 +35,7 @@ class StorageUrl(str):
 def open_storage(location: Location, options: StorageOptions = None, timeout: float = 600.0) -> Storage:
     """The store for a location. This touches no file and opens no connection.
 
-    `options` are those of the URL's fsspec file system, and `timeout` is how long a failing request is retried.
+    `options` are those of a disk or of the URL's fsspec file system. `timeout` is how long a failed request is retried.
     """
     if isinstance(location, Storage):
         return location
@@ -49,7 +49,7 @@ def open_storage(location: Location, options: StorageOptions = None, timeout: fl
     if not is_url:
         if text.startswith(("s3:/", "gs:/")):
             raise CheckpointError("The path looks like a URL that has lost a slash. Pass a URL as a str, not a Path.")
-        storage: Storage = lazy("ckpt.storage.local.storage:LocalStorage")(text)
+        storage: Storage = lazy("ckpt.storage.local.storage:LocalStorage")(text, options)
         return storage
     if not isinstance(options, Mapping | None):
         raise CheckpointError(f"storage_options must be a dict, not a {type(options).__name__}.")

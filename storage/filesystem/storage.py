@@ -19,6 +19,7 @@ from ckpt.core.errors import CheckpointError, StorageError
 from ckpt.storage.base import TEMPORARY_SUFFIX, FileInfo, Storage, Writer
 from ckpt.storage.chunks import ChunkWriter
 from ckpt.storage.credentials import login_in, public_url, redacted
+from ckpt.storage.parallel import THREADS, in_parallel
 
 _CHUNK_BYTES = 8 << 20
 # Where a file appears whole or not at all, and a rename would be a copy.
@@ -122,13 +123,17 @@ class FsspecStorage(Storage):
             file.close()
 
     def delete(self, names: Iterable[str]) -> None:
-        folders = set()
-        for name in names:
+        def remove(name: str) -> None:
             with contextlib.suppress(FileNotFoundError), self._at(name) as (fs, path):
                 fs.rm_file(path)  # Not `rm`, which takes brackets for a pattern.
+
+        names, folders = list(names), set()
+        # The client of an object store is made for many requests at once. Others may have a single connection.
+        in_parallel(remove, names, THREADS if self._atomic_writes else self.read_threads)
+        for name in names:
             while name := name.rpartition("/")[0]:
                 folders.add(name)
-        for folder in sorted(folders, reverse=True):
+        for folder in () if self._atomic_writes else sorted(folders, reverse=True):
             self.child(folder).prune()
 
     def prune(self) -> None:

@@ -12,12 +12,15 @@ import sys
 
 from ckpt.storage.chunks import ChunkWriter
 
-_CHUNK_BYTES = 4 << 20
-_IN_FLIGHT = 4
+CHUNK_BYTES = 4 << 20
+THREADS = 4
 
 
-def stream_to(descriptor: int, size: int) -> ChunkWriter:
-    """A writer that uses direct I/O where the file system has it, and ordinary writes where it does not."""
+def stream_to(descriptor: int, size: int, direct_io: bool = True, threads: int = THREADS) -> ChunkWriter:
+    """A writer that uses direct I/O where the file system has it, and ordinary writes where it does not.
+
+    With one thread it only ever appends, as a mounted bucket demands.
+    """
 
     def send(offset: int, chunk: memoryview) -> None:
         if len(chunk) % mmap.PAGESIZE:
@@ -31,11 +34,23 @@ def stream_to(descriptor: int, size: int) -> ChunkWriter:
             set_direct(descriptor, False)
             _write_all(descriptor, chunk, offset)
 
-    if size > _CHUNK_BYTES:
+    def send_out_of_order(offset: int, chunk: memoryview) -> None:
+        try:
+            send(offset, chunk)
+        except OSError as error:
+            if error.errno in (errno.EINVAL, errno.ENOTSUP, errno.ESPIPE):
+                advice = 'If the mount takes writes only in order, pass storage_options={"write_threads": 1}'
+                raise OSError(error.errno, f"{error.strerror}. {advice}") from None
+            raise
+
+    if size > CHUNK_BYTES and threads > 1:
         _preallocate(descriptor, size)
+    if size > CHUNK_BYTES and direct_io:
         with contextlib.suppress(OSError):
             set_direct(descriptor, True)
-    return ChunkWriter(send, size, _CHUNK_BYTES, _IN_FLIGHT)
+    if threads == 1:
+        return ChunkWriter(send, size, CHUNK_BYTES, 0)
+    return ChunkWriter(send_out_of_order, size, CHUNK_BYTES, threads)
 
 
 def _write_all(descriptor: int, data: memoryview, offset: int) -> None:

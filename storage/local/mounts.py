@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 
 _MOUNT_TABLE = "/proc/self/mountinfo"
+_OF_ONE_HOST = {"bcachefs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "ramfs", "tmpfs", "xfs", "zfs"}
 
 
 def file_system_type(path: str | os.PathLike[str]) -> str | None:
@@ -31,6 +32,16 @@ def file_system_type(path: str | os.PathLike[str]) -> str | None:
                 # The device tells a mount from one that it hides. It matches none on a subvolume of btrfs.
                 candidates.append((number == device, len(point), order, source.partition(" ")[0]))
     return max(candidates)[-1] if candidates else None
+
+
+def is_fuse(kind: str | None) -> bool:
+    """Whether a program serves mounts of this type, or may do so behind a virtual machine's share."""
+    return kind is not None and kind.partition(".")[0] in ("fuse", "virtiofs", "9p")
+
+
+def is_of_one_host(kind: str | None) -> bool:
+    """Whether mounts of this type are known to have no server, and so no cache that could be out of date."""
+    return kind in _OF_ONE_HOST
 
 
 def _device_of(path: Path) -> str | None:

@@ -3,51 +3,65 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import errno
 import os
 import secrets
 import stat
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
 
 from ckpt.core import limits
 from ckpt.storage.base import TEMPORARY_SUFFIX, FileInfo, Storage, Writer
-from ckpt.storage.local import links
-from ckpt.storage.local.direct_io import stream_to
+from ckpt.storage.chunks import ChunkWriter
+from ckpt.storage.local import direct_io, links, lookups, mounts, renames
+from ckpt.storage.local.options import LocalOptions
 from ckpt.storage.local.page_cache import is_cached
 from ckpt.storage.local.reads import RangeReader
+from ckpt.storage.parallel import in_parallel
 
 
 class LocalStorage(Storage):
     is_local = True
     read_threads = 6  # A thread spends a third of its time copying and hashing, with no read in flight.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], options: Mapping[str, object] | None = None) -> None:
         path = os.path.expanduser(path)
         # After a link, ".." is the parent of its target, which the text of the path does not say.
         self.url = os.path.realpath(path) if os.pardir in path.split(os.sep) else os.path.abspath(path)
-        self._reader = RangeReader()
+        self._options, self._defers_names = LocalOptions.checked(options), False
+        self._reader = RangeReader(self._options.direct_io is not False)
 
     def child(self, name: str) -> LocalStorage:
-        return LocalStorage(self._path(name))
+        return LocalStorage(self._path(name), self._options._asdict())
 
     def folders(self) -> list[str]:
-        return sorted(entry.name for entry in self._entries() if entry.is_dir())
+        return sorted(entry.name for entry in lookups.entries(self.url) if entry.is_dir())
 
     def files(self) -> dict[str, FileInfo]:
-        found = {}
-        for entry in self._entries():
-            with contextlib.suppress(FileNotFoundError):
-                if entry.is_file():
-                    found[entry.name] = FileInfo(entry.stat().st_size, entry.stat().st_mtime)
-        return found
+        return lookups.details(self.url, self._names())
+
+    def skim(self, detailed: Collection[str] = ()) -> Mapping[str, FileInfo | None]:
+        names = self._names()
+        plain: dict[str, FileInfo | None] = {name: None for name in names if name not in detailed}
+        return plain | lookups.details(self.url, [name for name in names if name in detailed])
+
+    def names_below(self, folders: Iterable[str]) -> list[str]:
+        return lookups.names_below(self.url, folders)
+
+    def walk(self) -> dict[str, FileInfo]:
+        return lookups.details(self.url, self.names_below([""]))
 
     def get(self, name: str) -> bytes:
-        with open(links.readable(self.url, name), "rb") as file:
-            limits.check(os.fstat(file.fileno()).st_size, limits.FILE_BYTES, self.describe(name), "bytes")
-            return file.read()
+        def read() -> bytes:
+            with open(links.readable(self.url, name), "rb") as file:
+                limits.check(os.fstat(file.fileno()).st_size, limits.FILE_BYTES, self.describe(name), "bytes")
+                return file.read()
+
+        return lookups.afresh(self._path(name), read)
 
     def read_into(self, name: str, offset: int, buffers: Sequence[memoryview]) -> None:
-        self._reader.read_into(self.url, name, offset, buffers)
+        lookups.afresh(self._path(name), partial(self._reader.read_into, self.url, name, offset, buffers))
 
     def in_memory(self, name: str) -> bool:
         try:
@@ -66,56 +80,84 @@ class LocalStorage(Storage):
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
-            (_place_if_absent if exclusive else os.replace)(temporary, path)
+            (renames.place_if_absent if exclusive else renames.place)(temporary, path, data)
         finally:
-            with contextlib.suppress(FileNotFoundError):
+            with contextlib.suppress(OSError):  # A mount may refuse this too, which must not hide the outcome.
                 os.unlink(temporary)
         _sync_folder(os.path.dirname(path))
 
-    @contextlib.contextmanager
-    def create(self, name: str, size: int) -> Iterator[Writer]:
+    def put_empty(self, name: str) -> None:
+        if self._is_fuse:  # A save begins with this, so it learns at once if the mount cannot rename over a file.
+            self.put(name, b"")
+            self.put(name, b"")
+            return
         path = links.writable(self.url, name)
         _make_folder(os.path.dirname(path))
-        with contextlib.suppress(FileNotFoundError):
-            # Writing in place would cut another checkpoint's file short, or whatever a link leads to.
-            if (found := os.lstat(path)).st_nlink > 1 or not stat.S_ISREG(found.st_mode):
-                os.unlink(path)
-        with _naming(path), open(path, "wb", buffering=0) as file:
-            with stream_to(file.fileno(), size) as writer:
-                yield writer
-            os.fsync(file.fileno())
-        _sync_folder(os.path.dirname(path))
+        open(path, "xb").close()
+
+    def deferring_names(self) -> LocalStorage:
+        deferring = copy.copy(self)
+        deferring._defers_names = True
+        return deferring
+
+    def settle_names(self) -> None:
+        def sync(folder: str) -> None:
+            with contextlib.suppress(FileNotFoundError, PermissionError):  # It is not one of the save's.
+                _sync_folder(folder)
+
+        in_parallel(sync, (entry.path for entry in lookups.entries(self.url) if entry.is_dir(follow_symlinks=False)))
+        _sync_folder(self.url)
+
+    @contextlib.contextmanager
+    def create(self, name: str, size: int) -> Iterator[Writer]:
+        with self._new_name(name) as path:
+            with contextlib.suppress(FileNotFoundError):
+                # Writing in place would cut another checkpoint's file short, or whatever a link leads to.
+                if (found := os.lstat(path)).st_nlink > 1 or not stat.S_ISREG(found.st_mode):
+                    os.unlink(path)
+            with _naming(path), open(path, "wb", buffering=0) as file:
+                with self._stream_to(file.fileno(), size) as writer:
+                    yield writer
+                os.fsync(file.fileno())
 
     def clone(
         self, name: str, source: Storage, original: str, size: int, tag: str | None, on_progress: Callable[[], object]
     ) -> str | None:
         if not isinstance(source, LocalStorage):
             return super().clone(name, source, original, size, tag, on_progress)
-        path = links.writable(self.url, name)
-        _make_folder(os.path.dirname(path))
-        if os.path.islink(linked := links.readable(source.url, original)):
-            raise OSError(f"{linked} is a symbolic link")
-        os.link(linked, path)
-        with open(path, "rb", buffering=0) as file:
-            if os.fstat(file.fileno()).st_size != size:
-                raise OSError(f"{source.describe(original)} is no longer {size} bytes long")
-            os.fsync(file.fileno())  # The count of links is the file's, not the folder's.
-        _sync_folder(os.path.dirname(path))
+        with self._new_name(name) as path:
+            if os.path.islink(linked := links.readable(source.url, original)):
+                raise OSError(f"{linked} is a symbolic link")
+            os.link(linked, path)
+            with open(path, "rb", buffering=0) as file:
+                if os.fstat(file.fileno()).st_size != size:
+                    raise OSError(f"{source.describe(original)} is no longer {size} bytes long")
+                os.fsync(file.fileno())  # The count of links is the file's, not the folder's.
         return None
 
     def delete(self, names: Iterable[str]) -> None:
-        folders = set()
-        for name in names:
-            if links.behind_link(self.url, name):
-                continue
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(self._path(name))
-                folders.add(os.path.dirname(self._path(name)))
-        for folder in sorted(folders, reverse=True):
-            while folder != self.url and _remove_if_empty(folder):
-                folder = os.path.dirname(folder)
-            with contextlib.suppress(FileNotFoundError):
-                _sync_folder(folder)
+        def unlink(name: str) -> str | None:
+            """The file's folder, if that has changed, or may be left empty."""
+            if is_behind_link[folder := os.path.dirname(name)]:
+                return None
+            return folder if _unless_gone(os.unlink, self._path(name)) or folder else None
+
+        def tidy(folder: str) -> str | None:
+            """The folder above, if this has changed it."""
+            if folder and _remove_if_empty(self._path(folder)):
+                return os.path.dirname(folder)
+            _unless_gone(_sync_folder, self._path(folder))
+            return None
+
+        names = list(names)
+        one_of_each = {os.path.dirname(name): name for name in names}
+        linked = in_parallel(partial(links.behind_link, self.url), one_of_each.values())
+        is_behind_link = dict(zip(one_of_each, linked, strict=True))
+        changed = {folder for folder in in_parallel(unlink, names) if folder is not None}
+        while changed:  # The deepest first, so that each folder is removed or synced once.
+            deepest = max(map(_depth, changed))
+            level = {folder for folder in changed if _depth(folder) == deepest}
+            changed = (changed - level) | {above for above in in_parallel(tidy, level) if above is not None}
 
     def is_link(self) -> bool:
         return os.path.islink(self.url)
@@ -126,13 +168,28 @@ class LocalStorage(Storage):
     def _path(self, name: str) -> str:
         return os.path.join(self.url, name)
 
-    def _entries(self) -> list[os.DirEntry[str]]:
-        try:
-            with os.scandir(self.url) as entries:
-                # A link that leads nowhere, or in a circle, is neither a file nor a folder.
-                return [entry for entry in entries if not entry.is_symlink() or os.path.exists(entry.path)]
-        except FileNotFoundError:
-            return []
+    def _names(self) -> list[str]:
+        return [entry.name for entry in lookups.entries(self.url) if entry.is_file()]
+
+    @cached_property
+    def _is_fuse(self) -> bool:
+        return mounts.is_fuse(mounts.file_system_type(self.url))
+
+    def _stream_to(self, descriptor: int, size: int) -> ChunkWriter:
+        is_direct, threads = self._options
+        in_order = size <= direct_io.CHUNK_BYTES or self._is_fuse
+        is_direct = not in_order if is_direct is None else is_direct
+        return direct_io.stream_to(descriptor, size, is_direct, threads or (1 if in_order else direct_io.THREADS))
+
+    @contextlib.contextmanager
+    def _new_name(self, name: str) -> Iterator[str]:
+        """The path of a file that the block makes. Its name is synced afterwards, unless `settle_names` will do so."""
+        folder = os.path.dirname(path := links.writable(self.url, name))
+        is_deferred = self._defers_names and _depth(name) <= 2
+        _make_folder(folder, is_deferred=is_deferred and folder != self.url)
+        yield path
+        if not is_deferred:
+            _sync_folder(folder)
 
 
 class LinkedFile(LocalStorage):
@@ -161,22 +218,24 @@ def _naming(path: str) -> Iterator[None]:
         raise
 
 
-def _place_if_absent(temporary: str, path: str) -> None:
+def _depth(name: str) -> int:
+    return name.count("/") + 1 if name else 0
+
+
+def _unless_gone(call: Callable[[str], object], path: str) -> bool:
+    """Whether the path was there for the call."""
     try:
-        os.link(temporary, path)
-    except OSError as error:
-        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
-            raise
-        # A file system without hard links, such as a mounted bucket. Here two writers at one instant can both win.
-        if os.path.lexists(path):
-            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path) from None
-        os.replace(temporary, path)
+        lookups.afresh(path, partial(call, path))
+    except FileNotFoundError:
+        return False
+    return True
 
 
-def _make_folder(path: str, adopt: bool = False) -> None:
+def _make_folder(path: str, adopt: bool = False, is_deferred: bool = False) -> None:
     """Like `makedirs`, but a power loss cannot take the new folders away with the files in them.
 
     With `adopt`, nor the innermost one that was there already: its maker, a user or a killed job, may not have synced.
+    With `is_deferred`, the name of the last folder is left for another to sync.
     """
     if not os.path.isdir(path):
         parent = os.path.dirname(path)
@@ -184,9 +243,11 @@ def _make_folder(path: str, adopt: bool = False) -> None:
         try:
             os.mkdir(path)
         except FileExistsError:
-            if not os.path.isdir(path):
+            lookups.revalidate(parent)  # Another host has made it, since this one was told that it is not there.
+            if os.path.lexists(path) and not os.path.isdir(path):
                 raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), path) from None
-        _sync_folder(parent)
+        if not is_deferred:
+            _sync_folder(parent)
     elif adopt:
         with contextlib.suppress(OSError):  # The folder above need not be ours to read.
             _sync_folder(os.path.dirname(path))
@@ -197,7 +258,7 @@ def _sync_folder(path: str) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network file systems cannot sync a folder.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # Some mounts cannot sync a folder.
             raise
     finally:
         os.close(descriptor)

@@ -15,7 +15,7 @@ from ckpt.storage.local.storage import LocalStorage
 from ckpt.storage.s3 import S3Storage
 from tests.support.runs import stamp_of, stamped
 
-_CALLS = ("folders", "files", "get", "read_into", "put", "publish", "create", "delete", "prune")
+_CALLS = ("folders", "files", "skim", "get", "read_into", "put", "put_empty", "publish", "create", "delete", "prune")
 
 
 class JobProcess:

@@ -145,3 +145,24 @@ def test_a_folder_does_not_hold_its_namesakes(storage):
     storage.put("run2/b", b"1")
 
     assert list(storage.child("run").walk()) == ["a"]
+
+
+def test_a_skim_names_every_file_and_describes_at_least_those_asked_for(storage):
+    storage.put("a", b"123"), storage.put_empty("b"), storage.put("folder/c", b"1")
+
+    skimmed = storage.skim(["a", "never there"])
+
+    assert skimmed.keys() == {"a", "b"} and skimmed["a"] == storage.files()["a"]
+    assert storage.get("b") == b""
+
+
+def test_many_folders_are_written_settled_listed_and_deleted_together(storage):
+    names = [f"{number}/{inner}" for number in range(6) for inner in ("a", "deep/b")]
+    for name in (*names, "other/a"):
+        with storage.deferring_names().create(name, 1) as writer:
+            writer.write(memoryview(b"1"))
+    storage.settle_names()
+
+    assert sorted(storage.names_below([*"012345", "never there"])) == names
+    storage.delete(names)
+    assert storage.folders() == ["other"]

@@ -53,7 +53,7 @@ def stopping(is_fatal):
         return await original(self, operation, **parameters)
 
     with contextlib.ExitStack() as patches:
-        for name in ("put", "create", "clone", "prune"):
+        for name in ("put", "put_empty", "create", "clone", "prune"):
             patches.enter_context(mock.patch.object(LocalStorage, name, guarded(getattr(LocalStorage, name))))
         patches.enter_context(mock.patch.object(LocalStorage, "delete", delete))
         patches.enter_context(mock.patch.object(Client, "send", send))
