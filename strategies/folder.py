@@ -2,6 +2,10 @@
 
 Only two kinds of file are ever deleted: those of a manifest that is being replaced or retired, and those of an
 attempt whose marker has expired. Retiring starts by writing a marker, so a crash leaves the second kind.
+
+An attempt whose marker has expired may only be slow. Its *witness* settles that: an empty file that it makes once,
+before the marker. A sweeper deletes the witness and then looks at the marker again. The attempt rewrites the marker and
+then looks for the witness. Whatever the order of the four, either the sweeper leaves the files or the attempt gives up.
 """
 
 from __future__ import annotations
@@ -9,8 +13,9 @@ from __future__ import annotations
 import contextlib
 import json
 import re
+import secrets
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from pydantic import BaseModel, ValidationError
@@ -18,8 +23,10 @@ from pydantic import BaseModel, ValidationError
 from ckpt.core.errors import LOAD_AN_EARLIER, CheckpointError, CorruptCheckpointError, NoCheckpointError, StorageError
 from ckpt.core.manifest import MANIFEST, FileName, Manifest
 from ckpt.storage.base import TEMPORARY_SUFFIX, FileInfo, Storage
+from ckpt.storage.parallel import in_parallel
 
 MARKER_LIFETIME = 600.0
+_USUAL_SKEW = 60.0
 
 STEP = re.compile(r"step_(\d{8}|[1-9]\d{8,})")
 _DATA = re.compile(r"(?:rank\d+|placements|damaged)-([0-9a-f]{12})\.[a-z.]+")
@@ -52,6 +59,10 @@ def marker_name(attempt: str, claim: bool = False) -> str:
     return f"attempt-{attempt}{'.claim' if claim else ''}.json"
 
 
+def witness_name(attempt: str) -> str:
+    return f"attempt-{attempt}{TEMPORARY_SUFFIX}"
+
+
 def markers_in(files: Iterable[str]) -> dict[str, str]:
     """Each marker's name, and the attempt that it is for."""
     return {name: match[1] for name in files if (match := _MARKER.fullmatch(name))}
@@ -68,7 +79,7 @@ def manifest_bytes(storage: Storage) -> bytes:
     except (FileNotFoundError, NotADirectoryError):
         pass
     try:
-        files = storage.files()
+        files = storage.skim()
     except NotADirectoryError:
         raise NoCheckpointError(f"{storage.url} is a file. Pass the checkpoint's folder.") from None
     if MANIFEST in files:  # Committed just now.
@@ -141,24 +152,65 @@ def known_damaged(manifest: Manifest, files: Mapping[str, FileInfo]) -> bool:
     return lost or damage_note(manifest) in files
 
 
-def files_of(storage: Storage, attempt: str, owns: Iterable[str], files: Mapping[str, FileInfo]) -> list[str]:
-    """All that an attempt wrote, but for its marker. `files` is the folder's listing."""
+def files_of(storage: Storage, attempt: str, owns: Collection[str], files: Iterable[str]) -> list[str]:
+    """All that an attempt wrote, but for its marker and witness. `files` is the folder's listing."""
     names = [name for name, writer in data_in(files).items() if writer == attempt]
-    folders = set(storage.folders()) if owns else set()
-    for name in owns:
-        if name in folders and not (child := storage.child(name)).is_link():
-            names += [f"{name}/{inner}" for inner in child.walk()]
-        elif not _DATA.fullmatch(name):  # Such a name says itself whose it is.
-            names.append(name)
-    return names
+    folders = set(storage.folders()).intersection(owns) if owns else set()
+    linked = in_parallel(lambda name: name if storage.child(name).is_link() else "", folders)
+    folders.difference_update(linked)
+    # A name with an attempt's id says itself whose it is.
+    names += [name for name in owns if name not in folders and not _DATA.fullmatch(name)]
+    return names + storage.names_below(sorted(folders))
+
+
+def names_in_use(storage: Storage, manifests: Iterable[Manifest | None], markers: Iterable[str]) -> set[str]:
+    """The fixed names that these checkpoints hold, and those that the attempts of these markers have declared."""
+    committed = {name for manifest in manifests if manifest is not None for name in fixed_names(manifest)}
+    return committed.union(*(Marker.read(storage, name).owns for name in markers))
+
+
+def unused(names: Iterable[str], in_use: set[str]) -> list[str]:
+    return [name for name in names if in_use.isdisjoint((name, name.partition("/")[0]))]
 
 
 def discard(storage: Storage, attempt: str, owns: Iterable[str], marker: str) -> None:
     """The marker goes last: data without one would count as damaged, and stay for ever."""
     owns = list(owns)
     _abort_uploads(storage, {attempt: owns})
-    storage.delete(files_of(storage, attempt, owns, storage.files()))
-    storage.delete([marker])
+    storage.delete(files_of(storage, attempt, owns, storage.skim()))
+    storage.delete([witness_name(attempt), marker])
+
+
+def condemn(storage: Storage, expired: Mapping[str, FileInfo]) -> bool:
+    """Keep the attempts of these markers, as they were listed, from ever committing. False if one has stirred since."""
+    storage.delete(map(witness_name, markers_in(expired).values()))
+    return expired.items() <= storage.files().items()
+
+
+def store_time(storage: Storage) -> float:
+    """The time by the clock that dates the store's files, or by this host's if the store is full or read-only."""
+    name = f"clock.{secrets.token_hex(4)}{TEMPORARY_SUFFIX}"
+    with contextlib.suppress(OSError, StorageError):
+        try:
+            storage.put_empty(name)
+            if info := storage.skim([name]).get(name):
+                return info.modified
+        finally:
+            storage.delete([name])
+    return time.time()
+
+
+def _expired(storage: Storage, files: Mapping[str, FileInfo]) -> list[str]:
+    """This host's clock is trusted only to say that all of the files are fresh."""
+    if all(-_USUAL_SKEW <= time.time() - info.modified <= MARKER_LIFETIME for info in files.values()):
+        return []
+    now = store_time(storage)
+    return [name for name, info in files.items() if now - info.modified > MARKER_LIFETIME]
+
+
+def transients_in(files: Iterable[str]) -> list[str]:
+    """The markers and temporary files, which a folder holds only during a save or after a crash."""
+    return [name for name in files if name.endswith(TEMPORARY_SUFFIX) or _MARKER.fullmatch(name)]
 
 
 def _abort_uploads(storage: Storage, attempts: Mapping[str, list[str]]) -> None:
@@ -186,9 +238,11 @@ class Leftovers(NamedTuple):
     """In the order in which they can be deleted."""
     attempts: dict[str, list[str]]
     """Each attempt, with the fixed names that are its alone."""
+    expired: Mapping[str, FileInfo] = {}
+    """The markers whose age is all that says that their attempts are dead."""
 
     def delete(self) -> None:
-        if self.names:
+        if self.names and (not self.expired or condemn(self.storage, self.expired)):
             _abort_uploads(self.storage, self.attempts)
             markers = markers_in(self.names)
             self.storage.delete(name for name in self.names if name not in markers)
@@ -209,11 +263,18 @@ def leftovers(
         needs_no_marker: Data that has neither a marker nor a manifest is known to be a dead attempt's too.
         guarded: Gives the checkpoint that a run's history has in this folder, whatever manifest.json says.
     """
+    if not needs_no_marker and not transients_in(storage.skim()):
+        return Leftovers(storage, [], {})
     files = storage.files()
-    expired = [name for name, info in files.items() if all_are_dead or time.time() - info.modified > MARKER_LIFETIME]
-    temporary = [name for name in expired if name.endswith(TEMPORARY_SUFFIX)]
+    marked = set(markers_in(files).values())
+    orphans = [name for name, writer in data_in(files).items() if writer not in marked] if needs_no_marker else []
+    witnesses = set(map(witness_name, marked))  # Each lasts as long as its marker, however old it is.
+    suspects = {name: files[name] for name in (*transients_in(files), *orphans) if name not in witnesses}
+    expired = list(suspects) if all_are_dead else _expired(storage, suspects)
     dead = markers_in(expired)
-    unmarked = set(data_in(expired).values()) - set(markers_in(files).values()) if needs_no_marker else set()
+    temporary = [name for name in expired if name.endswith(TEMPORARY_SUFFIX)]
+    temporary += [name for name in map(witness_name, dead.values()) if name in files]
+    unmarked = set(data_in(expired).values())
     if not dead and not unmarked:
         return Leftovers(storage, temporary, {})
     # Read after the listing, so that an attempt which committed in between is seen to have.
@@ -224,16 +285,15 @@ def leftovers(
     except CheckpointError:
         return Leftovers(storage, [], {})  # A manifest that cannot be read may need any of these files.
     committed = [manifest for manifest in (current, guarded()) if manifest is not None]
-    in_use = {name for manifest in committed for name in fixed_names(manifest)}
-    for name in markers_in(files).keys() - dead.keys():
-        in_use.update(Marker.read(storage, name).owns)
+    in_use = names_in_use(storage, committed, markers_in(files).keys() - dead.keys())
     claims = {attempt: Marker.read(storage, marker).owns for marker, attempt in dead.items()}
     names, attempts = [], {}
     for attempt, claimed in (dict.fromkeys(unmarked, ()) | claims).items():
         if all(attempt != manifest.attempt for manifest in committed):
-            owns = attempts[attempt] = [name for name in claimed if in_use.isdisjoint((name, name.partition("/")[0]))]
+            owns = attempts[attempt] = unused(claimed, in_use)
             names += [name for name in files_of(storage, attempt, owns, files) if name not in in_use]
-    return Leftovers(storage, [*names, *temporary, *dead], attempts)
+    by_age = {} if all_are_dead else {name: files[name] for name in dead}
+    return Leftovers(storage, [*names, *temporary, *dead], attempts, by_age)
 
 
 # Pydantic finishes setting itself up on first use, under a lock. If that happened on a background save's thread, a

@@ -28,13 +28,15 @@ class GuestAttempt(Attempt):
             self._may_be_committed = True
             return self._run.guard_as(history, self._step, manifest)
 
-        if previous is not None or not self._create(manifest.to_bytes()):
+        if previous is not None:
+            self._prepare(manifest)
+        if previous is not None or not self._create(manifest, manifest.to_bytes()):
             self._run.update(repair)
             self._run.mend(self._step)
 
-    def _create(self, data: bytes) -> bool:
+    def _create(self, manifest: Manifest, data: bytes) -> bool:
         """Write the manifest, unless there is one."""
-        self._check_marker()
+        self._prepare(manifest)
         self._may_be_committed = True
         try:
             self.storage.put(MANIFEST, data, exclusive=True)
@@ -72,7 +74,7 @@ class OwnerAttempt(GuestAttempt):
         data = manifest.to_bytes()
         self._owner.check()
         try:
-            if previous is not None or not self._create(data):
+            if previous is not None or not self._create(manifest, data):
                 self._owner.check()  # The manifest that is there may be a successor's.
                 Attempt._publish(self, manifest, previous)
             self._owner.confirm(self._step, manifest)

@@ -22,7 +22,7 @@ from ckpt.core.manifest import is_sealed, seal
 from ckpt.manager.history import VERSION, History
 from ckpt.storage import FileInfo, Storage
 from ckpt.storage.base import TEMPORARY_SUFFIX
-from ckpt.strategies.folder import MARKER_LIFETIME
+from ckpt.strategies.folder import MARKER_LIFETIME, store_time
 
 FOLDER = "history"
 _RECORD = re.compile(r"(\d{10})\.json")
@@ -75,7 +75,12 @@ class Journal:
         raise StorageError(f"{self.storage.url} keeps changing, or its listing is stale. Check the store.")
 
     def held(self, now: float = 0.0) -> set[int]:
-        """The steps that readers held at the last look. Holds expire by the store's clock, unless `now` is later."""
+        """The steps that readers held at the last look. Holds expire by the time of the newest record.
+
+        If one would expire by `now`, this host's time, the store is asked for its own.
+        """
+        if any(map(_HOLD.fullmatch, set(self._expired(now)).difference(self._expired()))):
+            now = store_time(self.storage)
         return {int(match[1]) for name in self._files.keys() - self._expired(now) if (match := _HOLD.fullmatch(name))}
 
     def _list(self) -> list[str]:

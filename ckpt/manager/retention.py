@@ -67,6 +67,7 @@ class Retention:
             return history.changed(known_metrics=history.known_metrics | {n: known[n] for n in multiples if n in known})
 
         try:
+            run.prune_retired(owner.history)
             steps = {} if self.keeps_all else self._survey(run, owner.history, newest)
             if self.keep_best and (multiples := list(filter(self._is_multiple, steps))):
                 owner.update(remember)
@@ -84,7 +85,7 @@ class Retention:
         for number in reversed([number for number in run.numbers() if number <= newest]):
             is_needed = len(steps) < (self.keep_last or 1) or (has_diverged and not has_finite)
             if is_needed or not self._is_multiple(number) or (self.keep_best and number not in history.known_metrics):
-                if (step := run.inspect(number, history)).state == "committed" and step.manifest:
+                if (step := run.glance(number, history)).state == "committed" and step.manifest:
                     steps[number], metrics = step, history.metrics_of(number, step.manifest)
                     has_diverged |= not is_finite(metrics)
                     has_finite |= bool(metrics) and is_finite(metrics)

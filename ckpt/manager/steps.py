@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import secrets
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -17,9 +18,12 @@ from ckpt.manager.journal import Journal, copy_of
 from ckpt.manager.tiered_storage import TieredStorage
 from ckpt.storage.base import FileInfo, Storage
 from ckpt.storage.local import links
+from ckpt.storage.parallel import in_parallel
 from ckpt.storage.whole_files import missing_is_corrupt
 from ckpt.strategies import folder
 from ckpt.strategies.folder import Leftovers
+
+_SPOT_CHECKS = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +57,10 @@ class RunFolder:
         self.storage, self.is_partial, self.journal = storage, partial, Journal(storage)
         self._target = ""
         self._summaries: dict[int, tuple[object, Manifest]] = {}
+        self._whole: dict[int, Manifest] = {}
+        """The saves that this process has committed, or whose files it has all seen at their full sizes."""
+        self._retired: dict[int, set[str]] = {}
+        """The steps that it has deleted and whose folders have remained, each with the folders that it had inside."""
 
     def folder(self, step: int) -> Storage:
         return self.storage.child(f"step_{step:08d}")
@@ -96,8 +104,29 @@ class RunFolder:
         return [self.inspect(number, history) for number in self.numbers()]
 
     def inspect(self, number: int, history: History) -> Step:
+        step = self._judge(number, history, self.folder(number).files())
+        if step.state == "committed" and step.manifest:
+            self._whole[number] = step.manifest
+        else:
+            self._whole.pop(number, None)
+        return step
+
+    def glance(self, number: int, history: History) -> Step:
+        """`inspect` for every save's retention. Of a save that was whole, it checks all names but only a few sizes."""
+        if (whole := self._whole.get(number)) is not None:
+            names = [file.name for file in whole.files if "/" not in file.name]
+            sample = secrets.SystemRandom().sample(names, min(len(names), _SPOT_CHECKS))
+            step = self._judge(number, history, self.folder(number).skim({MANIFEST, *sample}))
+            if step.state == "committed" and step.manifest and step.manifest.attempt == whole.attempt:
+                return step
+        return self.inspect(number, history)
+
+    def note_commit(self, number: int, manifest: Manifest) -> None:
+        self.forget(number)
+        self._whole[number] = _summarised(manifest)
+
+    def _judge(self, number: int, history: History, files: Mapping[str, FileInfo | None]) -> Step:
         storage = self.folder(number)
-        files = storage.files()
         guard = history.guarded.get(number)
         is_guarded = guard in folder.data_in(files).values()  # Otherwise the user has deleted or replaced the step.
         try:
@@ -189,11 +218,13 @@ class RunFolder:
     def finish_retiring(self, history: History, update: Callable[[Callable[[History], History]], History]) -> None:
         """Delete the files of the steps that this record retires, and record that with `update`."""
         for number, attempt in history.retiring.items():
-            storage, step = self.folder(number), self.inspect(number, history.changed(retiring={}))
+            storage, step = self.folder(number), self.glance(number, history.changed(retiring={}))
             if step.manifest is not None and step.manifest.attempt == attempt:
                 folder.retire(storage, step.manifest)
+                if storage.is_local and os.path.isdir(storage.url):
+                    self._retired[number] = {name.partition("/")[0] for name in folder.fixed_names(step.manifest)}
             else:
-                for marker in [name for name, own in folder.markers_in(storage.files()).items() if own == attempt]:
+                for marker in [name for name, own in folder.markers_in(storage.skim()).items() if own == attempt]:
                     owns = () if step.manifest else folder.Marker.read(storage, marker).owns
                     folder.discard(storage, attempt, owns, marker)
                     storage.prune()
@@ -215,8 +246,21 @@ class RunFolder:
 
     def forget(self, number: int) -> None:
         self._summaries.pop(number, None)
+        self._whole.pop(number, None)
 
-    def _damage(self, storage: Storage, manifest: Manifest, files: Mapping[str, FileInfo], is_on_chain: bool) -> str:
+    def prune_retired(self, history: History) -> None:
+        """Remove the emptied folders of deleted steps. On NFS, a file that was still open has kept its folder."""
+        for number, inner in list(self._retired.items()):
+            storage = self.folder(number)
+            if number not in history.writing and not storage.skim():
+                in_parallel(lambda child: child.prune(), map(storage.child, inner.intersection(storage.folders())))
+                storage.prune()
+            if not os.path.isdir(storage.url) or storage.skim():
+                self._retired.pop(number, None)
+
+    def _damage(
+        self, storage: Storage, manifest: Manifest, files: Mapping[str, FileInfo | None], is_on_chain: bool
+    ) -> str:
         """What the listing shows. The files of a superseded job's late commit may have been swept, which is none."""
         if (note := folder.damage_note(manifest)) in files:
             with contextlib.suppress(
@@ -225,7 +269,8 @@ class RunFolder:
                 return str(json.loads(storage.get(note))["problem"])
             return f"{storage.describe(note)} says that a load failed."
         for file in manifest.files if is_on_chain and not self.is_partial else ():
-            if "/" not in file.name and (file.name not in files or files[file.name].size < file.size):
+            info = files.get(file.name)
+            if "/" not in file.name and (file.name not in files or (info is not None and info.size < file.size)):
                 return f"{storage.describe(file.name)} is missing or cut short."
         return ""
 
@@ -241,7 +286,11 @@ class RunFolder:
             manifest = Manifest.from_bytes(self._copy(source), self.journal.storage.describe(copy_of(source)))
         else:
             manifest = folder.read_manifest(self.folder(number))
-        manifest = manifest.model_copy(update={"tensors": {}, "values": {}})
+        manifest = _summarised(manifest)
         if source is not None:
             self._summaries[number] = source, manifest
         return manifest
+
+
+def _summarised(manifest: Manifest) -> Manifest:
+    return manifest.model_copy(update={"tensors": {}, "values": {}})
