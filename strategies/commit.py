@@ -193,7 +193,7 @@ class Commit:
             self._is_sealed = True
             for file, data in seal.placements.items():
                 self._attempt.storage.put(file.name, data)
-            self._attempt.commit(seal.manifest, seal.attachments)
+            self._attempt.commit(seal.manifest, seal.attachments, self._ranks.timeout)
         return nbytes
 
     def _seals(self, receipts: list[Receipt]) -> tuple[int, list[_Seal | None]]:

@@ -81,7 +81,9 @@ def write_data(
             chunks.append(Chunk(shard.key, shard.box, offset, frame.size))
             offset += frame.size
     index = _Index.model_construct(archives=archives).model_dump_json().encode()
-    return chunks, write_whole(storage, f"rank{rank}-{attempt}{INDEX_SUFFIX}", index, rank)
+    with storage.create(name := f"rank{rank}-{attempt}{INDEX_SUFFIX}", len(index)) as file:  # `put` syncs folders.
+        file.write(memoryview(index))
+    return chunks, StoredFile(name, "other", rank, len(index), len(index), 0, checksum(index))
 
 
 def write_whole(storage: Storage, name: str, data: bytes, rank: int) -> StoredFile:

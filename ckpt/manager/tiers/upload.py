@@ -181,7 +181,7 @@ def _copy(
 ) -> int:
     manifest: Manifest | None = None
     attempt: Attempt | None = None
-    checked_in, target = 0.0, shared.run.folder(upload.step)
+    checked_in, target = 0.0, shared.run.folder(upload.step).deferring_names()
     attachments: dict[str, bytes] = {}
 
     def begin() -> tuple[tuple[int, int], list[list[tuple[str, StoredFile]]]]:
@@ -202,7 +202,7 @@ def _copy(
 
     def commit() -> None:
         assert manifest is not None and attempt is not None
-        attempt.commit(manifest, attachments)
+        attempt.commit(manifest, attachments, ranks.timeout)
 
     @contextlib.contextmanager
     def explained() -> Iterator[None]:
