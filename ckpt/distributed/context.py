@@ -109,6 +109,12 @@ class Context:
             return self._stagers[-1]
         return next(filter(is_same_state, idle), idle[0]) if len(idle) > 1 else idle[0]
 
+    def spare_stager(self, is_same_state: Callable[[Stager], bool]) -> Stager | None:
+        """The stager for the next save of some tensors, or None while a save is using it. This waits for nothing."""
+        if (stager := next(filter(is_same_state, self._stagers), None)) is None:
+            self._stagers.append(stager := Stager())
+        return None if any(pending.stager is stager for pending in self._pending) else stager
+
     def in_background(
         self, ranks: Coordinator, url: str, is_of_a_run: bool, stager: Stager, work: Callable[[], object]
     ) -> BackgroundTask:
