@@ -11,10 +11,12 @@ from typing import NamedTuple, Protocol
 import torch
 
 from ckpt.core.box import Box
-from ckpt.core.memory import aligned, bytes_of, carve, host_bytes, is_dense
+from ckpt.core.devices import Scratch, devices_of, on_device, synchronize
+from ckpt.core.memory import aligned, bytes_of, carve, is_dense
 from ckpt.core.shard import ShardedTensor, deliver
 
 _REQUEST_BYTES = 8 << 20
+_PADDING_BYTES = 64 << 10
 
 
 class BlockFile(Protocol):
@@ -39,20 +41,22 @@ class BlockRead(NamedTuple):
 
 
 def read_blocks(reads: Sequence[BlockRead], threads: int, on_progress: Callable[[int, int], object]) -> None:
-    devices = {target.view().device for read in reads for target in read.targets} - {torch.device("cpu")}
+    devices = devices_of(target.view() for read in reads for target in read.targets)
     # The threads copy on their own streams, which must not overtake work that the caller has queued.
-    for device in devices:
-        torch.accelerator.synchronize(device)
-    local = threading.local()
+    synchronize(devices)
+    device, local, total = next(iter(devices), None), threading.local(), sum(read.nbytes for read in reads)
 
     def run(request: list[BlockRead]) -> None:
-        if not hasattr(local, "reader"):
-            local.reader = _Reader(devices)
-        local.reader.run(request)
+        with on_device(device):
+            if not hasattr(local, "reader"):
+                local.reader = _Reader(devices, scratch)
+            local.reader.run(request)
         on_progress(request[-1].offset + request[-1].nbytes - request[0].offset, 0)
 
-    on_progress(0, sum(read.nbytes for read in reads))
-    with ThreadPoolExecutor(threads, thread_name_prefix="ckpt-read") as pool:
+    on_progress(0, total)
+    # With room to align the blocks of a full request, so that a thread seldom has to pin again.
+    scratch = Scratch(min(total, _REQUEST_BYTES) + _PADDING_BYTES, device)
+    with scratch, ThreadPoolExecutor(threads, thread_name_prefix="ckpt-read") as pool:
         for _ in pool.map(run, _requests(reads)):  # The first failure cancels the requests that have not begun.
             pass
 
@@ -60,21 +64,19 @@ def read_blocks(reads: Sequence[BlockRead], threads: int, on_progress: Callable[
 class _Reader:
     """One thread's scratch memory and streams. While it waits for a transfer to a device, the others read."""
 
-    def __init__(self, devices: Collection[torch.device]) -> None:
-        for device in devices:  # Leaving a stream's block goes back to the thread's device, which is 0 in a new one.
-            torch.accelerator.set_device_index(device)
+    def __init__(self, devices: Collection[torch.device], scratch: Scratch) -> None:
         self._streams = [torch.Stream(device) for device in devices]
-        self._scratch = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._scratch = scratch
 
     @torch.inference_mode()  # Lets this thread write to any tensor, however it was made.
     def run(self, request: list[BlockRead]) -> None:
         places = [_in_place(read) for read in request]
         needed = sum(aligned(read.nbytes) for read, place in zip(request, places, strict=True) if place is None)
-        if len(self._scratch) < needed:
-            self._scratch = host_bytes(max(needed, _REQUEST_BYTES), pinned=bool(self._streams))
         landed, start = [], 0
         for read, place in zip(request, places, strict=True):
-            landed.append(carve(self._scratch, start, read.dtype, read.box.shape) if place is None else place)
+            landed.append(
+                carve(self._scratch.take(needed), start, read.dtype, read.box.shape) if place is None else place
+            )
             start += aligned(read.nbytes) if place is None else 0
         buffers = [bytes_of(tensor) for tensor in landed]
         request[0].file.read_into(request[0].offset, buffers)

@@ -90,11 +90,8 @@ def first_bytes(tensor: torch.Tensor) -> bytes:
     return ctypes.string_at(tensor.data_ptr(), size)
 
 
-def host_bytes(size: int, pinned: bool = False) -> torch.Tensor:
-    """A row of bytes. An accelerator can copy to and from pinned ones on its own. The others go back to the system
-    when they are freed, where malloc would keep them."""
-    if pinned:
-        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+def host_bytes(size: int) -> torch.Tensor:
+    """A row of bytes that go back to the system when they are freed, where malloc would keep them."""
     return torch.frombuffer(page_buffer(size), dtype=torch.uint8)
 
 

@@ -21,6 +21,7 @@ from ckpt.manager.attachments import Attachments
 from ckpt.manager.failures import Failures
 from ckpt.manager.metrics import check_metric_types, checked_metadata, checked_metrics, warn_of_metrics
 from ckpt.manager.parts import parts_left_out, sample_of_weights, training_state, warn_of_casts
+from ckpt.manager.reservation import Reservation
 from ckpt.manager.retention import Retention
 from ckpt.manager.run import checked_step
 from ckpt.manager.schedule import Schedule
@@ -31,7 +32,7 @@ from ckpt.manager.trigger import SaveTrigger, announce
 from ckpt.pipeline.event import Event
 from ckpt.pipeline.load import LoadOptions, load_state
 from ckpt.pipeline.matching import LoadReport
-from ckpt.pipeline.overlap import Overlap, torch_optimizers
+from ckpt.pipeline.overlap import Overlap, check_overlap
 from ckpt.pipeline.save import SaveOptions, save_state
 from ckpt.state.handlers import rng
 from ckpt.state.tree import Selection
@@ -117,7 +118,7 @@ class CheckpointManager:
         self._state()
         self._hooks = contextlib.ExitStack()  # Those of the last overlapped save.
         if overlap:
-            torch_optimizers(optimizer)
+            check_overlap(optimizer)
         retention = Retention(keep_last, keep_every, keep_best, best_metric, best_mode)
         self._places = places_of(root, local_dir, retention, self._settings, storage_options)
         schedule = Schedule(every, time_limit)
@@ -136,6 +137,7 @@ class CheckpointManager:
         self._save_options.check_reuse()
         self._trigger = SaveTrigger(schedule, handle_signals and root is not None, dataloader, self._timeout)
         self._sibling = Sibling(self._places.root.url if self._places else "", weakref.WeakMethod(self._finish))
+        self._reservation = Reservation(self._timeout)
         self._stored_step: int | None = None  # The step last committed or resumed from. Read it after `wait`.
 
     def resume(self, start_from: Location | None = None, *, select: Select = None, strict: bool = True) -> int:
@@ -187,6 +189,8 @@ class CheckpointManager:
             self._stop(position.step, metrics)
         elif decision.save:
             self._save(position.step, metrics)
+        else:
+            self._reservation.note_step(self._context, self._state)
 
     def save(self, step: int, metrics: Metrics = None) -> None:
         """Save now, in the background, as `step`. A save that is still running is waited for first."""
@@ -296,6 +300,7 @@ class CheckpointManager:
 
         session, may_fail = self._session, self._failures.limit > 0 and not last
         tolerates = partial(self._failures.tolerates, "save", step, session.run.folder(step).url)
+        self._reservation.end()
         with self._context.turn():
             session.position.check_save(step)
             self._trigger.schedule.restart_period()
@@ -385,6 +390,7 @@ class CheckpointManager:
             if self._places:
                 self._session.close()
             self._hooks.close()
+            self._reservation = Reservation(self._timeout)
             self._sibling.leave()
             self._trigger.close(stop)
             self._context.release()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -17,6 +18,8 @@ from ckpt.core.memory import first_bytes, storage_address
 from ckpt.core.plugins import Registry
 from ckpt.distributed.stager import StagedCopies
 from ckpt.state.tree import parts_of
+
+log = logging.getLogger("ckpt")
 
 OPTIMIZER_WRAPPERS = Registry[Callable[[Any], Sequence[Any] | None]]("optimizer wrappers")
 """Functions that give the optimizers inside a framework's wrapper, and None for any other object."""
@@ -38,6 +41,9 @@ class Overlap:
             stepped += [parameter for group in inner.param_groups for parameter in group["params"]]
             fields = (item for state in inner.state.values() for item in state.values())
             stepped += [item for item in fields if isinstance(item, torch.Tensor) and item.ndim]
+        if _is_capturable(self._optimizers):  # A load or torch.compile has made it so since `check_overlap`.
+            log.warning("The optimizer has capturable=True, so this save is copied at once, in spite of overlap=True.")
+            stepped = []
         changing = {storage_address(tensor) for module in modules for tensor in _changed_by_forward(module)}
         owners = {id(tensor): tensor for tensor in (*weights, *stepped)}
         memory = {number: storage_address(tensor) for number, tensor in owners.items()}
@@ -64,11 +70,13 @@ class Overlap:
             if not is_in_place:
                 self._copies.drop()
             self._copies.finish()
-            if not is_in_place or self._current_addresses() != self._addresses or self._current_marks() != self._marks:
+            is_in_place = is_in_place and self._current_addresses() == self._addresses
+            if not is_in_place or self._current_marks() != self._marks or self._copies.were_overtaken():
                 raise CheckpointError(
                     "A parameter or the optimizer's state changed while overlap=True was still copying it for the "
                     f"{call}, so nothing was committed. "
-                    "Change them only in optimizer.step(), or call manager.wait() first."
+                    "Change them only in optimizer.step(), or call manager.wait() first. If a CUDA graph replays the "
+                    "step, drop overlap=True."
                 )
         finally:
             self._copies.drop()
@@ -91,6 +99,19 @@ class Overlap:
     def _wait(self) -> None:
         if not self._copied.wait(self._timeout):
             raise CheckpointError(f"The staged state has not been copied after {self._timeout:g} s. Check the device.")
+
+
+def check_overlap(optimizer: Any) -> None:
+    """Refuse an optimizer whose step cannot be held back."""
+    if _is_capturable(torch_optimizers(optimizer)):
+        raise CheckpointError(
+            "overlap=True cannot hold back an optimizer with capturable=True, since the replay of a CUDA graph runs no "
+            "step hook. Drop overlap=True, or capturable=True if the step is not in a graph."
+        )
+
+
+def _is_capturable(optimizers: Sequence[torch.optim.Optimizer]) -> bool:
+    return any(group.get("capturable") for optimizer in optimizers for group in optimizer.param_groups)
 
 
 def torch_optimizers(optimizer: Any) -> list[torch.optim.Optimizer]:

@@ -10,14 +10,21 @@ from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
+from ckpt.core.compat.runtime import devices_in_use
+from ckpt.core.devices import wait_for_transfers
+from ckpt.core.dtypes import ITEMSIZE
 from ckpt.core.errors import CheckpointError
+from ckpt.core.manifest import Path
+from ckpt.core.memory import aligned
 from ckpt.distributed.background import BackgroundTask
-from ckpt.distributed.context import DEFAULT_TIMEOUT, Timeout, context_for
+from ckpt.distributed.context import DEFAULT_TIMEOUT, Context, Timeout, context_for
 from ckpt.distributed.plan_cache import PlanCache
+from ckpt.distributed.stager import Stager
 from ckpt.pipeline.event import Event
 from ckpt.pipeline.gc_pause import gc_paused
 from ckpt.pipeline.overlap import Overlap
 from ckpt.pipeline.plan import agree_on_plan, contents_of
+from ckpt.planning.save import own_plan, plan_save
 from ckpt.state.flatten import flatten
 from ckpt.state.live import LiveState
 from ckpt.storage import Location, Storage, StorageOptions, open_storage
@@ -105,6 +112,8 @@ def save_state(
         with gc_paused(), ranks.guard(), LiveState(state, ranks) as live:
             # 1. Describe: the state becomes keys, boxes on its own memory, and encoded values.
             flat = flatten(live)
+            if devices_in_use():
+                wait_for_transfers(flat.memory())
             stager = context.idle_stager(lambda used: used.may_have_staged(flat.memory)) if in_background else None
 
             # 2. Plan: one pass over all ranks' descriptions says who writes what, unless the cache already does.
@@ -164,6 +173,22 @@ def save_state(
         with gc_paused():
             write_and_commit()
         return None
+
+
+def reserve_snapshot(state: object, context: Context, timeout: float) -> Stager | None:
+    """Plan a save on all ranks, only to begin setting up the buffer for this rank's share. Returns who has it."""
+    itemized: frozenset[Path] = frozenset()
+    with gc_paused(), context.ranks("planning of the snapshot", timeout) as ranks, LiveState(state, ranks) as live:
+        while True:
+            description = (flat := flatten(live, itemized)).describe()
+            answer = ranks.scatter("planning", description.packed(), lambda reports: plan_save(reports, True))
+            if (plan := own_plan(description, *answer)).itemize <= itemized:
+                break
+            itemized |= plan.itemize
+    if (stager := context.spare_stager(lambda used: used.may_have_staged(flat.memory))) is not None:
+        mine = (item for item in plan.items if item.replica_id == 0)
+        stager.reserve(sum(aligned(item.box.numel * ITEMSIZE[item.dtype]) for item in mine), flat.memory())
+    return stager
 
 
 def _choose_strategy(options: SaveOptions) -> tuple[SaveShardedStrategy, bool]:

@@ -15,6 +15,8 @@ import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
 
+from ckpt.core.compat.runtime import devices_in_use
+from ckpt.core.devices import on_devices_of, wait_for_transfers
 from ckpt.core.errors import CheckpointError, enumerate_some
 from ckpt.core.manifest import Path, TensorEntry
 from ckpt.core.memory import TORCH_DTYPE
@@ -62,8 +64,10 @@ class LoadWalk:
         self._additions: dict[Path, dict[Any, Any]] = {}
         self._handled: set[Path] = set()
         self._filled: set[int] = set()
+        self._has_devices = bool(devices_in_use())
         self._restore = self.visit(live.root, LoadContext(self, (), "", selection.names is None))
         self.missing += self.items.missing()
+        wait_for_transfers(shard.view() for shard in self.items.shards)
         self.items.separate_overlaps()
 
     def adoptable(self) -> list[str]:
@@ -132,7 +136,9 @@ class LoadWalk:
             else:
                 loaded = NOTHING
             if loaded is not NOTHING:
-                return lambda: self._refill(value, loaded) if place.owner == "caller" else loaded
+                if place.owner == "caller":
+                    return lambda: self._refill(value, self._moved(value, loaded))
+                return lambda: self._moved(value, loaded)
             if not (is_container(value) and self.saved.has(path)):
                 self.missing.append(key)
                 return lambda: value
@@ -240,7 +246,7 @@ class LoadWalk:
                 else:
                     marker.value = loaded.to(old.device)
             else:
-                marker.value = self._refill(old, loaded)
+                marker.value = self._refill(old, self._moved(old, loaded))
             return marker
 
         return put_back
@@ -277,6 +283,9 @@ class LoadWalk:
         first = id(container) not in self._filled
         self._filled.add(id(container))
         return first
+
+    def _moved(self, old: Any, new: Any) -> Any:
+        return on_devices_of(old, new) if self._has_devices else new
 
     def _refill(self, old: Any, new: Any) -> Any:
         """`new`, in `old`'s own container if it can be, so that other references to it see the change."""

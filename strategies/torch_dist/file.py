@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import zlib
 from collections.abc import Callable, Sequence
@@ -14,11 +15,11 @@ from ckpt.core import limits
 from ckpt.core.box import Box
 from ckpt.core.errors import CorruptCheckpointError
 from ckpt.core.manifest import BLOCK_BYTES, StoredFile, checksum
-from ckpt.core.memory import bytes_of
 from ckpt.core.shard import ShardedTensor
 from ckpt.storage import Storage
 from ckpt.storage.whole_files import missing_is_corrupt
 from ckpt.strategies.data_file import Extent, shard_name
+from ckpt.strategies.safetensors.blocks import blocks_of
 from ckpt.strategies.torch_dist.archive import Frame
 
 METADATA, FOLDER = ".metadata", "distcp"
@@ -63,13 +64,13 @@ def write_data(
     """Stream the shards, a block at a time, and return where they lie and the index."""
     frame_of = functools.cache(Frame)
     frames = [frame_of(shard.dtype, shard.box.shape) for shard in shards]
-    chunks, archives, offset = [], {}, 0
-    with storage.create(data_name(rank), sum(frame.size for frame in frames)) as file:
+    chunks, archives, offset, stream = [], {}, 0, blocks_of(shards)
+    with contextlib.closing(stream), storage.create(data_name(rank), sum(frame.size for frame in frames)) as file:
         for shard, frame in zip(shards, frames, strict=True):
             file.write(memoryview(frame.head))
             crc, blocks = 0, []
-            for block in shard.box.blocks(BLOCK_BYTES // shard.dtype.itemsize):
-                data = bytes_of(shard.view(block))
+            for _ in shard.box.blocks(BLOCK_BYTES // shard.dtype.itemsize):
+                data = next(stream)
                 crc = zlib.crc32(data, crc)
                 blocks.append((len(data), xxhash.xxh3_64_hexdigest(data)))
                 file.write(data)

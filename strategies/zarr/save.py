@@ -9,6 +9,7 @@ import xxhash
 
 from ckpt.core.box import Box
 from ckpt.core.compat.threads import ThreadPool
+from ckpt.core.devices import Scratch, devices_of, on_device, synchronize
 from ckpt.core.dtypes import ITEMSIZE
 from ckpt.core.errors import CheckpointError
 from ckpt.core.manifest import BLOCK_BYTES, StoredFile, TensorEntry
@@ -57,7 +58,8 @@ class ZarrSaveStrategy(CommittingSaveStrategy):
 
         def write_chunk(task: tuple[ShardedTensor, Box]) -> StoredFile:
             shard, chunk = task
-            data = _padded_bytes(shard, chunk)
+            with on_device(device):
+                data = _padded_bytes(shard, chunk, scratch)
             stored = data if self._codec is None else self._codec.encode(data)
             return _write(storage, arrays[shard.key].chunk_file(chunk), stored, ranks.rank)
 
@@ -69,9 +71,9 @@ class ZarrSaveStrategy(CommittingSaveStrategy):
         described += [array for array in arrays.values() if ranks.rank == 0 and not array.grid.count]
         tasks = [(shard, chunk) for shard in shards for chunk in arrays[shard.key].grid.chunks(shard.box)]
         # The threads copy on their own streams, which must not overtake work that the caller has queued.
-        for device in {shard.data.device for shard in shards if shard.data is not None and not shard.data.is_cpu}:
-            torch.accelerator.synchronize(device)
-        with ThreadPool(_THREADS, thread_name_prefix="ckpt-write") as pool:
+        synchronize(devices := devices_of(shard.data for shard in shards if shard.data is not None))
+        device = next(iter(devices), None)
+        with Scratch(BLOCK_BYTES, device) as scratch, ThreadPool(_THREADS, thread_name_prefix="ckpt-write") as pool:
             index = {file.name: (file.size, file.checksum) for file in pool.map(write_chunk, tasks)}
             list(pool.map(write_metadata, described))
         files = []
@@ -102,15 +104,18 @@ def _names(tensors: Mapping[str, TensorEntry]) -> dict[str, str]:
     return node_names(key for key, entry in tensors.items() if entry.tied_to is None)
 
 
-def _padded_bytes(shard: ShardedTensor, chunk: Box) -> memoryview:
+def _padded_bytes(shard: ShardedTensor, chunk: Box, scratch: Scratch) -> memoryview:
     """Zarr stores every chunk at its full shape, also where it overhangs the array."""
     inside = chunk.intersect(shard.box)
     assert inside is not None
+    data = shard.view(inside)
+    if not data.is_cpu:
+        data = copy(carve(scratch.take(data.nbytes), 0, shard.dtype, inside.shape), data.detach())
     if inside == chunk:
-        return bytes_of(shard.view(chunk))
+        return bytes_of(data)
     zeros = torch.zeros(chunk.numel * shard.dtype.itemsize, dtype=torch.uint8, device="cpu")
     padded = carve(zeros, 0, shard.dtype, chunk.shape)
-    copy(padded[inside.slices(chunk)], shard.view(inside).detach())
+    copy(padded[inside.slices(chunk)], data.detach())
     return bytes_of(padded)
 
 

@@ -45,7 +45,11 @@ def free_device_bytes() -> int:
     return int(torch.get_device_module(device).mem_get_info()[0]) if device else 0
 
 
-def empty_pinned_cache() -> None:
-    """Give pinned memory back to the system. A torch without either function keeps it for its next allocation."""
-    if empty := getattr(torch.accelerator, "empty_host_cache", None) or getattr(torch._C, "_host_emptyCache", None):
-        empty()
+def devices_in_use() -> list[torch.device]:
+    """The accelerators on which this process has a context. Asking makes none."""
+    kind = torch.accelerator.current_accelerator()
+    if kind is None or not getattr(torch.get_device_module(kind), "is_initialized", bool)():
+        return []
+    if has_context := getattr(torch._C, f"_{kind.type}_hasPrimaryContext", None):
+        return [torch.device(kind.type, n) for n in range(torch.accelerator.device_count()) if has_context(n)]
+    return [torch.device(kind.type, torch.accelerator.current_device_index())]

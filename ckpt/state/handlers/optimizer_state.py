@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from ckpt.core.devices import on_devices_of
 from ckpt.core.errors import CheckpointError
 from ckpt.core.manifest import TensorEntry
 from ckpt.core.memory import TORCH_DTYPE
@@ -151,6 +152,30 @@ class StateLoader:
             f"{key!r} cannot be resharded: it {reason}. Load it with the set-up and the rank count that saved it, "
             f"or leave {self._context.key!r} out with select=."
         )
+
+
+def settle_fields(fields: Fields, loaded: Fields, before: Fields, refilled: set[int]) -> None:
+    """Correct the `fields` that `load_state_dict` has made of `loaded`: its choice of devices stays, but no cast.
+
+    A captured graph holds on to the tensors from `before`, so they are refilled: once, if parameters share them.
+    """
+    for field in fields.keys() & loaded.keys():
+        new = fields[field] if field == "step" else on_devices_of(fields[field], loaded[field])
+        old: Any = before.get(field)
+        if old is not new and _is_alike(old, new) and id(old) not in refilled:
+            refilled.add(id(old))
+            old.detach().copy_(new)
+            new = old
+        fields[field] = new
+
+
+def _is_alike(old: Any, new: Any) -> bool:
+    return (
+        type(old) is type(new) is torch.Tensor
+        and (old.shape, old.dtype, old.device, old.layout) == (new.shape, new.dtype, new.device, torch.strided)
+        and old.is_contiguous()
+        and not old.is_inference()
+    )
 
 
 def _dtype(entry: TensorEntry, saved_parameter: TensorEntry | None, parameter: torch.Tensor) -> torch.dtype:

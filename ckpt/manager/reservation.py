@@ -1,0 +1,64 @@
+"""Sets the pinned snapshot up during a job's first steps, so that its first save does not stall for that."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ckpt.core.compat.runtime import devices_in_use
+from ckpt.core.errors import CheckpointError
+from ckpt.distributed.context import Context
+from ckpt.distributed.stager import Stager
+from ckpt.pipeline.save import reserve_snapshot
+from ckpt.state.tree import parts_of
+
+log = logging.getLogger("ckpt")
+
+
+class Reservation:
+    """All ranks make the same calls. A job without an accelerator pays one round for it, at its first step."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._steps, self._next_look = 0, 1
+        self._state_sizes: list[int] | None = None
+        self._stager: Stager | None = None
+
+    def note_step(self, context: Context, state: Callable[[], dict[str, Any]]) -> None:
+        """A step with no save. While an optimizer has no state yet, the share is looked at after 1, 2, 4, ... steps."""
+        self._steps += 1
+        if self._steps == self._next_look:
+            with context.turn():
+                self._look(context, state())
+        if self._stager is not None:
+            with context.turn():
+                self._stager = None if self._stager.pin_reserved() else self._stager
+
+    def end(self) -> None:
+        """A save has come, which sets up whatever is lacking."""
+        self._next_look, self._stager = 0, None
+
+    def _look(self, context: Context, state: dict[str, Any]) -> None:
+        optimizers = [getattr(part, "optimizer", part) for part in parts_of(state.get("optimizer"))]
+        sizes = [len(optimizer.state) for optimizer in optimizers if isinstance(optimizer, torch.optim.Optimizer)]
+        report = bool(devices_in_use()), sizes != self._state_sizes, 0 in sizes
+        with context.ranks("look at the devices", self._timeout) as ranks:
+            has_device, is_new, may_grow = ranks.finish("comparing", report, _any_of_each)
+        self._state_sizes, self._next_look = sizes, 2 * self._steps if has_device and may_grow else 0
+        if not (has_device and is_new):
+            return
+        state.pop("dataloader", None)  # Asking for its state may start its workers.
+        try:
+            self._stager = reserve_snapshot(state, context, self._timeout)
+        except CheckpointError as error:
+            if type(error) is not CheckpointError:  # The trouble is with the ranks, and not with the state.
+                raise
+            if context.rank == 0:
+                log.warning("The state cannot be saved as it is at this step: %s", error)
+
+
+def _any_of_each(reports: list[tuple[bool, bool, bool]]) -> list[bool]:
+    return [any(column) for column in zip(*reports, strict=True)]
