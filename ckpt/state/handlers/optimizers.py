@@ -12,7 +12,7 @@ from torch.optim import LBFGS, Optimizer
 from ckpt.core.errors import CheckpointError, enumerate_some
 from ckpt.state.handler import Restore
 from ckpt.state.handlers.modules import Models
-from ckpt.state.handlers.optimizer_state import StateLoader, export_state
+from ckpt.state.handlers.optimizer_state import StateLoader, export_state, settle_fields
 from ckpt.state.handlers.parameters import ParamInfo
 from ckpt.state.handlers.stateful import stages_of
 from ckpt.state.live import StateContext
@@ -212,7 +212,7 @@ def _apply(
                 packed_state[index] = exact[parameter] = fields
             else:
                 packed_state.pop(index, None)
-    groups = list(optimizer.param_groups)
+    groups, before = list(optimizer.param_groups), {p: dict(optimizer.state.get(p, {})) for p in exact}
     optimizer.load_state_dict({**native, "state": packed_state, "param_groups": packed_groups})
 
     # Callers and captured graphs hold on to the group dicts and to tensor learning rates, so those objects stay.
@@ -223,9 +223,6 @@ def _apply(
                 item = old.copy_(item.reshape(old.shape)) if isinstance(item, torch.Tensor) else old.fill_(item)
             group[name] = item
         optimizer.param_groups[position] = group
+    refilled: set[int] = set()
     for parameter, fields in exact.items():
-        cast = optimizer.state[parameter]
-        for field, item in fields.items():
-            if field in cast and field != "step":
-                moved = isinstance(item, torch.Tensor) and isinstance(cast[field], torch.Tensor)
-                cast[field] = item.to(cast[field].device) if moved and item.device != cast[field].device else item
+        settle_fields(optimizer.state[parameter], fields, before[parameter], refilled)
