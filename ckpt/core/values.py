@@ -18,6 +18,7 @@ import torch
 
 from ckpt.core import limits
 from ckpt.core.compat.tensors import quantized
+from ckpt.core.devices import wait_for_transfers
 from ckpt.core.errors import CheckpointError, CorruptCheckpointError
 from ckpt.core.memory import DTYPE_NAME, TORCH_DTYPE, bytes_of, flat_bytes
 
@@ -215,6 +216,7 @@ def _encode_tensor(value: torch.Tensor) -> list[object]:
         return ["sparse_coo", value.indices(), value.values(), list(value.shape)]
     if value.layout != torch.strided or value.is_meta or value.is_nested or value.dtype not in DTYPE_NAME:
         raise TypeError(f"it holds a {value.layout} tensor of {value.dtype} on {value.device}, which has no encoding")
+    wait_for_transfers([value])
     return ["dense", DTYPE_NAME[value.dtype], list(value.shape), bytes_of(value)]
 
 
