@@ -11,7 +11,6 @@ import ckpt
 from ckpt.distributed import stager
 from ckpt.distributed.context import context_for
 from ckpt.interop.vllm import stream_weights
-from tests.support.ranks import run_ranks
 from tests.support.resuming import forget_after
 from tests.support.states import assert_same, distributed, noise
 
@@ -37,12 +36,14 @@ def varied(device):
 
 def keep_busy(device):
     """Queue enough work that the host runs ahead of whatever comes next on this stream."""
+    if device == "sim":  # Its streams are late as it is.
+        return
     square = torch.ones((8, 8) if device == "cpu" else (4096, 4096), device=device)
     for _ in range(30):
         square @ square
 
 
-def test_snapshots_go_into_one_pinned_buffer(path, device):
+def snapshot_thrice(path, device):
     state, addresses = varied(device), set()
     for step in range(3):
         state["several blocks"] += 1
@@ -55,7 +56,11 @@ def test_snapshots_go_into_one_pinned_buffer(path, device):
     assert len(addresses) == 1
 
 
-def test_a_snapshot_on_its_side_stream_sees_earlier_work_and_no_later_work(path, device):
+def test_snapshots_go_into_one_pinned_buffer(path, launch):
+    launch(snapshot_thrice, path)
+
+
+def snapshot_between_work(path, device):
     weight, streams, copy_each = torch.zeros(1 << 22, device=device), set(), stager.copy_each
 
     def watched(slots, sources, **options):
@@ -73,16 +78,45 @@ def test_a_snapshot_on_its_side_stream_sees_earlier_work_and_no_later_work(path,
     assert all(stream != torch.accelerator.current_stream() for stream in streams)
 
 
-def test_a_blocking_save_sees_work_queued_on_the_callers_own_stream(path, device):
-    with torch.Stream(device):
-        weight = torch.zeros(1 << 22, device=device)
-        keep_busy(device)
-        weight += 1
-        ckpt.save({"weight": weight}, path)
-    assert torch.equal(ckpt.read(path)["weight"], torch.ones(1 << 22))
+def test_a_snapshot_on_its_side_stream_sees_earlier_work_and_no_later_work(path, launch):
+    launch(snapshot_between_work, path)
 
 
-def test_a_load_fills_device_tensors_in_place_after_earlier_work(path, device):
+def save_on_own_stream(path, device):
+    for backend in ("safetensors", "torch_dist"):
+        with torch.Stream(device):
+            weight = torch.zeros(1 << 22, device=device)
+            keep_busy(device)
+            weight += 1
+            ckpt.save({"weight": weight}, path / backend, backend=backend)
+        assert torch.equal(ckpt.read(path / backend)["weight"], torch.ones(1 << 22))
+
+
+def test_a_blocking_save_sees_work_queued_on_the_callers_own_stream(path, launch):
+    launch(save_on_own_stream, path)
+
+
+def save_during_offload(path, device):
+    for step, save in enumerate((ckpt.save, lambda *args: ckpt.async_save(*args).result()), 1):
+        for name, wrap in (("tensor", lambda tensor: tensor), ("value", ckpt.PerRank)):
+            offloaded = torch.empty(1 << 16, pin_memory=device != "cpu")
+            keep_busy(device)
+            offloaded.copy_(torch.full((1 << 16,), float(step), device=device), non_blocking=True)
+            save({"offloaded": wrap(offloaded)}, path / f"{name}{step}")
+            ckpt.load({"offloaded": wrap(loaded := torch.zeros(1 << 16))}, path / f"{name}{step}")
+            assert loaded.unique().tolist() == [step]
+    keep_busy(device)
+    offloaded.copy_(torch.zeros(1 << 16, device=device), non_blocking=True)
+    ckpt.load({"offloaded": offloaded}, path / "tensor1")
+    torch.get_device_module(device).synchronize()
+    assert offloaded.unique().tolist() == [1]
+
+
+def test_saves_and_loads_wait_for_an_offload_that_is_under_way(path, launch):
+    launch(save_during_offload, path)
+
+
+def load_after_work(path, device):
     expected = on_host(varied("cpu"))
     ckpt.save(expected, path)
     target = {key: torch.empty_like(tensor) for key, tensor in varied(device).items()}
@@ -93,6 +127,10 @@ def test_a_load_fills_device_tensors_in_place_after_earlier_work(path, device):
         tensor.zero_()
     ckpt.load(target, path)
     assert_same(on_host(own), expected)
+
+
+def test_a_load_fills_device_tensors_in_place_after_earlier_work(path, launch):
+    launch(load_after_work, path)
 
 
 def build(device, seed):
@@ -127,8 +165,8 @@ def resume_overlapped(path, device):
     assert_same(run(device, 1, root=path), unbroken[3])
 
 
-def test_an_overlapped_run_with_only_the_devices_group_resumes_exactly(path, device, job):
-    run_ranks(function=resume_overlapped, path=path, device=device, **job)
+def test_an_overlapped_run_with_only_the_devices_group_resumes_exactly(path, launch, ranks):
+    launch(resume_overlapped, path, ranks=ranks)
 
 
 def reshard_and_exchange(path, device):
@@ -148,8 +186,8 @@ def reshard_and_exchange(path, device):
         assert_same(on_host(target), whole)
 
 
-def test_a_job_with_only_the_devices_group_reshards_and_exchanges(path, device, job):
-    run_ranks(function=reshard_and_exchange, path=path, device=device, **job)
+def test_a_job_with_only_the_devices_group_reshards_and_exchanges(path, launch, ranks):
+    launch(reshard_and_exchange, path, ranks=ranks)
 
 
 def stream(device):
@@ -164,5 +202,5 @@ def stream(device):
     assert_same(on_host(streamed), expected)
 
 
-def test_streamed_weights_are_whole_on_the_device_and_the_callers_to_keep(device, job):
-    run_ranks(function=stream, device=device, **job)
+def test_streamed_weights_are_whole_on_the_device_and_the_callers_to_keep(launch, ranks):
+    launch(stream, ranks=ranks)

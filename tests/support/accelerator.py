@@ -1,4 +1,4 @@
-"""A simulated accelerator, "sim", for CPU builds of torch 2.13. Its streams run as late as they may.
+"""A simulated accelerator, "sim", for torch 2.13. Its streams run as late as they may.
 
 It cannot be uninstalled, so it lives only in processes of its own:
 
@@ -20,13 +20,15 @@ wherever CUDA 12 makes one, which includes the thread's current device when a ca
 To build on it, `current_stream(device).put(job)` queues any callable, `stream.record_event()` gives an event to `query`
 or `synchronize`, and `host_of(tensor)` is the memory behind a device tensor, which a job may read and write.
 
-Not modelled: collectives, graphs, time, the caching allocator, and resizing a storage, as an FSDP forward pass does.
+Not modelled: graphs, time, and the caching allocator. A storage that is resized keeps its memory. Collectives take
+device tensors only after `pass_collectives_to_gloo()`.
 """
 
 import contextlib
 import ctypes
 import functools
 import threading
+import warnings
 from collections import deque
 from dataclasses import dataclass
 
@@ -38,7 +40,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from tests.support.ranks import run_ranks
 
 TYPE = "sim"
-IS_SUPPORTED = torch.__version__ >= "2.13" and torch.accelerator.current_accelerator() is None
+IS_SUPPORTED = torch.__version__ >= "2.13" and torch.accelerator.current_accelerator(check_available=True) is None
 
 aten, _CPU = torch.ops.aten, torch._C.DispatchKey.CPU
 
@@ -49,7 +51,8 @@ def run_on_devices(world_size, function, *args, devices=None, set_device=True, *
     Each rank makes the device of its number the current one, unless `set_device` is False.
     """
     if not IS_SUPPORTED:
-        pytest.skip("the simulated accelerator needs a CPU build of torch 2.13")
+        pytest.skip("the simulated accelerator needs torch 2.13, and no real one")
+    pytest.importorskip("cloudpickle")
     return run_ranks(world_size, _on_rank, devices or world_size + 1, set_device, function, *args, **options)
 
 
@@ -518,8 +521,32 @@ def _register_operations():
             _libraries[1].impl(op, functools.partial(_operate, op), "PrivateUse1")
 
 
+def pass_collectives_to_gloo():
+    """Let the collectives of FSDP2 and DTensor take device tensors. Each blocks, and ckpt still sees a gloo group."""
+
+    def run(op, *args):
+        (device,) = {leaf.device for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)}
+        current_stream(device).run()
+        result = op(*tree_map(lambda item: host_of(item) if isinstance(item, torch.Tensor) else item, args))
+        work = result[1] if isinstance(result, tuple) else result
+        dist.Work.unbox(work).wait()
+        return (args[0], work) if isinstance(result, tuple) else work
+
+    _libraries.append(library := torch.library.Library("c10d", "IMPL"))
+    names = (
+        "allreduce_",
+        "broadcast_",
+        "_allgather_base_",
+        "_reduce_scatter_base_",
+        "allgather_into_tensor_coalesced_",
+    )
+    with warnings.catch_warnings(action="ignore"):  # Torch has kernels for these, which find no backend.
+        for name in names:
+            library.impl(name, functools.partial(run, getattr(torch.ops.c10d, name).default), "PrivateUse1")
+
+
 def _replace_what_python_backends_lack():
-    empty, to = torch.empty, torch.Tensor.to
+    empty, to, resize = torch.empty, torch.Tensor.to, torch.UntypedStorage.resize_
 
     def empty_or_pinned(*size, pin_memory=False, **options):
         tensor = empty(*size, **options)
@@ -540,6 +567,10 @@ def _replace_what_python_backends_lack():
     torch.tensor = lambda *args, device=None, **options: tensor(*args, device=numbered(device), **options)
     torch.empty, torch.Stream, torch.Event = empty_or_pinned, Stream, Event
     torch.Tensor.to, torch.Tensor.is_pinned, torch.Tensor.record_stream = to_current, is_pinned, lambda *_: None
+    torch.UntypedStorage.resize_ = lambda storage, size: (
+        storage if storage.device.type == TYPE else resize(storage, size)
+    )
+    torch._C._sim_hasPrimaryContext = _contexts.__contains__
     torch.autograd.set_multithreading_enabled(False)  # The engine has a thread for device 0 only.
     vars(torch.accelerator).update(
         current_device_index=lambda: _thread.device,
