@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -26,14 +27,26 @@ def without_wrappers(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in WRAPPER_ATTRIBUTES)
 
 
-def local_part(tensor: DTensor) -> tuple[torch.Tensor, object]:
-    """The local tensor, and a signature that is equal for DTensors that are laid out alike.
+Signature = tuple[int, "weakref.ref[Any]", tuple[Any, ...], Any, torch.Size]
+"""Equal for DTensors that are laid out alike: the mesh's id, the mesh, the placements, their order, and the shape."""
+
+
+def local_part(tensor: DTensor) -> tuple[torch.Tensor, Signature]:
+    """The local tensor, and a signature that does not keep the mesh alive.
 
     `to_local()` and the public properties cost more than copying a small tensor, and so would `private` here.
     """
     try:
         spec = tensor._spec
-        return tensor._local_tensor, (id(spec.mesh), spec.placements, tensor.shape)
+        mesh, order = spec.mesh, getattr(spec, "shard_order", None)  # New in torch 2.10.
+        return tensor._local_tensor, (id(mesh), weakref.ref(mesh), spec.placements, order, tensor.shape)
+    except AttributeError as error:
+        raise gone("A DTensor", error) from error
+
+
+def local_tensor(tensor: DTensor) -> torch.Tensor:
+    try:
+        return tensor._local_tensor
     except AttributeError as error:
         raise gone("A DTensor", error) from error
 
@@ -45,9 +58,9 @@ def split_factor(placement: object) -> int | None:
     return 1 if isinstance(placement, Shard) and not hasattr(placement, "split_factor") else None
 
 
-def is_cut_in_mesh_order(tensor: DTensor) -> bool:
-    order = getattr(tensor._spec, "shard_order", None) or ()  # New in torch 2.10.
-    return all(list(mesh_dims) == sorted(mesh_dims) for _, mesh_dims in order)
+def is_mesh_order(order: Any) -> bool:
+    """Whether the order in a signature cuts each dimension in the order of the mesh."""
+    return all(list(mesh_dims) == sorted(mesh_dims) for _, mesh_dims in order or ())
 
 
 def foreach_copy(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], non_blocking: bool) -> None:
@@ -69,6 +82,14 @@ def own_tensors(module: torch.nn.Module) -> tuple[list[torch.Tensor], list[torch
     """`parameters(recurse=False)` and `buffers(recurse=False)`, at a tenth of the cost."""
     parameters: list[torch.Tensor] = [parameter for parameter in module._parameters.values() if parameter is not None]
     return parameters, [buffer for buffer in module._buffers.values() if buffer is not None]
+
+
+def parameters_by_name(module: torch.nn.Module) -> dict[str, Any]:
+    """A module's own parameters, some of which may be None. `named_parameters` costs several times as much."""
+    try:
+        return module._parameters
+    except AttributeError as error:
+        raise gone("A module", error) from error
 
 
 def has_own_storage_format(tensor: torch.Tensor) -> bool:
