@@ -10,7 +10,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from ckpt.core.buffers import page_buffer
-from ckpt.core.compat.tensors import foreach_copy, local_part
+from ckpt.core.compat.tensors import foreach_copy, local_tensor
 from ckpt.core.dtypes import ITEMSIZE
 from ckpt.core.errors import CheckpointError
 
@@ -77,7 +77,7 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
 
 def storage_address(tensor: torch.Tensor) -> int:
     """Equal for all views of one allocation. 0 for a sparse tensor, or a subclass with no memory of its own."""
-    local = local_part(tensor)[0] if isinstance(tensor, DTensor) else tensor
+    local = local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
     try:
         return local.untyped_storage().data_ptr()
     except RuntimeError:
