@@ -12,7 +12,7 @@ from torch import nn
 
 from ckpt.core.box import Shape
 from ckpt.core.compat.fsdp1 import FullyShardedDataParallel
-from ckpt.core.compat.tensors import without_wrappers
+from ckpt.core.compat.tensors import parameters_by_name, without_wrappers
 from ckpt.core.errors import CheckpointError
 from ckpt.state.handler import Restore
 from ckpt.state.handlers.fsdp1 import FlatModule
@@ -30,16 +30,22 @@ class Stages:
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self._modules: list[tuple[nn.Module | FlatModule, Callable[[str], str]]] = []
-        for module in modules:
-            wrappers = _wrappers_in(module)
+        self._children = [list(module.named_modules(remove_duplicate=False)) for module in modules]
+        for module, children in zip(modules, self._children, strict=True):
+            wrappers = {name: child for name, child in children if isinstance(child, _WRAPPERS)}
             is_flat = any(isinstance(wrapper, FullyShardedDataParallel) for wrapper in wrappers.values())
             self._modules.append((FlatModule(module) if is_flat else module, bare_namer(module, wrappers)))
 
     def named_parameters(self) -> Iterator[tuple[str, torch.Tensor, Shape, FlatRange | None]]:
         """Each name, the tensor that an optimizer steps for it, its true shape, and where it lies in that tensor."""
-        for module, bare in self._modules:
+        for (module, bare), children in zip(self._modules, self._children, strict=True):
             if isinstance(module, FlatModule):
                 yield from ((bare(name), *rest) for name, *rest in module.named_parameters())  # type: ignore[misc]
+            elif getattr(module.named_parameters, "__func__", None) is nn.Module.named_parameters:
+                for prefix, child in children:  # The same names, without another walk.
+                    for name, parameter in parameters_by_name(child).items():
+                        if parameter is not None:
+                            yield bare(f"{prefix}.{name}" if prefix else name), parameter, tuple(parameter.shape), None
             else:
                 for name, parameter in module.named_parameters(remove_duplicate=False):
                     yield bare(name), parameter, tuple(parameter.shape), None
@@ -52,7 +58,7 @@ class Stages:
         return all(seen.setdefault(name, item) is item for name, item in items)
 
     def state_dict(self) -> Branch:
-        return Branch((bare(name), item) for module, bare in self._modules for name, item in _state(module).items())
+        return Branch({bare(name): item for module, bare in self._modules for name, item in _state(module).items()})
 
     def prepare(self, context: LoadContext) -> Restore:
         for module, _ in self._modules:
@@ -119,9 +125,10 @@ class Models:
             if isinstance(value, torch.Tensor):
                 yield value, ParamInfo({key: key}, tuple(value.shape))
             elif isinstance(value, nn.Module) or isinstance(self._context.handler_for(value, path), ModuleHandler):
+                prefix, is_model = f"{key}." if path else "", path[-1:] == ("model",)
                 for name, tensor, shape, flat_range in self.of(value).named_parameters():
-                    whole = f"{key}.{name}" if path else name
-                    yield tensor, ParamInfo({name if path[-1:] == ("model",) else whole: whole}, shape, flat_range)
+                    whole = prefix + name
+                    yield tensor, ParamInfo({name if is_model else whole: whole}, shape, flat_range)
 
 
 def bare_namer(module: nn.Module, wrappers: dict[str, nn.Module] | None = None) -> Callable[[str], str]:
@@ -141,7 +148,7 @@ def bare_namer(module: nn.Module, wrappers: dict[str, nn.Module] | None = None) 
                 name = parent + name[len(parent) + len("module.") :]
         return name
 
-    return bare
+    return bare if parents else without_wrappers
 
 
 def _wrappers_in(module: nn.Module) -> dict[str, nn.Module]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch.distributed.tensor import DTensor
 from torch.optim import LBFGS, Optimizer
 
 from ckpt.core.errors import CheckpointError, enumerate_some
@@ -69,8 +70,13 @@ class _Optimizers:
             for group, packed in zip(optimizer.param_groups, native["param_groups"], strict=True):
                 groups.append({**_settings(packed), "params": [param.name for param in self._params(group)]})
                 for parameter, index in zip(group["params"], packed["params"], strict=True):
-                    if fields := native["state"].get(index):
-                        export_state(parameter, self._params_in(parameter), fields, tree)
+                    if not (fields := native["state"].get(index)):
+                        continue
+                    params = self._params_in(parameter)
+                    if params[0].range is None and _is_usual(fields, parameter):
+                        tree["state"][params[0].name] = Branch(fields)
+                    else:
+                        export_state(parameter, params, fields, tree)
             rests.append(_rest(native))
         return Branch(tree, param_groups=Whole(groups), **({"rest": rests} if any(rests) else {}))
 
@@ -135,12 +141,12 @@ class _Optimizers:
                     "holds, so it has no name. Put the model in the same state, and build the optimizer after "
                     "wrapping or moving the model."
                 )
-            if params[0].name in seen:
+            if (name := params[0].name) in seen:
                 raise CheckpointError(
-                    f"The optimizer has two parameters named {params[0].name!r}, or one twice. Give the modules "
+                    f"The optimizer has two parameters named {name!r}, or one twice. Give the modules "
                     "different names in the state, and each optimizer its own."
                 )
-            seen.add(params[0].name)
+            seen.add(name)
 
     def _saved_groups(self, at: LoadContext) -> dict[str, _SavedGroup]:
         """The saved group of each parameter name. Pipeline stages saved different ones, on different ranks."""
@@ -173,6 +179,15 @@ class _Optimizers:
                     "optimizer's state."
                 )
         return saved[candidates[0]] if candidates else None
+
+
+def _is_usual(fields: dict[str, Any], parameter: torch.Tensor) -> bool:
+    """Whether a parameter's state is only tensors that are stored as they are, which is quickly seen."""
+    is_sharded = isinstance(parameter, DTensor)
+    for item in fields.values():
+        if type(item) is not DTensor and (type(item) is not torch.Tensor or (is_sharded and item.ndim)):
+            return False
+    return True
 
 
 def _rest(native: dict[str, Any]) -> dict[str, Any]:

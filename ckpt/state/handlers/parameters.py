@@ -26,7 +26,7 @@ class FlatRange(NamedTuple):
         return LocalTensor(tensor.dtype, shape, pieces)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class ParamInfo:
     """One parameter of the bare model. An optimizer's tensor holds one, or with FSDP1's flat ones, many."""
 
