@@ -32,6 +32,9 @@ class PlanCache:
         if len(self._entries) > _CAPACITY:
             self._entries.popitem(last=False)
 
+    def drop(self, name: str) -> None:
+        self._entries.pop(name, None)
+
     def get(
         self,
         ranks: Coordinator,

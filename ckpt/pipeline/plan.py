@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -13,40 +13,67 @@ from ckpt.core.memory import TORCH_DTYPE
 from ckpt.core.shard import ShardedTensor
 from ckpt.core.values import encode_value
 from ckpt.distributed.coordinator import Coordinator
-from ckpt.distributed.plan_cache import common_id
-from ckpt.pipeline.replicas import Comparison, ReplicaDigests, ReplicaSummary, compare
-from ckpt.planning.save import SavePlan, own_plan, plan_save
+from ckpt.distributed.plan_cache import PlanCache, common_id
+from ckpt.pipeline.replicas import Comparison, ReplicaCheck, ReplicaMemory, ReplicaSummary, compare
+from ckpt.planning.replicas import Findings
+from ckpt.planning.save import SavePlan, StateDescription, own_plan, plan_save
 from ckpt.state.flatten import FlatState, flatten
 from ckpt.state.live import LiveState
+from ckpt.state.own_copies import with_own_copies
 from ckpt.strategies.commit import Annotations, SaveContents
+
+_memories: WeakKeyDictionary[PlanCache, ReplicaMemory] = WeakKeyDictionary()
+"""Like a group's plans, these last until `release`."""
 
 
 def agree_on_plan(
     live: LiveState, flat: FlatState, ranks: Coordinator, *, balance: bool, check_replicas: bool, is_last: bool
 ) -> tuple[FlatState, SavePlan, frozenset[str]]:
-    """The state as the plan describes it, the plan, and the keys whose replicas differ between ranks this time.
+    """The state as the plan describes it, the plan, and the keys that each rank is to store for itself this time.
 
     With a cached plan and no new difference this takes one round, in which the replicas are compared as well.
     """
+
+    def new_plan(description: StateDescription) -> tuple[str, SavePlan]:
+        answer = ranks.scatter("planning", description.packed(), lambda reports: plan_save(reports, balance))
+        return ranks.unique_name(), own_plan(description, *answer)
+
+    cache = ranks.context.plans
+    memory = _memories.get(cache) or _memories.setdefault(cache, ReplicaMemory())
     itemized: frozenset[Path] = frozenset()
     while True:
-        description, digests = flat.describe(), ReplicaDigests(flat, check_replicas)
-        candidates: dict[str, SavePlan] = ranks.context.plans.candidates((description, balance))
-        offers = {name: digests.summary(plan) for name, plan in candidates.items()}
-        if found := ranks.decide("planning", offers, _choose):
-            name, plan, comparison = found[0], candidates[found[0]], found[1]
+        description, check = flat.describe(), ReplicaCheck(live, flat, memory, check_replicas, is_last)
+        candidates: dict[str, tuple[SavePlan, Findings]] = cache.candidates((description, balance))
+        offers = {name: check.summary(plan.replicas, known) for name, (plan, known) in candidates.items()}
+        if chosen := ranks.decide("planning", offers, _choose):
+            name, comparison = chosen
+            plan, known = candidates[name]
         else:
-            answer = ranks.scatter("planning", description.packed(), lambda reports: plan_save(reports, balance))
-            name, plan = ranks.unique_name(), own_plan(description, *answer)
-            comparison = ranks.decide("comparing replicas", digests.summary(plan), compare)
-        differing = digests.differing(plan, comparison, ranks)
-        ranks.context.plans.keep(name, (description, balance), replace(plan, suspects=plan.suspects | differing))
+            (name, plan), known = new_plan(description), Findings()
+            comparison = ranks.decide("comparing replicas", check.summary(plan.replicas, None), compare)
+        found = check.settle(plan.replicas, known, comparison, ranks)
+        drifted = known.drifted | found.drifted
+        if found.undeclared:  # Any other save refuses these, so nothing of this one is cached.
+            cache.drop(name)
+            in_parts = ranks.decide("planning", {key for key in found.undeclared if flat.is_in_parts(key)}, _union)
+            flat = with_own_copies(flat, in_parts)
+            _, plan = new_plan(flat.describe(drifted | in_parts))
+            return flat, plan, found.small | (found.undeclared - in_parts)
+        if drifted != known.drifted:
+            cache.drop(name)
+            name, plan = new_plan(flat.describe(drifted))
+        known = Findings(small=known.small | found.small, drifted=drifted, mixed=found.mixed)
+        cache.keep(name, (description, balance), (plan, known))
         if not plan.itemize:
-            return flat, plan, differing
+            return flat, plan, found.small
         if plan.itemize <= itemized:
             raise CheckpointError(f"The ranks hold different kinds of thing at {min(plan.itemize, key=repr)}.")
         itemized |= plan.itemize
         flat = flatten(live, itemized)
+
+
+def _union(keys: Sequence[set[str]]) -> frozenset[str]:
+    return frozenset().union(*keys)
 
 
 def _choose(offers: Sequence[Mapping[str, ReplicaSummary]]) -> tuple[str, Comparison] | None:

@@ -1,25 +1,38 @@
-"""Compares replicas across ranks, so that a checkpoint is never a mix of ranks that have drifted apart."""
+"""Compares replicas across ranks, so that a checkpoint is never a mix of ranks that have drifted apart.
+
+At every save a rank reports one digest for each set of ranks with which it shares something. Only if those disagree
+does it report its copies one by one, for `planning/replicas.py` to judge.
+"""
 
 from __future__ import annotations
 
+import logging
+import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple, TypeVar
+from weakref import WeakSet
 
 import torch
 import xxhash
 
-from ckpt.core.box import Box, Shape
-from ckpt.core.errors import CheckpointError, name_ranks
-from ckpt.core.manifest import BLOCK_BYTES
-from ckpt.core.memory import as_integers, bytes_of, sample
+from ckpt.core.errors import CheckpointWarning, enumerate_some
+from ckpt.core.memory import bytes_of, sample
 from ckpt.distributed.coordinator import Coordinator
-from ckpt.planning.save import SavePlan
+from ckpt.pipeline.digests import hashed, summed
+from ckpt.pipeline.drift import largest_difference
+from ckpt.planning.replicas import Copy, Findings, Item, Report, judge
+from ckpt.planning.save import Replica
 from ckpt.state.flatten import FlatState
-from ckpt.state.tensors import SMALL_BYTES
+from ckpt.state.live import LiveState
+from ckpt.state.tensors import ALL_RANKS, SMALL_BYTES
+
+log = logging.getLogger("ckpt")
 
 T = TypeVar("T")
-_Item = tuple[str, Shape]
-"""A key, and the offset of a box of it."""
+_Digests = dict[tuple[str, int | None], bytes]
+"""By key and piece."""
 
 
 class ReplicaSummary(NamedTuple):
@@ -40,80 +53,132 @@ def compare(summaries: Sequence[ReplicaSummary]) -> Comparison:
     return Comparison(_disputed([own.groups for own in summaries]), _disputed([own.suspects for own in summaries]))
 
 
-class ReplicaDigests:
-    """The digests of one rank's replicas. Large ones are judged by a sample, unless `whole`."""
+@dataclass(frozen=True, slots=True)
+class ReplicaMemory:
+    """What one rank remembers of a process group's saves, whatever their plans."""
 
-    def __init__(self, flat: FlatState, whole: bool) -> None:
-        self._flat, self._whole = flat, whole
-        self._digests: dict[tuple[str, int | None], tuple[_Item, bytes]] = {}
+    compared: WeakSet[torch.UntypedStorage] = field(default_factory=WeakSet)
+    """The memory of the large CPU replicas that have been compared whole. Two states may share a plan."""
+    reported: set[object] = field(default_factory=set)
+    """On rank 0, the drifted tensors of which it has warned."""
 
-    def summary(self, plan: SavePlan) -> ReplicaSummary:
-        self._compute([(key, piece) for _, key, piece, _ in plan.replicas if (key, piece) not in self._digests])
-        groups: dict[int, list[tuple[_Item, bytes]]] = {}
+
+class ReplicaCheck:
+    """One rank's side of the comparison in one save."""
+
+    def __init__(self, live: LiveState, flat: FlatState, memory: ReplicaMemory, is_strict: bool, is_last: bool) -> None:
+        self._live, self._flat, self._memory = live, flat, memory
+        self._is_strict, self._is_last = is_strict, is_last
+        self._hashes: _Digests = {}
+        self._samples: _Digests = {}
+        self._sums: _Digests = {}
+        self._hashed_whole: list[torch.UntypedStorage] = []
+
+    def summary(self, replicas: Sequence[Replica], known: Findings | None) -> ReplicaSummary:
+        """`known` is what earlier saves with this plan have found, and None at the first."""
+        whole = known is None or bool(known.drifted) or self._is_strict or self._is_last
+        known = known or Findings()
+        excused = frozenset() if self._is_strict else known.drifted
+        groups: dict[int, list[bytes]] = {}
         suspects = {}
-        for group, key, piece, _ in plan.replicas:
-            if key in plan.suspects:
-                suspects[key] = self._digests[key, piece][1]
-            else:
-                groups.setdefault(group, []).append(self._digests[key, piece])
-        digests = {group: xxhash.xxh3_64_digest(repr(sorted(items)).encode()) for group, items in groups.items()}
-        return ReplicaSummary(digests, suspects)
+        for (group, key, piece), digest in zip(replicas, self._digests_of(replicas, known, whole), strict=True):
+            if key in known.small:
+                suspects[key] = digest
+                continue
+            if key in excused and (scope := self._scope(key, piece)) is not None:
+                digest = b"%d" % scope  # It is saved from one replica anyway, so it only has to be declared still.
+            groups.setdefault(group, []).append(digest)
+        return ReplicaSummary({group: xxhash.xxh3_64_digest(b"".join(own)) for group, own in groups.items()}, suspects)
 
-    def differing(self, plan: SavePlan, comparison: Comparison, ranks: Coordinator) -> frozenset[str]:
-        """The values and small tensors that differ between ranks. Raises if anything else does."""
-        if not comparison.groups:
-            return frozenset(comparison.suspects)
-        disputed = [
-            (self._digests[r.key, r.piece], r.may_differ) for r in plan.replicas if r.group in comparison.groups
-        ]
-        details = {item: (digest, may_differ) for (item, digest), may_differ in disputed}
-        return ranks.decide("comparing replicas", details, _differing_keys) | comparison.suspects
+    def settle(
+        self, replicas: Sequence[Replica], known: Findings, comparison: Comparison, ranks: Coordinator
+    ) -> Findings:
+        """What differs in this save. Raises if that is a reason to refuse it, and warns of what is not."""
+        found = Findings(mixed=known.mixed)
+        if comparison.groups:
+            disputed = [replica for replica in replicas if replica.group in comparison.groups]
+            found = self._judged(disputed, known, ranks)
+            if found.mixed:
+                known = known._replace(mixed=known.mixed | found.mixed)
+                found = self._judged(disputed, known, ranks)
+            self._warn(found, ranks)
+        self._memory.compared.update(self._hashed_whole if not found.undeclared else ())
+        return found._replace(small=found.small | comparison.suspects, mixed=known.mixed)
 
-    def _compute(self, replicas: Sequence[tuple[str, int | None]]) -> None:
-        on_device: dict[torch.device, list[tuple[str, int, Box, torch.Tensor]]] = {}
-        for key, piece in replicas:
+    def _judged(self, replicas: Sequence[Replica], known: Findings, ranks: Coordinator) -> Findings:
+        copies: dict[Item, Copy] = {}
+        for (_, key, piece), digest in zip(replicas, self._digests_of(replicas, known, True), strict=True):
             if piece is None:
-                self._digests[key, piece] = (key, ()), xxhash.xxh3_64_digest(self._flat.values[key].to_bytes())
+                copies[key, ()] = Copy(digest)
                 continue
             box, data = self._flat.pieces(key)[piece]
-            if data.nbytes > SMALL_BYTES and self._whole:
-                digest = xxhash.xxh3_64()
-                for block in box.blocks(BLOCK_BYTES // data.itemsize):
-                    digest.update(bytes_of(data[block.slices(box)]))
-                self._digests[key, piece] = (key, box.offset), digest.digest()
-                continue
-            data = sample(data) if data.nbytes > SMALL_BYTES else data
-            if data.is_cpu:
-                self._digests[key, piece] = (key, box.offset), xxhash.xxh3_64_digest(bytes_of(data))
-            else:
-                row = as_integers(data).reshape(-1).contiguous().view(torch.uint8)
-                on_device.setdefault(data.device, []).append((key, piece, box, row))
-        for samples in on_device.values():  # One transfer, since each waits for the device.
-            parts = torch.cat([row for *_, row in samples]).cpu().split([len(row) for *_, row in samples])
-            for (key, piece, box, _), part in zip(samples, parts, strict=True):
-                self._digests[key, piece] = (key, box.offset), xxhash.xxh3_64_digest(bytes_of(part))
+            is_small = key in self._flat.tensors and self._flat.tensors[key].is_small
+            is_main, is_summed = self._flat.is_main(key, piece), not data.is_cpu or key in known.mixed
+            copies[key, box.offset] = Copy(digest, is_summed, is_small, self._scope(key, piece), is_main, box.shape)
+        report = Report(copies, self._is_strict, self._is_last)
+        return ranks.decide("comparing replicas", report, lambda reports: judge(reports, self._memory.reported))
+
+    def _warn(self, found: Findings, ranks: Coordinator) -> None:
+        messages = []
+        if found.news:
+            size, scale, (key, _, (kept, other)) = largest_difference(self._flat, found.pairs, ranks)
+            keys = enumerate_some(key for key, *_ in found.news)
+            messages.append(
+                f"The replicas of {keys} differ between ranks, so each is saved whole from its "
+                f"main replica, and a load gives all ranks that one. The largest difference found is {size:.3g}, in "
+                f"{key!r} between rank {kept} and rank {other}, among values of up to {scale:.3g}. That is harmless "
+                "if it comes from rounding. check_replicas=True refuses such a save."
+            )
+        if found.undeclared:
+            messages.append(
+                f"{enumerate_some(sorted(found.undeclared))} should be the same on the ranks that hold them, but "
+                "differ. Since the job is stopping, each rank's own copy is saved, and a load on the same ranks gives "
+                "it back. Other saves refuse this: pass a DTensor or a ckpt.ShardedTensor, or use ckpt.PerRank."
+            )
+        for message in messages if ranks.rank == 0 else ():
+            try:
+                warnings.warn(message, CheckpointWarning, stacklevel=6)
+            except CheckpointWarning:  # The caller has made warnings errors, which must not cost the last save.
+                if not found.is_last:
+                    raise
+                log.warning("%s", message)
+        self._memory.reported.update(found.news if ranks.rank == 0 else ())
+
+    def _scope(self, key: str, piece: int | None) -> int | None:
+        """The ranks among which this is declared to be a replica, as in `LocalTensor.scope`."""
+        if (local := self._flat.tensors.get(key)) is None:
+            return None if piece is None else ALL_RANKS
+        return local.scope if local.sharded else self._data_parallel.get(local.whole().data_ptr())
+
+    @cached_property
+    def _data_parallel(self) -> dict[int, int]:
+        return self._live.data_parallel_memory()
+
+    def _digests_of(self, replicas: Sequence[Replica], known: Findings, whole: bool) -> list[bytes]:
+        """Unless `whole`, a large CPU tensor whose memory has been compared whole before is judged by a sample."""
+        places: list[tuple[_Digests, tuple[str, int | None]]] = []
+        to_sum: dict[tuple[str, int | None], torch.Tensor] = {}
+        hashes, samples, sums = self._hashes, self._samples, self._sums
+        for _, key, piece in replicas:
+            name, table = (key, piece), hashes
+            if piece is None:
+                if name not in hashes:
+                    hashes[name] = xxhash.xxh3_64_digest(self._flat.values[key].to_bytes())
+            elif not (data := self._flat.pieces(key)[piece][1]).is_cpu or key in known.mixed:
+                if name not in (table := sums):
+                    to_sum[name] = data
+            elif not whole and data.nbytes > SMALL_BYTES and data.untyped_storage() in self._memory.compared:
+                if name not in (table := samples):
+                    samples[name] = xxhash.xxh3_64_digest(bytes_of(sample(data)))
+            elif name not in hashes:
+                hashes[name] = hashed(data)
+                if data.nbytes > SMALL_BYTES:
+                    self._hashed_whole.append(data.untyped_storage())
+            places.append((table, name))
+        sums.update(zip(to_sum, summed(list(to_sum.values())), strict=True))
+        return [table[name] for table, name in places]
 
 
 def _disputed(digests_by_rank: Sequence[dict[T, bytes]]) -> set[T]:
     first: dict[T, bytes] = {}
     return {name for own in digests_by_rank for name, digest in own.items() if first.setdefault(name, digest) != digest}
-
-
-def _differing_keys(details: Sequence[dict[_Item, tuple[bytes, bool]]]) -> frozenset[str]:
-    sides: dict[_Item, dict[bytes, list[int]]] = {}
-    strict = set()
-    for rank, items in enumerate(details):
-        for item, (digest, may_differ) in items.items():
-            sides.setdefault(item, {}).setdefault(digest, []).append(rank)
-            if not may_differ:
-                strict.add(item)
-    differing = [item for item, groups in sides.items() if len(groups) > 1]
-    if refused := [item for item in differing if item in strict]:
-        one, other, *_ = sides[refused[0]].values()
-        more = f", and so do {len(refused) - 1} more shards" if len(refused) > 1 else ""
-        raise CheckpointError(
-            f"{refused[0][0]!r} should be the same on the ranks that hold it, but differs between {name_ranks(one)} "
-            f"and {name_ranks(other)}{more}. Nothing was written. If it is sharded, pass a DTensor or a "
-            "ckpt.ShardedTensor; if each rank has its own, wrap it in ckpt.PerRank."
-        )
-    return frozenset(key for key, _ in differing)

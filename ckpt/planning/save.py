@@ -20,6 +20,9 @@ from ckpt.planning.metadata import PackedMetadata, RankMetadata, TensorGroup, gr
 
 VALUE, OWN, SMALL, PLAIN, SHARDED, EXPLICIT = "value", "own", "small", "plain", "sharded", "explicit"
 """What a key is on one rank: a plain value, its own value, a plain tensor by size, a sharded one, or given shards."""
+DRIFTED_PLAIN, DRIFTED_SHARDED = _DRIFTED = "drifted plain", "drifted sharded"
+"""A tensor whose replicas differ, so that only the main one may be written."""
+_IN_PARTS = SHARDED, EXPLICIT, DRIFTED_SHARDED
 _SPLIT_SHARE = 20  # No replicated shard stays larger than this fraction of a rank's even share,
 _SPLIT_FLOOR = 256 << 10  # unless it is too small to matter.
 
@@ -94,7 +97,6 @@ class Replica(NamedTuple):
     key: str
     piece: int | None
     """None for a plain value."""
-    may_differ: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,10 +110,9 @@ class SavePlan:
     """The keys that each rank stores for itself."""
     ties: Mapping[str, str]
     replicas: tuple[Replica, ...]
+    """In an order that all their holders share."""
     layout: Layout | None
     itemize: frozenset[Path]
-    suspects: frozenset[str] = frozenset()
-    """The replicas that have been seen to differ. They are compared one by one, and the others all together."""
 
 
 def plan_save(reports: Sequence[PackedDescription], balance: bool) -> tuple[GlobalPlan, list[RankShare]]:
@@ -137,9 +138,10 @@ def plan_save(reports: Sequence[PackedDescription], balance: bool) -> tuple[Glob
         replicas, first = group.replicas(), len(batches)
         _check_cover(group, replicas)
         itemsize = ITEMSIZE[layouts[number][0]] if number in layouts else 0
+        has_drifted = group.holders[0][1].kind in _DRIFTED
         for box, (holders, mains) in replicas.items():
-            parts = min(len(holders), -(-box.numel * itemsize // largest))
-            writers = holders if balance and itemsize else mains[:1]
+            parts = 1 if has_drifted else min(len(holders), -(-box.numel * itemsize // largest))
+            writers = holders if balance and itemsize and not has_drifted else (mains or holders)[:1]
             replica_group = replica_groups.setdefault(holders, len(replica_groups)) if len(holders) > 1 else None
             role = BoxRole(False, replica_group, parts)
             for rank in holders:
@@ -162,7 +164,7 @@ def plan_save(reports: Sequence[PackedDescription], balance: bool) -> tuple[Glob
                 shares[rank].elected.append((number, batch.box, own))
 
     ties = {key: group.tied_to for group in key_groups if group.tied_to is not None for key in group.keys}
-    in_parts = (group for group in groups if any(own.kind in (SHARDED, EXPLICIT) for _, own in group.holders))
+    in_parts = (group for group in groups if any(own.kind in _IN_PARTS for _, own in group.holders))
     outline = Outline(paths, tuples, ties, frozenset(key for group in in_parts for key in group.keys))
     shares[0] = shares[0]._replace(layout=build_layout(placed, len(reports), outline))
     return GlobalPlan(key_groups), shares
@@ -171,7 +173,8 @@ def plan_save(reports: Sequence[PackedDescription], balance: bool) -> tuple[Glob
 def own_plan(description: StateDescription, plan: GlobalPlan, share: RankShare) -> SavePlan:
     number_of = {key: number for number, group in enumerate(plan.groups) for key in group.keys}
     elected = {(plan.groups[number].keys[i], part) for number, part, positions in share.elected for i in positions}
-    items, values, own, ties, replicas = [], [], [], {}, []
+    items, values, own, ties = [], [], [], {}
+    replicas: list[tuple[tuple[str, Shape], Replica]] = []
     keys = () if plan.itemize else description.metadata.keys
     for key, position in zip(keys, description.metadata.layout_of, strict=False):
         dtype, shape, pieces, kind, _ = description.metadata.layouts[position]
@@ -183,21 +186,26 @@ def own_plan(description: StateDescription, plan: GlobalPlan, share: RankShare) 
         elif stored_as == "value":
             (role,) = share.roles[number_of[key]].values()
             values += [key] if role.writes else []
-            replicas += [] if role.replica_group is None else [Replica(role.replica_group, key, None, True)]
+            replicas += [] if role.replica_group is None else [((key, ()), Replica(role.replica_group, key, None))]
         elif 0 in shape:
             items.append(WriteItem(key, None, None, dtype, shape, Box.whole(shape), 0))
         else:
+            # A rank may hold one box twice.
             firsts: dict[Box, int] = {}
-            for piece, (box, _) in enumerate(pieces):
-                if firsts.setdefault(box, piece) != piece:  # A rank may hold one box twice.
-                    continue
+            for piece, (box, is_main) in enumerate(pieces):
+                if box not in firsts or (is_main and not pieces[firsts[box]][1]):
+                    firsts[box] = piece
+            for box, piece in firsts.items():
                 role = share.roles[number_of[key]][box]
                 if role.replica_group is not None:
-                    replicas.append(Replica(role.replica_group, key, piece, kind == SMALL))
+                    replicas.append(((key, box.offset), Replica(role.replica_group, key, piece)))
+                if kind in _DRIFTED and not role.writes:  # A strategy that chooses writers must not be offered it.
+                    continue
                 for part in box.split(role.parts):
                     index, writes = None if part is box else part.slices(box), role.writes or (key, part) in elected
                     items.append(WriteItem(key, piece, index, dtype, shape, part, 0 if writes else 1))
-    return SavePlan(tuple(items), tuple(values), tuple(own), ties, tuple(replicas), share.layout, plan.itemize)
+    in_order = tuple([replica for _, replica in sorted(replicas)])
+    return SavePlan(tuple(items), tuple(values), tuple(own), ties, in_order, share.layout, plan.itemize)
 
 
 def _with_ties(key_groups: list[KeyGroup], groups: Sequence[TensorGroup]) -> list[KeyGroup]:
@@ -241,7 +249,7 @@ def _check_cover(group: TensorGroup, replicas: dict[Box, tuple[tuple[int, ...], 
     explicit = all(metadata.kind == EXPLICIT for _, metadata in group.holders)
     fault = tiling_fault(list(replicas), shape)
     for box, (holders, mains) in replicas.items():
-        if not mains:
+        if not mains and any(metadata.kind == EXPLICIT for _, metadata in group.holders):
             fault = fault or f"the shard {box} of {name_ranks(holders)} has no replica_id 0, which leaves a gap"
         elif explicit and len(mains) > 1:
             fault = fault or f"the shard {box} has replica_id 0 on {name_ranks(mains)}, so these overlap"

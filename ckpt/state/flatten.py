@@ -12,9 +12,9 @@ import torch
 from ckpt.core.box import Box
 from ckpt.core.errors import CheckpointError
 from ckpt.core.manifest import Path
-from ckpt.core.memory import DTYPE_NAME, as_integers
+from ckpt.core.memory import as_integers
 from ckpt.core.plugins import is_built_in
-from ckpt.core.shard import ShardedTensor
+from ckpt.core.shard import ShardedTensor, is_main_replica
 from ckpt.core.values import MAX_DEPTH, Encoded, encode_value
 from ckpt.planning import save as kinds
 from ckpt.planning.metadata import RankMetadata, TensorMetadata
@@ -47,22 +47,27 @@ class FlatState:
     def memory(self) -> list[torch.Tensor]:
         return [data for key in (*self.tensors, *self.shards) for _, data in self.pieces(key)]
 
-    def describe(self) -> kinds.StateDescription:
-        scalar, ties = ((Box((), ()), True),), find_ties(self.tensors)
+    def is_main(self, key: str, piece: int) -> bool:
+        """Whether one of `pieces` belongs to the main replica."""
+        if (local := self.tensors.get(key)) is not None:
+            return local.describe().pieces[piece][1]
+        return is_main_replica([shard for shard in self.shards[key] if 0 not in shard.box.shape][piece].replica_id)
+
+    def is_in_parts(self, key: str) -> bool:
+        return key in self.shards or (key in self.tensors and self.tensors[key].sharded)
+
+    def describe(self, drifted: Collection[str] = ()) -> kinds.StateDescription:
+        """Of the `drifted` tensors, only the main replica may be written."""
+        scalar = ((Box((), ()), True),)
         by_key = dict.fromkeys(self.paths, TensorMetadata("", (), scalar, kinds.VALUE))
         by_key |= dict.fromkeys(self.own_values, TensorMetadata("", (), scalar, kinds.OWN))
-        alike: dict[tuple[int, object], TensorMetadata] = {}
-        for key, local in self.tensors.items():
-            form = (id(local.form), local.dtype) if local.form is not None and key not in ties else (id(local), None)
-            if (metadata := alike.get(form)) is None:
-                kind = kinds.SHARDED if local.sharded else kinds.SMALL if local.is_small else kinds.PLAIN
-                pieces = tuple([(box, True) for box, _ in local.pieces])
-                metadata = alike[form] = TensorMetadata(
-                    DTYPE_NAME[local.dtype], local.shape, pieces, kind, ties.get(key)
-                )
-            by_key[key] = metadata
+        by_key |= {key: local.metadata or local.describe() for key, local in self.tensors.items()}
+        by_key |= {key: by_key[key]._replace(tied_to=other) for key, other in find_ties(self.tensors).items()}
         given = describe_shards((shard for shards in self.shards.values() for shard in shards), kinds.EXPLICIT)
         by_key |= {key: given.layouts[number] for key, number in zip(given.keys, given.layout_of, strict=True)}
+        for key in by_key.keys() & drifted:
+            kind = kinds.DRIFTED_SHARDED if self.is_in_parts(key) else kinds.DRIFTED_PLAIN
+            by_key[key] = by_key[key]._replace(kind=kind)
         return kinds.StateDescription(
             RankMetadata.of(by_key), tuple(self.paths.values()), tuple(self.tuples), tuple(sorted(self.containers))
         )
@@ -88,12 +93,7 @@ def flatten(live: LiveState, itemized: Collection[Path] = ()) -> FlatState:
         elif is_container(value) and (not path or path in itemized or not live.is_plain(value, path, key)):
             if isinstance(value, tuple):
                 flat.tuples.append(path)
-            prefix = f"{key}." if path else ""
-            for index, item in items_of(value):
-                if type(index) is str and type(item) in PLAIN_TENSORS:  # Most of a large state.
-                    leaves.append((prefix + index, (*path, index), item))
-                    continue
-                visit(item, *step_into(value, index, path, key))
+            visit_items(value, path, key)
         else:
             if not path:
                 raise CheckpointError(
@@ -101,8 +101,19 @@ def flatten(live: LiveState, itemized: Collection[Path] = ()) -> FlatState:
                 )
             leaves.append((key, path, value))
 
+    def visit_items(container: Any, path: Path, key: str) -> None:
+        prefix = f"{key}." if path else ""
+        for index, item in items_of(container):
+            # Most of a large state is tensors, and the branches of an optimizer that hold them.
+            if type(index) is str and type(item) in PLAIN_TENSORS:
+                leaves.append((prefix + index, (*path, index), item))
+            elif type(index) is str and type(item) is Branch and len(path) < MAX_DEPTH:
+                visit_items(item, (*path, index), prefix + index)
+            else:
+                visit(item, *step_into(container, index, path, key))
+
     visit(live.root, (), "")
-    visit = None  # type: ignore[assignment]  # It refers to itself, which would keep the leaves alive.
+    visit = visit_items = None  # type: ignore[assignment]  # noqa: F811  # Their cycle would keep the leaves alive.
     leaves += [(".".join(map(str, path)), path, value) for path, value in placed.items()]
     for key, path, value in _with_unique_keys(leaves):
         if key in flat.shards:

@@ -6,8 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.tensor import DTensor
 
+from ckpt.core.compat.ddp import replicated_parameters
 from ckpt.core.errors import CheckpointError
 from ckpt.core.manifest import Path
 from ckpt.core.memory import storage_address
@@ -103,6 +106,18 @@ class LiveState:
 
     def modules(self) -> list[nn.Module]:
         return [value for _, _, value in leaves_of(self.root) if isinstance(value, nn.Module)]
+
+    def data_parallel_memory(self) -> dict[int, int]:
+        """By their addresses, DDP's parameters and their optimizers' state, each with its group's lowest rank."""
+        groups = dict(pair for module in self.modules() for pair in replicated_parameters(module))
+        lowest = {group: min(dist.get_process_group_ranks(group)) for group in set(groups.values())}
+        states = [value.state for _, _, value in leaves_of(self.root) if isinstance(value, torch.optim.Optimizer)]
+        return {
+            tensor.data_ptr(): lowest[group]
+            for parameter, group in groups.items()
+            for _, _, tensor in leaves_of([parameter, *(state.get(parameter) for state in states)])
+            if isinstance(tensor, torch.Tensor) and storage_address(tensor) and not isinstance(tensor, DTensor)
+        }
 
     def frozen_keys(self, shards: Sequence[ShardedTensor]) -> set[str]:
         """The keys of the shards that lie in the memory of a parameter which does not train."""

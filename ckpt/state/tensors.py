@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.fsdp import FSDPModule
@@ -19,12 +19,18 @@ from ckpt.core.memory import DTYPE_NAME, TORCH_DTYPE
 from ckpt.core.mesh import Cut, local_layout
 from ckpt.core.shard import ShardedTensor
 from ckpt.core.weight_map import Segment, WeightMap
+from ckpt.planning.metadata import TensorMetadata
+from ckpt.planning.save import PLAIN, SHARDED, SMALL
 
 SMALL_BYTES = 64 << 10
 """Up to this size a plain tensor may differ between ranks, as BatchNorm statistics do."""
 
 PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter, DTensor})
 """The types of tensor for which no handler is asked."""
+ALL_RANKS = -1
+"""The scope of shards whose caller or framework says that they are replicas, wherever they are."""
+_UNSHARDED = frozenset({torch.Tensor, torch.nn.Parameter})
+_CACHED_LAYOUTS = 4096
 _Pieces = list[tuple[Box, tuple[slice, ...] | None]]
 
 
@@ -37,8 +43,16 @@ class LocalTensor:
     pieces: list[tuple[Box, torch.Tensor]]
     """Each box, none of them empty, with its memory."""
     sharded: bool = True
-    form: object = None
-    """If not None, tensors with the same form and dtype differ in nothing but their memory."""
+    metadata: TensorMetadata | None = None
+    """Its description, if that is shared with the tensors that differ from it in nothing but their memory."""
+    scope: int | None = ALL_RANKS
+    """The ranks among which equal boxes are declared replicas: the lowest of a mesh or group, all, or None."""
+
+    def describe(self) -> TensorMetadata:
+        if self.metadata is not None:
+            return self.metadata
+        kind = SHARDED if self.sharded else SMALL if self.is_small else PLAIN
+        return TensorMetadata(DTYPE_NAME[self.dtype], self.shape, tuple([(box, True) for box, _ in self.pieces]), kind)
 
     @property
     def is_small(self) -> bool:
@@ -63,76 +77,66 @@ class LocalTensor:
         return [ShardedTensor(key, data, self.dtype, self.shape, box) for box, data in self.pieces]
 
 
+class _Layout(NamedTuple):
+    """All that follows from a DTensor's signature and dtype."""
+
+    metadata: TensorMetadata
+    local_shape: Shape | None
+    """None outside the mesh."""
+    pieces: _Pieces
+    """Each global box, with its place in the local tensor unless it is all of it."""
+    scope: int
+    is_in_doubt: bool
+
+
 class TensorDescriber:
-    """Describes the tensors of one state. Most share their layout with others, so it remembers the layouts."""
+    """Describes the tensors of one state. A layout that an earlier tensor or save has had is only looked up."""
 
     def __init__(self, modules: Callable[[], Iterable[torch.nn.Module]] = tuple) -> None:
         """`modules` gives those of the state. They are asked for only where a layout depends on who made it."""
         self._modules = modules
-        self._layouts: dict[object, tuple[Shape, Shape, _Pieces | None]] = {}
-        self._wholes: dict[Shape, Box] = {}
 
     def describe(self, tensor: Any, key: str) -> LocalTensor:
-        if isinstance(tensor, DTensor):
-            return self._describe_dtensor(tensor, key)
-        if isinstance(tensor, LocalTensor):
-            return tensor
-        if isinstance(tensor, TorchShardedTensor):
-            parts = [
-                (Box(tuple(s.metadata.shard_offsets), tuple(s.tensor.shape)), s.tensor) for s in tensor.local_shards()
-            ]
-            return LocalTensor(tensor.dtype, tuple(tensor.size()), [(b, memory(t, key)) for b, t in parts if b.numel])
+        if type(tensor) not in _UNSHARDED:
+            if isinstance(tensor, DTensor):
+                return self._describe_dtensor(tensor, key)
+            if isinstance(tensor, LocalTensor):
+                return tensor
+            if isinstance(tensor, TorchShardedTensor):
+                shards = tensor.local_shards()
+                parts = [(Box(tuple(s.metadata.shard_offsets), tuple(s.tensor.shape)), s.tensor) for s in shards]
+                pieces = [(box, memory(data, key)) for box, data in parts if box.numel]
+                return LocalTensor(tensor.dtype, tuple(tensor.size()), pieces, scope=None)
         data = memory(tensor, key)
-        shape = tuple(data.shape)
-        if shape not in self._wholes:
-            self._wholes[shape] = Box.whole(shape)
-        whole = self._wholes[shape]
-        return LocalTensor(data.dtype, shape, [] if 0 in shape else [(whole, data)], False, whole)
+        metadata = _plain_layout(data.shape, dtype := data.dtype)
+        pieces = [(metadata.pieces[0][0], data)] if metadata.pieces else []
+        return LocalTensor(dtype, metadata.shape, pieces, False, metadata, None)
 
     def _describe_dtensor(self, tensor: DTensor, key: str) -> LocalTensor:
         local, signature = compat.local_part(tensor)
         local = memory(local, key)
-        if (layout := self._layouts.get(signature)) is None:
-            layout = self._layouts[signature] = tuple(tensor.shape), *self._dtensor_layout(tensor, key)
-        shape, local_shape, pieces = layout
-        if pieces is None or (not pieces and not local.numel()):
-            return LocalTensor(local.dtype, shape, [])
-        if local.shape != local_shape:
+        try:
+            metadata, local_shape, pieces, scope, is_in_doubt = _dtensor_layout(signature, dtype := local.dtype)
+        except _UnknownPlacementError as error:
             raise CheckpointError(
-                f"{key!r} has a local tensor of shape {tuple(local.shape)}, but its placements {tensor.placements} "
-                f"and shape {shape} imply {local_shape}. For uneven shards, give from_local a shape and stride."
-            )
-        if len(pieces) == 1 and pieces[0][1] is None:
-            return LocalTensor(local.dtype, shape, [(pieces[0][0], local)], True, layout)
-        views = [(box, local if at is None else local[at]) for box, at in pieces]
-        return LocalTensor(local.dtype, shape, views, True, layout)
-
-    def _dtensor_layout(self, tensor: DTensor, key: str) -> tuple[Shape, _Pieces | None]:
-        """The local shape, and each global box with its place in the local tensor. No boxes outside the mesh."""
-        mesh, shape, cuts = tensor.device_mesh, tuple(tensor.shape), []
-        coordinate = mesh.get_coordinate()
-        placement: Any
-        for mesh_dim, placement in enumerate(tensor.placements):
-            if isinstance(placement, Replicate):
-                continue
-            if (factor := compat.split_factor(placement)) is None or not compat.is_cut_in_mesh_order(tensor):
-                raise CheckpointError(
-                    f"{key!r} has the placement {placement!r}, of which ckpt cannot tell that a rank holds true "
-                    "values, or which. Redistribute it to Shard or Replicate first."
-                )
-            if coordinate is not None:
-                cuts.append(Cut(placement.dim, mesh.size(mesh_dim), coordinate[mesh_dim], factor))
-        if coordinate is None:
-            return (), None
-        local_shape, pieces = local_layout(shape, cuts)
-        is_in_doubt = compat.HAS_TWO_STRIDED_RULES and pieces != local_layout(shape, cuts, dealt=True)[1]
-        if is_in_doubt and (mesh, tensor.placements, shape) not in self._made_by_fsdp:
+                f"{key!r} has the placement {error}, of which ckpt cannot tell that a rank holds true "
+                "values, or which. Redistribute it to Shard or Replicate first."
+            ) from None
+        if is_in_doubt and (tensor.device_mesh, tensor.placements, metadata.shape) not in self._made_by_fsdp:
             raise CheckpointError(
                 f"{key!r} is an uneven strided shard, which torch {torch.__version__} lays out in one way for FSDP2 "
                 "and in another elsewhere. Put the FSDP2 model itself in the state, or use torch 2.10 or later."
             )
-        local = Box.whole(local_shape)
-        return local_shape, [(box, None if at == local else at.slices(local)) for box, at in pieces]
+        if local.shape != local_shape and local_shape is not None and (pieces or local.numel()):
+            raise CheckpointError(
+                f"{key!r} has a local tensor of shape {tuple(local.shape)}, but its placements {tensor.placements} "
+                f"and shape {metadata.shape} imply {local_shape}. For uneven shards, give from_local a shape and "
+                "stride."
+            )
+        if len(pieces) == 1 and pieces[0][1] is None:
+            return LocalTensor(dtype, metadata.shape, [(pieces[0][0], local)], True, metadata, scope)
+        views = [(box, local if at is None else local[at]) for box, at in pieces]
+        return LocalTensor(dtype, metadata.shape, views, True, metadata, scope)
 
     @cached_property
     def _made_by_fsdp(self) -> set[object]:
@@ -141,18 +145,53 @@ class TensorDescriber:
         return {(p.device_mesh, p.placements, tuple(p.shape)) for p in parameters}
 
 
+class _UnknownPlacementError(Exception):
+    pass
+
+
+@lru_cache(maxsize=_CACHED_LAYOUTS)
+def _plain_layout(size: torch.Size, dtype: torch.dtype) -> TensorMetadata:
+    box = Box.whole(size)
+    kind = SMALL if box.numel * dtype.itemsize <= SMALL_BYTES else PLAIN
+    return TensorMetadata(DTYPE_NAME[dtype], box.shape, ((box, True),) if box.numel else (), kind)
+
+
+@lru_cache(maxsize=_CACHED_LAYOUTS)
+def _dtensor_layout(signature: compat.Signature, dtype: torch.dtype) -> _Layout:
+    """The main replica is the one that comes first along every replicated dimension of the mesh."""
+    _, mesh_reference, placements, order, size = signature
+    mesh: Any = mesh_reference()
+    shape, coordinate, cuts, is_main = tuple(size), mesh.get_coordinate(), [], True
+    for mesh_dim, placement in enumerate(placements):
+        if isinstance(placement, Replicate):
+            is_main = is_main and not (coordinate and coordinate[mesh_dim])
+        elif (factor := compat.split_factor(placement)) is None or not compat.is_mesh_order(order):
+            raise _UnknownPlacementError(repr(placement))
+        elif coordinate is not None:
+            cuts.append(Cut(placement.dim, mesh.size(mesh_dim), coordinate[mesh_dim], factor))
+    if coordinate is None:
+        return _Layout(TensorMetadata(DTYPE_NAME[dtype], shape, (), SHARDED), None, [], ALL_RANKS, False)
+    local_shape, pieces = local_layout(shape, cuts)
+    local = Box.whole(local_shape)
+    return _Layout(
+        TensorMetadata(DTYPE_NAME[dtype], shape, tuple([(box, is_main) for box, _ in pieces]), SHARDED),
+        local_shape,
+        [(box, None if at == local else at.slices(local)) for box, at in pieces],
+        int(mesh.mesh.min()),
+        compat.HAS_TWO_STRIDED_RULES and pieces != local_layout(shape, cuts, dealt=True)[1],
+    )
+
+
 def find_ties(tensors: Mapping[str, LocalTensor]) -> dict[str, str]:
     """For each tensor that is the same view of the same memory as an earlier one, that one's key."""
-    by_address: dict[int, list[str]] = {}
+    firsts: dict[int, str] = {}
+    by_identity: dict[object, str] = {}
     ties = {}
     for key, local in tensors.items():
-        if local.pieces:
-            same_start = by_address.setdefault(local.pieces[0][1].data_ptr(), [])
-            for other in same_start:
-                if tensors[other].identity() == local.identity():
-                    ties[key] = other
-                    break
-            same_start.append(key)
+        if local.pieces and (first := firsts.setdefault(local.pieces[0][1].data_ptr(), key)) is not key:
+            by_identity.setdefault(tensors[first].identity(), first)
+            if (other := by_identity.setdefault(local.identity(), key)) is not key:
+                ties[key] = other
     return ties
 
 
@@ -174,13 +213,14 @@ def is_tensor(value: object) -> bool:
     if type(value) is DTensor:
         return value.layout is torch.strided
     if isinstance(value, torch.Tensor):
-        return isinstance(value, TorchShardedTensor) or (value.layout is torch.strided and not value.is_quantized)
+        is_torchs = type(value) not in _UNSHARDED and isinstance(value, TorchShardedTensor)
+        return is_torchs or (value.layout is torch.strided and not value.is_quantized)
     return isinstance(value, ShardedTensor | LocalTensor)
 
 
 def memory(tensor: torch.Tensor, key: str) -> torch.Tensor:
     """The tensor, outside autograd, once it is known to be plain memory."""
-    if type(tensor) is not torch.Tensor:
+    if type(tensor) not in _UNSHARDED:
         if torch.nn.parameter.is_lazy(tensor):
             raise CheckpointError(f"{key!r} belongs to a lazy module that has not run yet. Run one forward pass first.")
         if compat.has_own_storage_format(tensor):
