@@ -27,6 +27,7 @@ from ckpt.state.flatten import checked_shard
 from ckpt.state.handler import Restore
 from ckpt.state.live import LiveState
 from ckpt.state.load_context import NOTHING, LoadContext
+from ckpt.state.own_copies import prefer_own_copies
 from ckpt.state.read_items import ReadItems
 from ckpt.state.saved import SavedTree
 from ckpt.state.tensors import LocalTensor, TensorDescriber, is_tensor
@@ -67,6 +68,7 @@ class LoadWalk:
         self._has_devices = bool(devices_in_use())
         self._restore = self.visit(live.root, LoadContext(self, (), "", selection.names is None))
         self.missing += self.items.missing()
+        prefer_own_copies(self)
         wait_for_transfers(shard.view() for shard in self.items.shards)
         self.items.separate_overlaps()
 
