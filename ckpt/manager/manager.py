@@ -225,7 +225,7 @@ class CheckpointManager:
         save_state(
             self._state(),
             path,
-            self._save_options,
+            replace(self._save_options, is_last=self._is_stopping()),
             annotate=lambda: self._annotations(None, None, lineage),
             baseline=self._baseline,
             then=lambda event, _: self._announce(event),
@@ -314,7 +314,7 @@ class CheckpointManager:
             save_state(
                 self._state(),
                 tier.target(step),
-                replace(session.options_for(step, self._save_options), is_last=last),
+                replace(session.options_for(step, self._save_options), is_last=last or self._is_stopping()),
                 in_background=True,
                 annotate=annotate,
                 baseline=self._baseline,
@@ -326,6 +326,9 @@ class CheckpointManager:
             self._trigger.schedule.restart_period()
             if not last:
                 tier.raise_failure()
+
+    def _is_stopping(self) -> bool:
+        return self._trigger.wants_to_stop() or self._sibling.is_told_to_stop
 
     def _annotations(self, step: int | None, metrics: Metrics, lineage: Lineage | None) -> Annotations:
         checked = checked_metrics(metrics)

@@ -69,6 +69,10 @@ class SaveTrigger:
         with context.ranks("check for preemption", self._timeout) as ranks:
             return ranks.finish("voting", self._wish(False).stop, any)
 
+    def wants_to_stop(self) -> bool:
+        """Whether this rank has a reason to stop, of which the others may not know yet."""
+        return self._wish(False).stop
+
     def close(self, stop: BaseException | None) -> None:
         if self._votes:
             self._votes.close()
