@@ -39,7 +39,7 @@ def save(
         strategy: Writes the tensors, in place of the fully parallel wrapper around `backend`.
         group: The ranks that hold the state. By default all, or this process if there is no process group.
         timeout: How long a rank waits for the others in each phase, in seconds or as a timedelta.
-        check_replicas: Compare large replicated tensors whole, rather than by a sample.
+        check_replicas: Refuse declared replicas that differ, and compare large ones on the CPU whole at every save.
         reuse_unchanged: Link, or on S3 copy, what has not changed since the group's last save with this option.
         storage_options: For a URL, the arguments of its fsspec file system, such as `endpoint_url` for S3.
 

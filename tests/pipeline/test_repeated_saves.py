@@ -3,14 +3,17 @@
 import itertools
 import os
 import threading
+import weakref
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import Replicate, Shard
 
 import ckpt
 from ckpt.distributed.context import context_for
+from ckpt.planning.metadata import TensorMetadata
 from ckpt.strategies import FullyParallelSaveStrategyWrapper, SafetensorsSaveStrategy
 from tests.support.ranks import gather, on_ranks
 from tests.support.states import assert_same, distributed, mesh_of, noise, own_slice
@@ -54,6 +57,67 @@ def test_changes_on_all_ranks_are_stored(path):
         check(state)
     check(dict(reversed(state.items())))
     check({"renamed" if key == "rows" else key: item for key, item in state.items()})
+
+
+@on_ranks(2)
+def test_changes_inside_a_model_and_its_optimizer_are_stored(path):
+    mesh, model = mesh_of(), torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.Linear(6, 4))
+    model.load_state_dict({name: noise(*item.shape) for name, item in model.state_dict().items()})
+    model.rows = torch.nn.Parameter(distributed(noise(6, 4), mesh))
+    optimizer = torch.optim.SGD(model[0].parameters(), 0.1, momentum=0.9)
+    first, state = model[0].weight, optimizer.state
+
+    def with_hook():
+        model.register_state_dict_post_hook(lambda _, saved, *__: saved.update({"1.bias": saved["1.bias"] * 2}))
+
+    changes = [
+        lambda: None,
+        lambda: first.data.add_(1),
+        lambda: setattr(first, "data", noise(6, 4, seed=1)),
+        lambda: setattr(first, "data", noise(4, 6, seed=2).t()),
+        lambda: setattr(first, "data", noise(3, 4).double()),
+        lambda: setattr(model[1].weight, "data", first.data),
+        lambda: setattr(model[1].weight, "data", first.data + 1),
+        lambda: model.register_buffer("new", noise(2)),
+        lambda: setattr(model, "rows", torch.nn.Parameter(distributed(noise(6, 4, seed=3), mesh, Shard(1)))),
+        lambda: setattr(model, "rows", torch.nn.Parameter(distributed(noise(6, 4, seed=4), mesh, Replicate()))),
+        lambda: setattr(model, "rows", torch.nn.Parameter(distributed(noise(6, 4, seed=5), backwards))),
+        with_hook,
+        lambda: state[first].update(momentum_buffer=noise(3, 4)),
+        lambda: state[first].update(momentum_buffer=noise(3, 4, seed=1), count=3),
+        lambda: optimizer.param_groups[0].update(lr=0.5),
+    ]
+    backwards = torch.distributed.DeviceMesh("cpu", [1, 0])
+    with ckpt.CheckpointManager(model, optimizer, root=path, overlap=True) as manager:
+        for step, change in enumerate(changes, 1):
+            change()
+            manager.save(step)
+            manager.wait()
+            saved = ckpt.read(path / f"step_{step:08d}", select=["model", "optimizer"])
+            expected = dict(model.state_dict())
+            if model.rows.device_mesh is backwards:  # Torch's `full_tensor` gathers in the order of the ranks.
+                expected["rows"] = torch.cat(gather(model.rows.to_local().detach())[::-1])
+            assert_same(saved["model"], expected)
+            assert_same(saved["optimizer"].get("state", {}), {"0.weight": state[first]} if state else {})
+            assert saved["optimizer"]["param_groups"][0]["lr"] == optimizer.param_groups[0]["lr"]
+
+
+@on_ranks(2)
+def test_an_unchanged_state_is_not_described_again_and_is_not_kept_alive(path):
+    def described_in_a_save():
+        with mock.patch("ckpt.state.tensors.TensorMetadata", wraps=TensorMetadata) as made:
+            ckpt.save(state, path)
+        return made.call_count
+
+    state = {f"plain{n}": noise(n + 1, 23) for n in range(20)}
+    state |= {f"rows{n}": distributed(noise(n + 2, 23), mesh_of()) for n in range(20)}
+    state["large"] = noise(*LARGE)
+    assert described_in_a_save() >= 40
+    assert described_in_a_save() == 0
+
+    memory = [weakref.ref(state[key].untyped_storage()) for key in ("plain0", "large")]
+    state.clear()
+    assert [storage() for storage in memory] == [None, None]
 
 
 @on_ranks(2)

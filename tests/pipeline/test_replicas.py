@@ -84,19 +84,31 @@ def test_each_rank_gets_its_batch_norm_statistics_back(path):
 
 
 @on_ranks(2)
-def test_larger_replicas_that_differ_are_refused_by_key(path):
+def test_larger_tensors_that_differ_are_refused_by_key_and_declared_replicas_only_if_asked(path):
     own = noise(FLOATS_IN_64_KIB + 1, seed=dist.get_rank())
     replicas = [
-        own,
-        DTensor.from_local(own, mesh_of(), [Replicate()]),
-        ckpt.ShardedTensor.from_rank_offsets("ema.weight", own, replica_id=dist.get_rank()),
+        (own, False),
+        (DTensor.from_local(own, mesh_of(), [Replicate()]), True),
+        (ckpt.ShardedTensor.from_rank_offsets("ema.weight", own, replica_id=dist.get_rank()), True),
     ]
-    for replica in replicas:
+    for replica, check in replicas:
         with pytest.raises(ckpt.CheckpointError, match=r"ema\.weight"):
-            ckpt.save({"ema": {"weight": replica}}, path)
+            ckpt.save({"ema": {"weight": replica}}, path, check_replicas=check)
         with pytest.raises(ckpt.CheckpointError, match=r"ema\.weight"):
-            ckpt.async_save({"ema": {"weight": replica}}, path).result()
+            ckpt.async_save({"ema": {"weight": replica}}, path, check_replicas=check).result()
         assert names(path) == set()
+
+
+@on_ranks(2)
+def test_a_few_rows_that_differ_are_found_at_the_first_save_of_each_state(path):
+    alike = {"table": noise(20_000, 16)}
+    for number in range(2):  # The second time, another state has left a plan that fits.
+        table = noise(20_000, 16)
+        table[7 + dist.get_rank()] += 1
+        for _ in range(2):
+            with pytest.raises(ckpt.CheckpointError, match=r"table.*PerRank"):
+                ckpt.save({"table": table}, path / "refused")
+        ckpt.save(alike, path / str(number))
 
 
 @on_ranks(2)
@@ -117,9 +129,9 @@ def test_replicas_that_drift_after_a_good_save_are_still_caught(path):
 
 @on_ranks(2)
 def test_check_replicas_finds_a_single_differing_element(path):
-    ckpt.save({"weight": noise(MIB)}, path, check_replicas=True)
+    ckpt.save({"weight": (weight := noise(MIB))}, path, check_replicas=True)
     for index in (1, 333_337, MIB - 2):
-        weight = noise(MIB)
+        weight.copy_(noise(MIB))
         weight[index] += dist.get_rank()
         with pytest.raises(ckpt.CheckpointError, match="weight"):
             ckpt.save({"weight": weight}, path, check_replicas=True)

@@ -126,7 +126,7 @@ def test_holes_and_replicas_that_differ_are_refused(path):
         ShardedTensor.from_rank_offsets("faulty", torch.ones(4), (0, rank, 2)).without_data(),
     ):
         with pytest.raises(ckpt.CheckpointError, match="faulty"):
-            ckpt.save({"leaf": leaf}, path)
+            ckpt.save({"leaf": leaf}, path, check_replicas=True)
 
 
 def test_models_and_their_sharded_state_dicts_load_each_others_checkpoints(tmp_path):
