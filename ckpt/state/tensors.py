@@ -108,15 +108,17 @@ class TensorDescriber:
                 pieces = [(box, memory(data, key)) for box, data in parts if box.numel]
                 return LocalTensor(tensor.dtype, tuple(tensor.size()), pieces, scope=None)
         data = memory(tensor, key)
-        metadata = _plain_layout(data.shape, dtype := data.dtype)
+        dtype = data.dtype
+        metadata = _plain_layout(data.shape, DTYPE_NAME[dtype], dtype.itemsize)
         pieces = [(metadata.pieces[0][0], data)] if metadata.pieces else []
         return LocalTensor(dtype, metadata.shape, pieces, False, metadata, None)
 
     def _describe_dtensor(self, tensor: DTensor, key: str) -> LocalTensor:
         local, signature = compat.local_part(tensor)
         local = memory(local, key)
+        dtype = local.dtype
         try:
-            metadata, local_shape, pieces, scope, is_in_doubt = _dtensor_layout(signature, dtype := local.dtype)
+            metadata, local_shape, pieces, scope, is_in_doubt = _dtensor_layout(signature, DTYPE_NAME[dtype])
         except _UnknownPlacementError as error:
             raise CheckpointError(
                 f"{key!r} has the placement {error}, of which ckpt cannot tell that a rank holds true "
@@ -150,14 +152,14 @@ class _UnknownPlacementError(Exception):
 
 
 @lru_cache(maxsize=_CACHED_LAYOUTS)
-def _plain_layout(size: torch.Size, dtype: torch.dtype) -> TensorMetadata:
+def _plain_layout(size: torch.Size, dtype: str, itemsize: int) -> TensorMetadata:
     box = Box.whole(size)
-    kind = SMALL if box.numel * dtype.itemsize <= SMALL_BYTES else PLAIN
-    return TensorMetadata(DTYPE_NAME[dtype], box.shape, ((box, True),) if box.numel else (), kind)
+    kind = SMALL if box.numel * itemsize <= SMALL_BYTES else PLAIN
+    return TensorMetadata(dtype, box.shape, ((box, True),) if box.numel else (), kind)
 
 
 @lru_cache(maxsize=_CACHED_LAYOUTS)
-def _dtensor_layout(signature: compat.Signature, dtype: torch.dtype) -> _Layout:
+def _dtensor_layout(signature: compat.Signature, dtype: str) -> _Layout:
     """The main replica is the one that comes first along every replicated dimension of the mesh."""
     _, mesh_reference, placements, order, size = signature
     mesh: Any = mesh_reference()
@@ -170,11 +172,11 @@ def _dtensor_layout(signature: compat.Signature, dtype: torch.dtype) -> _Layout:
         elif coordinate is not None:
             cuts.append(Cut(placement.dim, mesh.size(mesh_dim), coordinate[mesh_dim], factor))
     if coordinate is None:
-        return _Layout(TensorMetadata(DTYPE_NAME[dtype], shape, (), SHARDED), None, [], ALL_RANKS, False)
+        return _Layout(TensorMetadata(dtype, shape, (), SHARDED), None, [], ALL_RANKS, False)
     local_shape, pieces = local_layout(shape, cuts)
     local = Box.whole(local_shape)
     return _Layout(
-        TensorMetadata(DTYPE_NAME[dtype], shape, tuple([(box, is_main) for box, _ in pieces]), SHARDED),
+        TensorMetadata(dtype, shape, tuple([(box, is_main) for box, _ in pieces]), SHARDED),
         local_shape,
         [(box, None if at == local else at.slices(local)) for box, at in pieces],
         int(mesh.mesh.min()),
