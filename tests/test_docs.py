@@ -125,6 +125,8 @@ def test_the_readme(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "language")
     save_step_500(model := language_model())
     assert "500" in page.command("ckpt-inspect runs/a")
+    monkeypatch.setattr("ckpt.tools.doctor.sizing._MOST", 1 << 20)
+    assert "ckpt works here" in page.command("doctor")
     page.command("verify")
     page.command("export")
     assert_same(dict(type(model).from_pretrained("my-model").state_dict()), dict(model.state_dict()))
@@ -272,11 +274,13 @@ def test_two_tiers(page):
 
 
 @runs("docs/cli.md")
-def test_the_command_line(page):
+def test_the_command_line(page, monkeypatch):
     model = language_model()
     torch.nn.init.constant_(model.model.norm.weight, 1.25)
     save_step_500(model)
 
+    monkeypatch.setattr("ckpt.tools.doctor.sizing._MOST", 1 << 20)
+    assert "ckpt works here" in page.command("doctor")
     listing = page.command("--match")
     assert "gate_proj" in listing and "q_proj" not in listing
     assert "1.25" in page.command("show")

@@ -10,8 +10,8 @@ from typing import NoReturn
 from ckpt.core.errors import CheckpointError
 
 _DESCRIPTION = """Look into a run or a checkpoint, at a path or URL. With no command, `ckpt-inspect RUN` lists the steps
-and `ckpt-inspect CHECKPOINT` the contents. The exit status is 0 for good, 1 for damaged or different, and 2 for a
-wrong call."""
+and `ckpt-inspect CHECKPOINT` the contents. The exit status is 0 for good, 1 for damaged, different or a
+failed check, and 2 for a wrong call."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -58,6 +58,11 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         "unpin": "leave a step to retention again",
     }.items():
         command(name, text, path="RUN").add_argument("step", type=_step, metavar="STEP")
+    doctor = command("doctor", "try ckpt on these devices and this storage, alone or under torchrun", path="PATH")
+    doctor.add_argument("--size", type=_size, help="the data of each rank (default: what a minute allows, up to 1GiB)")
+    doctor.add_argument(
+        "--timeout", type=_seconds, default=60.0, metavar="SECONDS", help="the wait for a rank or a store (default: 60)"
+    )
 
     words = list(argv)
     first = next((word for word in words if not word.startswith("-")), None)
@@ -72,6 +77,12 @@ def _step(text: str) -> int:
     if (match := re.fullmatch(r"(?:step_)?([0-9]{1,18})/?", text.strip())) is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not a step such as 500")
     return int(match[1])
+
+
+def _seconds(text: str) -> float:
+    if not re.fullmatch(r"[0-9]{1,6}(\.[0-9]+)?", text.strip()) or not float(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds such as 120")
+    return float(text)
 
 
 def _dtype(text: str) -> str:

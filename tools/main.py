@@ -23,12 +23,11 @@ from ckpt.strategies.source import Source, open_source
 from ckpt.tools.arguments import parse
 from ckpt.tools.contents import describe_contents
 from ckpt.tools.runs import collect_garbage, list_steps, roll_back, set_pin
-from ckpt.tools.terminal import Report, inert, line
+from ckpt.tools.terminal import DAMAGED_OR_DIFFERENT, GOOD, WRONG_CALL, QuietExit, Report, complain, line
 
 if TYPE_CHECKING:
     from ckpt.strategies.checkpoint import Checkpoint
 
-GOOD, DAMAGED_OR_DIFFERENT, WRONG_CALL = 0, 1, 2
 _RETRY_SECONDS = 60.0  # Somebody is watching, unlike in a training job.
 
 
@@ -44,9 +43,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
         return 130
+    except QuietExit as end:
+        return end.status
     except (CheckpointError, OSError) as error:
         message = " ".join(str(error).split("\n"))
-        print(f"ckpt-inspect: {inert(message)}", file=sys.stderr)
+        complain(message)
         if "--json" in words:
             print(json.dumps({"error": message}))
         return DAMAGED_OR_DIFFERENT if isinstance(error, CorruptCheckpointError) else WRONG_CALL
@@ -148,6 +149,12 @@ def _gc(arguments: argparse.Namespace) -> Report:
     return collect_garbage(_source(arguments.path).storage, arguments.delete)
 
 
+def _doctor(arguments: argparse.Namespace) -> Report:
+    from ckpt.tools.doctor.command import doctor
+
+    return doctor(arguments.path, arguments.size, arguments.timeout)
+
+
 _COMMANDS: dict[str, Callable[[argparse.Namespace], Report]] = {
     "list": _list,
     "show": _show,
@@ -156,6 +163,7 @@ _COMMANDS: dict[str, Callable[[argparse.Namespace], Report]] = {
     "export": _export,
     "convert": _convert,
     "gc": _gc,
+    "doctor": _doctor,
     "rollback": lambda arguments: roll_back(RunFolder(_source(arguments.path).storage), arguments.step),
     "pin": lambda arguments: set_pin(_source(arguments.path).storage, arguments.step, True),
     "unpin": lambda arguments: set_pin(_source(arguments.path).storage, arguments.step, False),

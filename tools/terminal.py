@@ -13,6 +13,16 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+GOOD, DAMAGED_OR_DIFFERENT, WRONG_CALL = 0, 1, 2
+
+
+class QuietExit(BaseException):
+    """Ends a command with this status and no output."""
+
+    def __init__(self, status: int) -> None:
+        super().__init__(status)
+        self.status = status
+
 
 @dataclass(frozen=True, slots=True)
 class Report:
@@ -35,6 +45,10 @@ class Report:
 def inert(value: object) -> str:
     text = str(value)
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def complain(message: str) -> None:
+    print(f"ckpt-inspect: {inert(message)}", file=sys.stderr, flush=True)
 
 
 def line(value: object, style: str = "") -> Text:
