@@ -16,6 +16,7 @@ from benchmarks.workloads import WORKLOADS
 SUITES = {
     "disk": "disk:SUITE",
     "training": "training:SUITE",
+    "launches": "launches:SUITE",
     "replicas": "layouts:REPLICAS",
     "reshard": "layouts:RESHARD",
     "growth": "growth:SUITE",

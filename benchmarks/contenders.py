@@ -13,6 +13,7 @@ from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 import ckpt
 from benchmarks import page_cache
@@ -20,6 +21,7 @@ from benchmarks.workloads import State
 
 Wait = Callable[[], object]
 DCP = ("dcp", "dcp-tuned")  # A target is held against the faster.
+DCP_PROCESS = "dcp-process"
 
 
 class Contender(ABC):
@@ -62,6 +64,8 @@ class Ckpt(Contender):
 class Dcp(Contender):
     """torch.distributed.checkpoint with its defaults, which include fsync."""
 
+    mode = AsyncCheckpointerType.THREAD
+
     def __init__(self, state: State) -> None:
         super().__init__(state)
         # Its background collectives hang if they share a group with the foreground's.
@@ -76,7 +80,11 @@ class Dcp(Contender):
 
     def async_save(self, path: Path) -> Wait:
         future = state_dict_saver.async_save(
-            self.state, process_group=self.background_group, async_stager=self.stager, **self.save_arguments(path)
+            self.state,
+            process_group=self.background_group,
+            async_checkpointer_type=self.mode,
+            async_stager=self.stager,
+            **self.save_arguments(path),
         )
         assert isinstance(future, Future), "staging must be over when async_save returns"
         return future.result
@@ -97,7 +105,10 @@ class TunedDcp(Dcp):
         pinned = next(iter(state.values())).is_cuda
         self.stager = DefaultStager(
             StagingOptions(
-                use_pinned_memory=pinned, use_shared_memory=False, use_async_staging=False, use_non_blocking_copy=pinned
+                use_pinned_memory=pinned,
+                use_shared_memory=self.mode is AsyncCheckpointerType.PROCESS,
+                use_async_staging=False,
+                use_non_blocking_copy=pinned,
             )
         )
 
@@ -106,6 +117,17 @@ class TunedDcp(Dcp):
             "storage_writer": FileSystemWriter(path, thread_count=2),
             "planner": DefaultSavePlanner(enable_plan_caching=True),
         }
+
+
+class ProcessDcp(TunedDcp):
+    """Writes from a process of its own, which keeps its plans, and is handed the stager's buffers as shared memory."""
+
+    mode = AsyncCheckpointerType.PROCESS
+
+    def __init__(self, state: State) -> None:
+        super().__init__(state)
+        # By default each tensor's memory is handed over in a handshake of its own, on a thread of the training's.
+        torch.multiprocessing.set_sharing_strategy("file_system")
 
 
 class TorchSave(Contender):

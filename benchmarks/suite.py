@@ -46,13 +46,18 @@ class Target:
         return f"{self.workload}: {self.measure}" + ("" if self.subject == "ckpt" else f" ({self.subject})")
 
     def ratio(self, timings: Sequence[Timing]) -> float | None:
-        """None unless ckpt and all the peers ran, since a missing peer might have been the fastest."""
+        """None unless ckpt and all the peers ran, since a missing peer might have been the fastest.
+
+        None too if a peer's figure is a difference of two times that the noise has made zero or less.
+        """
         medians = {t.contender: t.median for t in timings if (t.workload, t.measure) == (self.workload, self.measure)}
         if not medians.keys() >= {self.subject, *self.peers}:
             return None
         if self.kind == "under":
             return medians[self.subject] / self.factor
         fastest = min(medians[peer] for peer in self.peers)
+        if fastest <= 0:
+            return None
         return medians[self.subject] / fastest if self.kind == "within" else fastest / medians[self.subject]
 
     def verdict(self, timings: Sequence[Timing]) -> Literal["met", "missed", "not run"]:
