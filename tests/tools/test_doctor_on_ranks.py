@@ -13,7 +13,7 @@ import pytest
 import torch.distributed as dist
 
 from ckpt.storage.local.storage import LocalStorage
-from ckpt.tools.doctor import storage_checks, supervisor
+from ckpt.tools.doctor import command, storage_checks, supervisor
 from ckpt.tools.main import main
 from tests.support import accelerator
 from tests.support.ranks import Died, run_ranks
@@ -43,9 +43,9 @@ def in_saves_of(rank, fault):
 
 
 def test_under_torchrun(tmp_path):
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command += ["--nproc-per-node=2", "-m", "ckpt.tools", "doctor", tmp_path / "a" / "b", "--size", "1MiB", "--json"]
-    done = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True)
+    words = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    words += ["--nproc-per-node=2", "-m", "ckpt.tools", "doctor", tmp_path / "a" / "b", "--size", "1MiB", "--json"]
+    done = subprocess.run(words, cwd=REPOSITORY, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     report = json.loads(done.stdout)
     assert report["ranks"] == 2 and report["checks"]["network"]["status"] == "ok"
@@ -104,6 +104,29 @@ def test_the_survivor_of_a_killed_rank_cleans_up(tmp_path, victim):
 
     code, report, _ = run_ranks(2, body, may_die=[victim])[1 - victim]
     assert code == 1 and (victim == 0 or "rank 1" in failures(report)["save"])
+    assert not os.listdir(tmp_path)
+
+
+def test_a_network_that_never_answers_is_a_failed_check(tmp_path):
+    def body():
+        dist.all_reduce = lambda tensor: threading.Event().wait()
+        return doctor(tmp_path / "new", "--timeout", "2")
+
+    (code, report, _), second = run_ranks(2, body)
+    assert code == 1 and second == (1, None, "")
+    assert "NCCL_SOCKET_IFNAME" in report["checks"]["network"]["advice"] and list(failures(report)) == ["network"]
+    assert not os.listdir(tmp_path)
+
+
+def test_a_write_that_never_returns_is_given_up(tmp_path):
+    def body():
+        dist.destroy_process_group()
+        del os.environ["RANK"]
+        command.Supervisor = lambda patience: supervisor.Supervisor(2.0)
+        LocalStorage.create = lambda *args: threading.Event().wait()
+        doctor(tmp_path / "new")
+
+    assert run_ranks(1, body, may_die=[0]) == [Died(1)]
     assert not os.listdir(tmp_path)
 
 

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import resource
-from typing import cast
 
 import torch
 import torch.distributed as dist
 
-from ckpt.core.compat.runtime import device_types_of
 from ckpt.core.devices import on_device
 from ckpt.core.errors import CheckpointError
 from ckpt.tools.doctor.findings import Verdict
@@ -27,7 +25,7 @@ def open_files(ranks: int) -> Verdict:
 
 def network(team: Team, device: torch.device) -> Verdict:
     """The first use of the process group, which tells a broken network from a fault of a load."""
-    if device.type not in device_types_of(cast(dist.ProcessGroup, dist.group.WORLD)):
+    if f"{device.type}:" not in dist.get_backend_config():
         device = torch.device("cpu")
 
     def add_up() -> bool:

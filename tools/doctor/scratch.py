@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import os
 import secrets
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from ckpt.core.errors import StorageError
 from ckpt.storage import Storage, open_storage
 
 PREFIX = "ckpt-doctor-"
+_PAUSES = (0, 0.2, 1, 2)  # NFS keeps a deleted file while it is open, and a late rank may still be writing.
 
 
 class Scratch:
@@ -23,10 +25,16 @@ class Scratch:
 
     def remove(self) -> None:
         """Any number of ranks may do this at once. A parent stays if something else has been put into it."""
-        self.storage.delete(self.storage.walk())
+        for pause in _PAUSES:
+            time.sleep(pause)
+            self.storage.delete(self.storage.walk())
+            _prune_all(self.storage)
+            if not (os.path.lexists(self.storage.url) if self.storage.is_local else self.storage.walk()):
+                break
+        else:
+            raise StorageError(f"{self.storage.url} is still there after its deletion.")
         with contextlib.suppress(OSError, StorageError):  # It takes a permission that a job can do without.
             self.storage.abort_uploads(lambda name: True)
-        _prune_all(self.storage)
         for url in self._absent:
             open_storage(url).prune()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import itertools
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -11,7 +12,6 @@ from collections.abc import Callable
 from ckpt.core.compat.threads import ThreadPool
 from ckpt.core.errors import StorageError, name_ranks
 from ckpt.storage import Storage
-from ckpt.strategies.folder import MARKER_LIFETIME
 from ckpt.tools.doctor.findings import Verdict
 from ckpt.tools.doctor.team import Team
 
@@ -136,13 +136,15 @@ def exclusive_create(team: Team, folder: Storage) -> Verdict:
             "exclusive create", lambda: not wins(name, "late") and folder.get(name) == winners[0].encode()
         )
 
+    if folder.is_local and not team.first("exclusive create", lambda: _has_hard_links(folder)):
+        detail = "without hard links, two writers of one new file at one instant can both win"
+        return Verdict("warning", detail, f"Never start two jobs on one run at the same time. Or else: {ELSEWHERE}")
     if all(is_exclusive(f"raced{number}") for number in range(_RACES)):
         return Verdict("ok", "of several writers of one new file, exactly one wins")
     return Verdict(
         "failed",
         "of several writers of one new file, not exactly one won",
-        "Two jobs could both own a run. Use a file system with hard links, or a server that honours If-None-Match. "
-        "For a mounted bucket, pass its own URL, such as s3://bucket/run.",
+        "Two jobs could both own a run. Use another store, or a version of this server that honours If-None-Match.",
     )
 
 
@@ -157,8 +159,6 @@ def links(team: Team, folder: Storage) -> Verdict:
             target.clone("file", source, "file", len(data), None, lambda: None)
         except (OSError, StorageError) as error:
             advice = "reuse_unchanged=True saves nothing here, so leave it off."
-            if folder.is_local:
-                advice += " Without hard links, two jobs that start at one instant can both own a run: start only one."
             return Verdict("warning", f"a file cannot be linked or copied in place: {error}", advice)
         source.delete(["file"])
         if not _holds(target, "file", data):
@@ -169,7 +169,7 @@ def links(team: Team, folder: Storage) -> Verdict:
 
 
 def clocks(team: Team, folder: Storage) -> Verdict:
-    """A clean-up compares its host's clock with the time that the store gave to the marker of a save."""
+    """A clean-up tells a dead save from a running one by the age of its marker."""
 
     def skew() -> float:
         own = folder.child(f"clock{team.rank}")
@@ -185,11 +185,20 @@ def clocks(team: Team, folder: Storage) -> Verdict:
     if abs(seconds) < _NOTABLE_SKEW:
         return Verdict("ok", f"all clocks are within {abs(seconds):.1f} s of the store's")
     return Verdict(
-        "failed" if abs(seconds) > MARKER_LIFETIME / 2 else "warning",
+        "warning",
         f"the clock of rank {rank} is {abs(seconds):.0f} s {'ahead of' if seconds > 0 else 'behind'} the store's",
-        f"Synchronize the hosts and the storage server with NTP. Beyond {MARKER_LIFETIME / 2:g} s, a clean-up cannot "
-        "tell a running save from a dead one.",
+        "Synchronize the hosts and the storage server with NTP. A clean-up that goes by a host's clock can take a "
+        "running save for a dead one.",
     )
+
+
+def _has_hard_links(folder: Storage) -> bool:
+    folder.put("source", b"")
+    try:
+        os.link(folder.describe("source"), folder.describe("link"))
+    except OSError as error:
+        return error.errno == errno.EEXIST  # NFS says so when it has lost its first reply.
+    return True
 
 
 def _takes_part(team: Team) -> bool:

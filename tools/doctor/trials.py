@@ -10,7 +10,9 @@ from dataclasses import replace
 import torch
 
 import ckpt
+from ckpt.core.devices import pinned
 from ckpt.core.errors import enumerate_some
+from ckpt.core.memory import host_bytes
 from ckpt.storage import Storage
 from ckpt.tools.doctor import sizing
 from ckpt.tools.doctor.findings import COPY, RAW_READ, RAW_WRITE, SAVE, STALL, Speed, Verdict
@@ -101,9 +103,11 @@ class Trials:
         """Into host memory that is already there, which is the least that a background save has to do."""
 
         def copy() -> float:
-            pinned = self._device.type != "cpu"
-            pairs = [(torch.zeros(t.shape, dtype=t.dtype, pin_memory=pinned), t) for t in sample.tensors]
-            return seconds_of(lambda: [target.copy_(source) for target, source in pairs])
+            memory = host_bytes(self._share).zero_()
+            slots = memory.view(torch.int32).split([tensor.numel() for tensor in sample.tensors])
+            pairs = [(slot.view(tensor.shape), tensor) for slot, tensor in zip(slots, sample.tensors, strict=True)]
+            with pinned(memory, None if self._device.type == "cpu" else self._device):
+                return seconds_of(lambda: [slot.copy_(tensor) for slot, tensor in pairs])
 
         return self._team.most(COPY, copy)
 
