@@ -15,6 +15,8 @@ _EXAMPLE = 10**9
 
 def judge_speed(speeds: Mapping[str, Speed], ranks: int, hosts: int, is_local: bool) -> Verdict:
     raw, save, stall = speeds[RAW_WRITE], speeds[SAVE], speeds[STALL]
+    if save.bytes < ranks * _EXAMPLE // 100 and raw.seconds < _TELLING_SECONDS:
+        return Verdict("ok", "too little data to judge: the times are mostly fixed costs")
     advice = []
     if raw.seconds > _TELLING_SECONDS and raw.rate / hosts < _SLOW_HOST:
         advice.append(
@@ -29,9 +31,7 @@ def judge_speed(speeds: Mapping[str, Speed], ranks: int, hosts: int, is_local: b
         )
     if stall.seconds > _TELLING_SECONDS:
         advice.append("To shorten the stall, give the manager overlap=True, which copies during the next pass.")
-    if save.bytes < ranks * _EXAMPLE // 100 and raw.seconds < _TELLING_SECONDS:
-        detail = "too little data to judge: the times are mostly fixed costs"
-    else:
-        saving, stalling = (ranks * _EXAMPLE / speed.rate for speed in (save, stall))
-        detail = f"at these rates, 1 GB on each rank takes {saving:.1f} s to save, or stalls training {stalling:.2f} s"
+    detail = f"at these rates, 1 GB on each rank takes {ranks * _EXAMPLE / save.rate:.1f} s to save"
+    if save.bytes >= ranks * _EXAMPLE // 10:  # The stall of a smaller state says little about a large one.
+        detail += f", or stalls training {ranks * _EXAMPLE / stall.rate:.2f} s"
     return Verdict("warning" if advice else "ok", detail, " ".join(advice))
