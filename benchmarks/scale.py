@@ -1,4 +1,7 @@
-"""Planning for thousands of ranks, by simulation, beside DCP's global plan. Times are rank 0's CPU seconds."""
+"""Planning for thousands of ranks, by simulation, beside DCP's global plan. Times are rank 0's CPU seconds.
+
+The store's figures for "a rank" are those of the busiest rank but rank 0.
+"""
 
 import gc
 import multiprocessing
@@ -26,6 +29,7 @@ LAYOUTS = {"FSDP": (1, 1), "TP8 x PP8 x DP": (8, 8)}
 ROUNDS = {FEWEST: 3, 4096: 1, MOST: 1}
 SAVE, LOAD, MEMORY, RECEIVED = "plan a save", "plan a load", "MB of memory", "MB received"
 MANIFEST, REPEATED = "MB of manifest", "bytes a rank, repeated save"
+STORE_OPERATIONS = "store operations a rank, repeated save", "store operations a rank, load"
 
 
 def run(options: Options) -> Results:
@@ -44,7 +48,7 @@ def run(options: Options) -> Results:
             timings.append(Timing(growth, "ckpt" if ranks == MOST else _at(ranks), measure, values))
         targets.append(Target(sizes, MANIFEST, "under", 1, ()))
         targets += [Target(growth, m, "within", MOST / FEWEST, (_at(FEWEST),)) for m in (SAVE, LOAD, MEMORY, RECEIVED)]
-        targets.append(Target(growth, REPEATED, "within", 1, (_at(FEWEST),)))
+        targets += [Target(growth, m, "within", 1, (_at(FEWEST),)) for m in (REPEATED, *STORE_OPERATIONS)]
     if "dcp" in options.contenders:
         timings.append(Timing(_workload("FSDP"), "dcp", SAVE, [_apart(plan_with_dcp, Model(FEWEST))]))
     return Results(timings, targets)
@@ -56,7 +60,7 @@ def simulate(model: Model) -> dict[str, float]:
     before = _megabytes("VmRSS")
     job = SimulatedJob(model)
     save, repeated, load = job.save(), job.save_again(), job.load()
-    return {
+    figures = {
         SAVE: save.seconds,
         LOAD: load.seconds,
         MEMORY: _megabytes("VmHWM") - before,
@@ -66,6 +70,10 @@ def simulate(model: Model) -> dict[str, float]:
         REPEATED: repeated.bytes_received / model.ranks,
         "files rank 0 opens": len(job.files_opened(0)),
     }
+    for call, cost in {"first save": save, "repeated save": repeated, "load": load}.items():
+        for who, counts in {"a rank": cost.store.most_of_another_rank(), "of rank 0": cost.store.of_rank_0()}.items():
+            figures[f"store operations {who}, {call}"], figures[f"store bytes {who}, {call}"] = counts
+    return figures
 
 
 def plan_with_dcp(model: Model) -> float:

@@ -44,6 +44,8 @@ class Destination:
     """The plain values that the commit stores for this rank, for a backend that copies them out for other tools."""
     paths: Mapping[str, Path] = field(default_factory=dict)
     """Where each key lies in the state. Only rank 0 has them."""
+    blobs: Mapping[str, bytes] = field(default_factory=dict)
+    """This rank's values and attachments as they are stored, for the default backend to put with its tensors."""
 
 
 SAVE_IN_PROGRESS: ContextVar[tuple[Destination, list[StoredFile]] | None] = ContextVar("save", default=None)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, cached_property, partial
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -54,6 +54,22 @@ class ShardReader:
         raise NotImplementedError
 
 
+class FileIndex:
+    """A manifest's files by the rank that wrote them. Unlike `manifest.files`, it fetches only what is asked for."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._manifest, self._by_rank = manifest, dict[int, list[StoredFile]]()
+
+    def look_up(self, ranks: Iterable[int]) -> None:
+        """Fetch the files of several ranks in one request."""
+        if unknown := [rank for rank in ranks if rank not in self._by_rank]:
+            self._by_rank.update(self._manifest.files_by_rank(unknown))
+
+    def of(self, rank: int) -> list[StoredFile]:
+        self.look_up([rank])
+        return self._by_rank[rank]
+
+
 class Checkpoint(ShardReader):
     """Reads what is the same for all backends: plain values, attachments and placements."""
 
@@ -63,7 +79,7 @@ class Checkpoint(ShardReader):
         self.storage, self.manifest = storage, manifest
         self.on_progress: Callable[[int, int], object] = lambda done, expected: None
         """Called, from any thread, with how many more bytes of tensors have been read, and are about to be."""
-        self._open: dict[tuple[str, int], DataFile] = {}
+        self._open = cache(partial(DataFile, storage, block_bytes=manifest.block_bytes))
         self._owners: dict[tuple[int, Shape], tuple[BoxIndex, list[int]]] = {}
 
     @property
@@ -144,11 +160,11 @@ class Checkpoint(ShardReader):
         return self._owners[number, shape]
 
     def data_file(self, role: str, rank: int) -> DataFile:
-        if (role, rank) not in self._open:
-            if (role, rank) not in self._files:
-                raise CorruptCheckpointError(f"{self.storage.describe(MANIFEST)} lists no {role} of rank {rank}.")
-            self._open[role, rank] = DataFile(self.storage, self._files[role, rank], self.manifest.block_bytes)
-        return self._open[role, rank]
+        """The file that holds a rank's "tensors" or its "values". One file may hold both."""
+        for file in self._files.of(rank):
+            if file.role == role or (role == "values" and file.has_values):
+                return self._open(file)
+        raise CorruptCheckpointError(f"{self.storage.describe(MANIFEST)} lists no {role} of rank {rank}.")
 
     def placement(self, number: int) -> Placement:
         if number < len(self.manifest.placements):
@@ -162,12 +178,12 @@ class Checkpoint(ShardReader):
         return sum(info.size for info in self.storage.walk().values())
 
     @cached_property
-    def _files(self) -> dict[tuple[str, int], StoredFile]:
-        return {(file.role, file.rank): file for file in self.manifest.files}
+    def _files(self) -> FileIndex:
+        return FileIndex(self.manifest)
 
     @cached_property
     def _irregular_placements(self) -> tuple[Placement, ...]:
-        if (file := self._files.get(("placements", 0))) is None:
+        if (file := next((file for file in self._files.of(0) if file.role == "placements"), None)) is None:
             return ()
         with missing_is_corrupt(self.storage, file.name):
             data = self.storage.get(file.name)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import pickle
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -138,6 +139,7 @@ class Commit:
 
     Use it inside `with ranks:`, after at least one round. The next round tells whether it was committed everywhere.
     A node leader writes the marker and the manifest: rank 0, or where each node has its own `storage`, one of each.
+    Rank 0 is given all `node_leaders`. Any other rank needs only rank 0 among them, and itself if it is one.
     """
 
     def __init__(
@@ -149,7 +151,7 @@ class Commit:
         node_leaders: Sequence[int] = (0,),
         new_attempt: NewAttempt = Attempt,
     ) -> None:
-        self._strategy, self._contents, self._ranks, self._leaders = strategy, contents, ranks, node_leaders
+        self._strategy, self._contents, self._ranks, self._leaders = strategy, contents, ranks, set(node_leaders)
         self._attempt = new_attempt(storage, ranks.unique_name(), strategy.fixed_names)
         self._folders = tuple(strategy.folders(contents.layout.tensors if contents.layout else {}))
         self._is_sealed = False
@@ -174,29 +176,44 @@ class Commit:
         contents, storage, rank, layout = self._contents, self._attempt.storage, self._ranks.rank, self._contents.layout
         tensors, paths = (layout.tensors, layout.outline.paths) if layout else ({}, {})
         values, mine = {**contents.values, **contents.own_values}, _to_write(contents.shards)
-        destination = Destination(storage, self._attempt.id, self._ranks, tensors, values, paths)
-        files = (write or self._strategy.write)(contents.shards, destination)
         large = [key for key, value in contents.values.items() if value.raw or len(value.to_bytes()) > _INLINE_BYTES]
         blobs = {f"value:{key}": values[key].to_bytes() for key in (*large, *contents.own_values)}
         inline = {key: value.tree for key, value in contents.values.items() if f"value:{key}" not in blobs}
         if rank == 0:
             blobs |= {f"file:{name}": data for name, data in contents.annotations.attachments.items()}
-        files += [write_blobs(storage, self._attempt.id, rank, blobs)] if blobs else []
+        # Another backend may have ours write its tensors, and its own reader then expects nothing else among them.
+        offered = blobs if self._strategy.backend == "safetensors" else {}
+        destination = Destination(storage, self._attempt.id, self._ranks, tensors, values, paths, offered)
+        files = (write or self._strategy.write)(contents.shards, destination)
+        if blobs and not any(file.has_values for file in files):
+            files += [write_blobs(storage, self._attempt.id, rank, blobs)]
         return Receipt(
             files, (len(mine), sum(shard.nbytes for shard in mine)), inline, large, list(contents.own_values)
         )
 
     def seal(self, receipt: Receipt) -> int:
         """Check all ranks' receipts against the layout, and commit. Returns the checkpoint's size."""
-        nbytes, seal = self._ranks.scatter("writing", receipt, self._seals)
-        if seal is not None:
+        board = self._ranks.board()
+
+        def decide(receipts: list[Receipt]) -> tuple[int, list[_Seal | None]]:
+            seal = self._seal_for(receipts)
+            if len(self._leaders) > 1:  # One copy for all leaders, since each is as long as the list of files.
+                board.post({"seal": pickle.dumps(seal)})
+            return seal.manifest.nbytes, [seal]
+
+        nbytes, seal = self._ranks.scatter("writing", receipt, decide)
+        if self._ranks.rank in self._leaders:
             self._is_sealed = True
+            if seal is None:
+                posted = board.get(["seal"])
+                assert posted is not None
+                seal = pickle.loads(posted[0])
             for file, data in seal.placements.items():
                 self._attempt.storage.put(file.name, data)
             self._attempt.commit(seal.manifest, seal.attachments, self._ranks.timeout)
         return nbytes
 
-    def _seals(self, receipts: list[Receipt]) -> tuple[int, list[_Seal | None]]:
+    def _seal_for(self, receipts: list[Receipt]) -> _Seal:
         contents, attempt = self._contents, self._attempt
         assert contents.layout is not None
         for rank, values in enumerate(contents.values_of_absent_ranks, len(receipts)):
@@ -208,8 +225,7 @@ class Commit:
         listed = {file.name for file in manifest.files}
         unlisted = tuple(name for name in self._folders if name not in listed)
         manifest = manifest.model_copy(update={"folders": unlisted, "files": (*manifest.files, *index)})
-        seal = _Seal(manifest, index, contents.annotations.attachments)
-        return manifest.nbytes, [seal if rank in self._leaders else None for rank in range(self._ranks.size)]
+        return _Seal(manifest, index, contents.annotations.attachments)
 
     def _give_up(self, error: BaseException) -> None:
         """Raises. The ranks agree on the failure first, since only then are they known to have stopped writing."""
@@ -248,7 +264,9 @@ def build_manifest(
     values |= {key: ValueEntry(paths[key], ranks=rank_ranges(own), per_rank=True) for key, own in owners.items()}
     if unwritten := [key for key in paths if key not in tensors and key not in values]:
         raise CheckpointError(f"No rank wrote {unwritten[0]!r}, so nothing was committed. Check the strategy.")
+    files = tuple(file for receipt in receipts for file in receipt.files)
     return Manifest(
+        version=2 if any(file.value_bytes for file in files) else 1,  # The oldest that can say it.
         backend=strategy.backend,
         backend_version=strategy.version,
         attempt=attempt,
@@ -262,7 +280,7 @@ def build_manifest(
         values={key: values[key] for key in paths if key in values},
         tuples=layout.outline.tuples,
         placements=layout.regular,
-        files=tuple(file for receipt in receipts for file in receipt.files),
+        files=files,
         attachments=tuple(annotations.attachments),
     )
 

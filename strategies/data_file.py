@@ -7,7 +7,7 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import Literal, NamedTuple
 
 import xxhash
@@ -81,26 +81,27 @@ def write_file(
     rank: int,
     entries: Sequence[Entry],
     blocks: Iterable[memoryview],
+    blobs: Mapping[str, bytes] = {},
 ) -> StoredFile:
-    """`blocks` yields the entries' data in order, cut by `Box.blocks`."""
+    """`blocks` yields the entries' data in order, cut by `Box.blocks`. `blobs` follow them, as tensors of bytes."""
+    entries = [*entries, *(Entry(label, "uint8", (len(data),)) for label, data in blobs.items())]
+    cut = (memoryview(data)[i : i + BLOCK_BYTES] for data in blobs.values() for i in range(0, len(data), BLOCK_BYTES))
     head, data_bytes, table_bytes = file_head(entries)
     size = len(head) + data_bytes + table_bytes
     table = bytearray()
     with storage.create(name, size) as file:
         file.write(memoryview(head))
-        for block in blocks:
+        for block in chain(blocks, cut):
             table += xxhash.xxh3_64_digest(block)
             file.write(block)
         file.write(memoryview(table))
-    return StoredFile(name, role, rank, size, len(head), len(table), checksum(head + table))
+    value_bytes = sum(map(len, blobs.values())) if role == "tensors" else 0
+    return StoredFile(name, role, rank, size, len(head), len(table), checksum(head + table), value_bytes)
 
 
 def write_blobs(storage: Storage, attempt: str, rank: int, blobs: Mapping[str, bytes]) -> StoredFile:
-    entries = [Entry(name, "uint8", (len(data),)) for name, data in blobs.items()]
-    blocks = (
-        memoryview(data)[i : i + BLOCK_BYTES] for data in blobs.values() for i in range(0, len(data), BLOCK_BYTES)
-    )
-    return write_file(storage, f"rank{rank}-{attempt}.values.safetensors", "values", rank, entries, blocks)
+    """A file of values alone, for a rank whose backend has not put them with its tensors."""
+    return write_file(storage, f"rank{rank}-{attempt}.values.safetensors", "values", rank, (), (), blobs)
 
 
 class Extent(NamedTuple):

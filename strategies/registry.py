@@ -21,6 +21,7 @@ from ckpt.core.shard import ShardedTensor
 from ckpt.distributed.context import context_for
 from ckpt.distributed.coordinator import Coordinator
 from ckpt.storage import FileInfo, Storage
+from ckpt.strategies import paged_manifest
 from ckpt.strategies.base import LoadShardedStrategy, SaveShardedStrategy, ShardedStateDict, load_with
 from ckpt.strategies.checkpoint import Checkpoint, ShardReader
 from ckpt.strategies.folder import data_in, manifest_bytes, markers_in
@@ -102,14 +103,14 @@ def open_checkpoint(
                 raise
             return recognised
 
-    data = ranks.broadcast(f"opening {storage.url}", look) if ranks else look()
+    data = _share(look, storage, ranks) if ranks else look()
     if isinstance(data, _Recognised):
         folder = source.parent if data.one_file and source.parent else storage
         with parsing(folder.url):
             checkpoint = _FOREIGN[data.format].reader(Found(folder, data.files, allow_pickle, data.one_file))
         checkpoint.manifest.check_limits(folder.url)
         return checkpoint
-    manifest = Manifest.from_bytes(data, storage.describe(MANIFEST))
+    manifest = Manifest.from_bytes(data, storage.describe(MANIFEST)) if isinstance(data, bytes) else data
     backend = _BACKENDS.get(manifest.backend)
     if backend is None and any(file.role == "tensors" for file in manifest.files):
         return _BACKENDS["safetensors"].reader(storage, manifest)  # A strategy of the user's has delegated to it.
@@ -125,6 +126,27 @@ class _Recognised(NamedTuple):
     format: str
     files: dict[str, FileInfo]
     one_file: bool
+
+
+def _share(
+    look: Callable[[], bytes | _Recognised], storage: Storage, ranks: Coordinator
+) -> bytes | _Recognised | Manifest:
+    """What rank 0 finds. In a job of many ranks only rank 0 gets the whole manifest, and the others get it in pages."""
+    board = ranks.board()
+
+    def answer(_: object) -> tuple[bytes | _Recognised | paged_manifest.Summary, list[Manifest | None]]:
+        # A few ranks need most of the files, and are quicker if they all parse the manifest at once.
+        if isinstance(found := look(), _Recognised) or ranks.size <= paged_manifest.RANKS_PER_PAGE:
+            return found, [None]
+        manifest = Manifest.from_bytes(found, storage.describe(MANIFEST))
+        summary, pages = paged_manifest.split(manifest)
+        board.post(pages)
+        return summary, [manifest]
+
+    found, whole = ranks.scatter(f"opening {storage.url}", None, answer)
+    if isinstance(found, paged_manifest.Summary):
+        return whole or paged_manifest.PagedManifest.of(found, board, storage)
+    return found
 
 
 def _recognise(source: Source) -> _Recognised | None:

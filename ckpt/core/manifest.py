@@ -18,7 +18,8 @@ from ckpt.core.errors import LOAD_AN_EARLIER, CheckpointError, CorruptCheckpoint
 from ckpt.core.placement import Placement
 
 MANIFEST = "manifest.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest version. It differs from version 1 only in that a file of tensors may hold values too."""
 BLOCK_BYTES = 4 << 20
 
 Name = str | int | tuple[str]
@@ -62,6 +63,12 @@ class StoredFile:
     head: Size
     tail: Size
     checksum: str
+    value_bytes: Size = 0
+    """In a file of tensors, how many bytes just before the tail are its rank's values and attachments."""
+
+    @property
+    def has_values(self) -> bool:
+        return self.role == "values" or (self.role == "tensors" and self.value_bytes > 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +94,7 @@ class ValueEntry:
     tree: Any = None
     """The typed JSON of a small value that all its holders agree on."""
     ranks: tuple[tuple[Size, Size], ...] = ()
-    """Otherwise, the ranges of ranks whose values file holds it."""
+    """Otherwise, the ranges of ranks that have stored it in a file."""
     per_rank: bool = False
 
     @property
@@ -143,7 +150,7 @@ class Manifest(BaseModel):
     folders: tuple[FileName, ...] = ()
     """Folders that the backend wrote, whose files are too many to list here."""
     attachments: tuple[FileName, ...] = ()
-    """Files that are kept in rank 0's values file, and copied out under these names for other tools."""
+    """Files that are kept with rank 0's values, and copied out under these names for other tools."""
 
     @property
     def save_id(self) -> str:
@@ -153,8 +160,17 @@ class Manifest(BaseModel):
     @property
     def nbytes(self) -> int:
         """The size of the files. Tensors that are not in listed files count as they are in memory."""
-        unlisted = self.tensors.values() if self.folders or not self.files else ()
-        return sum(file.size for file in self.files) + sum(entry.nbytes for entry in unlisted if entry.tied_to is None)
+        listed = self.listed_bytes
+        unlisted = self.tensors.values() if self.folders or not listed else ()
+        return listed + sum(entry.nbytes for entry in unlisted if entry.tied_to is None)
+
+    @property
+    def listed_bytes(self) -> int:
+        return sum(file.size for file in self.files)
+
+    def files_by_rank(self, ranks: Iterable[int]) -> dict[int, list[StoredFile]]:
+        """The files that these ranks wrote, and those of any other ranks that are known at no further cost."""
+        return group_by_rank(self.files, ranks)
 
     def check_limits(self, where: str) -> None:
         """Also when writing, so that nothing is committed that could not be read."""
@@ -215,6 +231,14 @@ class Manifest(BaseModel):
             raise damaged(f"is malformed at {'.'.join(map(str, first['loc']))!r} ({first['msg']})") from None
         manifest.check_limits(where)
         return manifest
+
+
+def group_by_rank(files: Iterable[StoredFile], ranks: Iterable[int] = ()) -> dict[int, list[StoredFile]]:
+    """Each writer's files. `ranks` get an entry even if they have none."""
+    grouped: dict[int, list[StoredFile]] = {rank: [] for rank in ranks}
+    for file in files:
+        grouped.setdefault(file.rank, []).append(file)
+    return grouped
 
 
 def rank_ranges(ranks: Iterable[int]) -> tuple[tuple[int, int], ...]:

@@ -13,6 +13,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
 import xxhash
@@ -20,7 +21,8 @@ import xxhash
 from ckpt.core import errors
 from ckpt.core.errors import CheckpointError, MissingRankError, StorageError, TransferError, name_ranks
 from ckpt.core.manifest import rank_ranges
-from ckpt.distributed.store_client import Connection, StoreClient, StoreLostError, missing_message
+from ckpt.distributed.board import Board
+from ckpt.distributed.store_client import Connection, StoreClient, StoreLostError, missing_message, time_to_search
 
 if TYPE_CHECKING:
     from ckpt.distributed.context import Context
@@ -83,6 +85,7 @@ class Coordinator:
         self._round = 0
         self._last_agreed = time.monotonic()
         self._own_keys: list[str] = []
+        self._boards: list[Board] = []
         self._outcome: CheckpointError | None = None
         self._finished = self._ranks_may_be_late = False
 
@@ -95,6 +98,11 @@ class Coordinator:
         """A random name of twelve hex digits that is the same on all ranks. It changes with each round."""
         seed = f"{self.id}/{self._round}".encode()
         return xxhash.xxh3_64_hexdigest(seed)[:12] if self._client else secrets.token_hex(6)
+
+    def board(self) -> Board:
+        """A new board, which is cleared when the call ends. All ranks ask for it at the same point."""
+        self._boards.append(Board(self._client, f"{self._number}/board/{len(self._boards)}", self.timeout))
+        return self._boards[-1]
 
     def allow_late_ranks(self) -> None:
         """Keep later calls working after a timeout. Use it only if no rank can have skipped this call."""
@@ -216,7 +224,8 @@ class Coordinator:
         return result
 
     def _lead(self, client: StoreClient, key: str, what: str, posted: list[bytes] | None, decide: Any) -> Any:
-        reports, failure = self._judge(self._posted(client, key) if posted is None else dict(enumerate(posted)), what)
+        messages = dict(enumerate(posted)) if posted else client.call(partial(self._posted, key=key), self.timeout)
+        reports, failure = self._judge(messages, what)
         cause: Exception | None = None
         answers: dict[int, bytes] = {}
         if failure is None:
@@ -240,10 +249,7 @@ class Coordinator:
         return common, each[0]
 
     def _follow(self, client: StoreClient, key: str, what: str, found: list[bytes] | None) -> Any:
-        if found is None:
-            failure = pickle.dumps(self._judge(self._posted(client, key), what)[1] or self._missing([0], what))
-            found = [client.call(lambda connection: connection.propose(f"{key}/verdict", failure)[0], self.timeout)]
-        if isinstance(verdict := pickle.loads(found[0]), _Failure):
+        if isinstance(verdict := pickle.loads(found[0] if found else self._give_up(client, key, what)), _Failure):
             raise verdict.error(self.id)
         common, addressed = verdict
         if not any(start <= self.rank < stop for start, stop in addressed):
@@ -251,15 +257,23 @@ class Coordinator:
         own = client.call(lambda connection: connection.take(f"{key}/to/{self.rank}"), self.timeout)
         return common, pickle.loads(own)
 
-    def _posted(self, client: StoreClient, key: str) -> dict[int, bytes]:
+    def _give_up(self, client: StoreClient, key: str, what: str) -> bytes:
+        """The verdict of a round in which rank 0 is silent. The first rank to give up finds out why, for all."""
+        verdict, silence, patience = f"{key}/verdict", self._missing([0], what), time_to_search(self.timeout)
+
+        def work(connection: Connection) -> bytes:
+            def search() -> bytes:
+                return pickle.dumps(self._judge(self._posted(connection, key), what)[1] or silence)
+
+            return connection.once(verdict, search, patience) or connection.propose(verdict, pickle.dumps(silence))[0]
+
+        return client.call(work, self.timeout, patience)
+
+    def _posted(self, connection: Connection, key: str) -> dict[int, bytes]:
         """The reports that have come, by rank, in a round that has run out of time."""
-
-        def read(connection: Connection) -> dict[int, bytes]:
-            ranks = [rank for rank in range(self.size) if connection.store.check([f"{key}/from/{rank}"])]
-            found = connection.get([f"{key}/from/{rank}" for rank in ranks], self.timeout)
-            return dict(zip(ranks, found or (), strict=False))
-
-        return client.call(read, self.timeout)
+        keys = [f"{key}/from/{rank}" for rank in range(self.size)]
+        ranks = sorted(set(range(self.size)).difference(connection.absent(keys)))
+        return dict(zip(ranks, connection.get([keys[rank] for rank in ranks], self.timeout) or (), strict=False))
 
     def _judge(self, messages: dict[int, bytes], what: str) -> tuple[list[Any], _Failure | None]:
         """The reports, and the most telling reason why the round cannot succeed, if there is one."""
@@ -289,6 +303,7 @@ class Coordinator:
     def _leave(self) -> None:
         """Remove this call's keys. Rank 0 leaves last: it may host the store, and may be about to exit."""
         self._finished = True
+        self._own_keys += [key for board in self._boards for key in board.close()]
         if self._client is None or not self._client.session or isinstance(self._outcome, StoreLostError):
             return
         leaving, gone = f"{self._number}/leaving", f"{self._number}/gone"

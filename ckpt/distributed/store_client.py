@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import math
 import queue
 import secrets
@@ -18,6 +19,7 @@ import torch.distributed as dist
 
 from ckpt.core.compat.threads import settle, start_thread
 from ckpt.core.errors import MissingRankError, name_ranks
+from ckpt.core.manifest import rank_ranges
 
 T = TypeVar("T")
 
@@ -52,6 +54,27 @@ class Connection:
         """The messages under these keys, or None unless all were there in time."""
         firsts = self._when_set(keys, timeout, self.store.multi_get)
         return None if firsts is None else [self._joined(key, first) for key, first in zip(keys, firsts, strict=True)]
+
+    def has(self, keys: Sequence[str]) -> bool:
+        starts = range(0, len(keys), _KEYS_PER_REQUEST)
+        return all(self.store.check(list(keys[start : start + _KEYS_PER_REQUEST])) for start in starts)
+
+    def absent(self, keys: Sequence[str]) -> list[int]:
+        """The positions of the keys that are not set. It halves the list, so a few among many take few requests."""
+
+        def among(start: int, stop: int) -> list[int]:
+            if self.has(keys[start:stop]):
+                return []
+            middle = (start + stop) // 2
+            return [start] if middle == start else among(start, middle) + among(middle, stop)
+
+        return among(0, len(keys))
+
+    def once(self, key: str, compute: Callable[[], bytes], timeout: float) -> bytes | None:
+        """The message under `key`, which only the first rank to ask computes. None if that takes it too long."""
+        if self.store.add(f"{key}/askers", 1) == 1:
+            return self.propose(key, compute())[0]
+        return None if (found := self.get([key], timeout)) is None else found[0]
 
     def take(self, key: str) -> bytes:
         """A message that is there, and is for this rank alone. It is deleted."""
@@ -189,7 +212,7 @@ class StoreClient:
         for number in (life - 1, life):
             connection.store.set(f"{number}/open", "1")
         if not connection.wait([f"{life}/{rank}" for rank in range(1, self.size)], timeout):
-            return "", self._absent(connection, life)
+            return "", self._absent(connection, life, timeout)
         connection.put(f"{life}/session", (session := secrets.token_hex(8)).encode())
         return session, []
 
@@ -198,14 +221,26 @@ class StoreClient:
         while connection.wait([f"{life}/open"], deadline - time.monotonic()):
             if connection.store.add(f"{life}/{self.rank}", 1) == 1:  # Otherwise an earlier life of this rank was here.
                 if (found := connection.get([f"{life}/session"], deadline - time.monotonic())) is None:
-                    return "", self._absent(connection, life)
+                    return "", self._absent(connection, life, timeout)
                 if found[0]:
                     return found[0].decode(), []
             life += 1
         return "", []
 
-    def _absent(self, connection: Connection, life: int) -> list[int]:
-        return [rank for rank in range(1, self.size) if not connection.store.check([f"{life}/{rank}"])]
+    def _absent(self, connection: Connection, life: int, timeout: float) -> list[int]:
+        """The ranks other than rank 0 that have not come. One rank looks for all."""
+
+        def search() -> bytes:
+            positions = connection.absent([f"{life}/{rank}" for rank in range(1, self.size)])
+            return json.dumps(rank_ranges(position + 1 for position in positions)).encode()
+
+        found = search() if self.rank == 0 else connection.once(f"{life}/absent", search, time_to_search(timeout))
+        return [rank for span in json.loads(found or "[]") for rank in range(*span) if rank != self.rank]
+
+
+def time_to_search(timeout: float) -> float:
+    """How long a rank waits for the one that looks for the missing ranks, which may die too."""
+    return min(max(timeout, 1.0) / 2, 30.0)
 
 
 def missing_message(ranks: Sequence[int], what: str, timeout: float) -> str:

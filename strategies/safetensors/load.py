@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -38,7 +37,6 @@ class SafetensorsCheckpoint(Checkpoint):
         super().__init__(storage, manifest)
         self._overlaps: dict[object, list[_StoredBox]] = {}
         self._blocks: dict[tuple[int, int], list[Box]] = {}
-        self._several: dict[int, list[DataFile]] = {}
 
     @property
     def expansion(self) -> int:
@@ -59,7 +57,7 @@ class SafetensorsCheckpoint(Checkpoint):
             return None
         max_numel = self.manifest.block_bytes // ITEMSIZE[entry.dtype]
         index, ranks = self.owners(entry.placement, entry.shape)
-        files = [self._tensor_files.get(rank) for rank in ranks]
+        files = [self._tensor_files(rank) for rank in ranks]
         return [
             self.storage.file_holders.get(own[0].name) if own else None
             for box, own in zip(index.boxes, files, strict=True)
@@ -84,6 +82,7 @@ class SafetensorsCheckpoint(Checkpoint):
                 else:
                     wanted[place] = stored, [shard]
         ranks = sorted({rank for rank, _ in wanted})
+        self._files.look_up(ranks)
         with ThreadPoolExecutor(self.storage.read_threads) as pool:
             files = dict(zip(ranks, pool.map(self._open_tensors, ranks), strict=True))
 
@@ -99,21 +98,14 @@ class SafetensorsCheckpoint(Checkpoint):
                 offset += nbytes
         read_blocks(reads, self.storage.read_threads, self.on_progress)
 
-    @cached_property
-    def _tensor_files(self) -> dict[int, list[StoredFile]]:
-        """Each rank's, the largest first. Only their headers say which of them holds a shard."""
-        by_rank: dict[int, list[StoredFile]] = {}
-        for file in sorted(self.manifest.files, key=lambda file: -file.size):
-            if file.role == "tensors":
-                by_rank.setdefault(file.rank, []).append(file)
-        return by_rank
+    def _tensor_files(self, rank: int) -> list[StoredFile]:
+        """The largest first. Only their headers say which of them holds a shard."""
+        return sorted((file for file in self._files.of(rank) if file.role == "tensors"), key=lambda file: -file.size)
 
     def _open_tensors(self, rank: int) -> list[DataFile]:
-        if len(stored := self._tensor_files.get(rank, ())) < 2:
+        if len(stored := self._tensor_files(rank)) < 2:
             return [self.data_file("tensors", rank)]
-        if rank not in self._several:
-            self._several[rank] = [DataFile(self.storage, file, self.manifest.block_bytes) for file in stored]
-        return self._several[rank]
+        return list(map(self._open, stored))
 
     def _stored_in(self, entry: TensorEntry, shard: ShardedTensor) -> list[_StoredBox]:
         """The stored boxes that overlap a wanted shard."""

@@ -44,7 +44,7 @@ class ReusingSaveStrategy(SafetensorsSaveStrategy):
         for stored, index in self.baseline.indexes():
             for name in index.extents.keys() & left.keys():
                 unchanged[name] = index.has_digests(name, map(xxhash.xxh3_64_digest, blocks_of([left[name]])))
-            if len(files) < _MAX_REUSED and all(unchanged.get(name) for name in index.extents):
+            if len(files) < _MAX_REUSED and not stored.has_values and all(map(unchanged.get, index.extents)):
                 file = replace(stored, name=next_name())
                 head, _, _ = file_head(entries_of([left[name] for name in index.extents]))
                 if head == index.head and self.baseline.provide(file, destination.storage):
@@ -59,8 +59,10 @@ class ReusingSaveStrategy(SafetensorsSaveStrategy):
             stays = unchanged.get(name, is_frozen) and shard not in slight
             kind = "changing" if not stays else "frozen" if is_frozen else "resting"
             groups[kind].append(shard)
-        for group in filter(None, groups.values()):
-            files.append(write_tensors(group, destination, next_name()))
+        for kind, group in groups.items():
+            if group:  # Values differ from save to save, so they would spoil a file that is to be reused.
+                blobs = destination.blobs if kind == "changing" else {}
+                files.append(write_tensors(group, destination, next_name(), blobs))
         return files
 
 

@@ -1,8 +1,8 @@
-"""Writes a rank's shards as one stream, a block at a time."""
+"""Writes a rank's shards and values as one stream, a block at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ckpt.core.manifest import StoredFile
 from ckpt.core.memory import DTYPE_NAME
@@ -24,13 +24,20 @@ class SafetensorsSaveStrategy(CommittingSaveStrategy):
     def write_shards(self, shards: Sequence[ShardedTensor], destination: Destination) -> list[StoredFile]:
         if not shards:
             return []
-        return [write_tensors(shards, destination, f"rank{destination.ranks.rank}-{destination.attempt}.safetensors")]
+        name = f"rank{destination.ranks.rank}-{destination.attempt}.safetensors"
+        return [write_tensors(shards, destination, name, destination.blobs)]
 
 
-def write_tensors(shards: Sequence[ShardedTensor], destination: Destination, name: str) -> StoredFile:
+def write_tensors(
+    shards: Sequence[ShardedTensor], destination: Destination, name: str, blobs: Mapping[str, bytes]
+) -> StoredFile:
+    """`blobs` are left to the commit if one has a shard's name, or if they are too empty for `value_bytes` to show."""
     # Safetensors allows no padding, and readers that map the file need aligned tensors: so the widest go first.
     mine = sorted(shards, key=lambda shard: -shard.dtype.itemsize)
-    return write_file(destination.storage, name, "tensors", destination.ranks.rank, entries_of(mine), blocks_of(mine))
+    entries = entries_of(mine)
+    if not any(blobs.values()) or any(entry.name in blobs for entry in entries):
+        blobs = {}
+    return write_file(destination.storage, name, "tensors", destination.ranks.rank, entries, blocks_of(mine), blobs)
 
 
 def entries_of(shards: Sequence[ShardedTensor]) -> list[Entry]:

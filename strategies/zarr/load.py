@@ -36,7 +36,6 @@ _INDEX = TypeAdapter(dict[str, tuple[Size, str]])
 class ZarrCheckpoint(Checkpoint):
     def __init__(self, storage: Storage, manifest: Manifest) -> None:
         super().__init__(storage, manifest)
-        self._listed = {file.name: file for file in manifest.files}
         self._indexes: dict[int, dict[str, tuple[int, str]]] = {}
         self._chunks: dict[Grid, list[Box]] = {}
 
@@ -85,7 +84,7 @@ class ZarrCheckpoint(Checkpoint):
     @cached_property
     def _group(self) -> tuple[dict[str, Array], dict[str, StoredFile]]:
         """The arrays by key, and their metadata files by name."""
-        data = self._fetch_listed(METADATA)
+        data = self._fetch_listed(METADATA, 0)
         arrays, files = {}, {}
         try:
             for name, document in json.loads(data)["consolidated_metadata"]["metadata"].items():
@@ -111,6 +110,7 @@ class ZarrCheckpoint(Checkpoint):
         """Looks each chunk up in the index of the rank that wrote it. No other index is fetched."""
         located = [(array.chunk_file(chunk), self._writer(array, chunk)) for array, chunk in chunks]
         ranks = sorted({rank for _, rank in located} - self._indexes.keys())
+        self._files.look_up(ranks)
         with ThreadPoolExecutor(self.storage.read_threads) as pool:
             self._indexes.update(zip(ranks, pool.map(self._read_index, ranks), strict=True))
         for name, rank in located:
@@ -128,14 +128,15 @@ class ZarrCheckpoint(Checkpoint):
     def _read_index(self, rank: int) -> dict[str, tuple[int, str]]:
         name = index_name(rank, self.manifest.attempt)
         try:
-            return _INDEX.validate_json(self._fetch_listed(name))
+            return _INDEX.validate_json(self._fetch_listed(name, rank))
         except ValidationError:
             raise CorruptCheckpointError(f"{self.storage.describe(name)} is malformed.") from None
 
-    def _fetch_listed(self, name: str) -> bytearray:
-        if name not in self._listed:
-            raise CorruptCheckpointError(f"{self.storage.describe(MANIFEST)} does not list {name}.")
-        return _fetch(self.storage, self._listed[name])
+    def _fetch_listed(self, name: str, rank: int) -> bytearray:
+        for file in self._files.of(rank):
+            if file.name == name:
+                return _fetch(self.storage, file)
+        raise CorruptCheckpointError(f"{self.storage.describe(MANIFEST)} does not list {name}.")
 
 
 class _ChunkFile:

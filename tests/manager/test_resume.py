@@ -9,7 +9,7 @@ from torch import nn
 
 import ckpt
 from ckpt import CheckpointManager
-from tests.support.disk import age, before, data_files, flip_bit, pieces
+from tests.support.disk import age, before, data_files, extents, flip_bit, pieces
 from tests.support.ranks import on_ranks
 from tests.support.runs import die_while_saving, files_under, flip_a_weight, folder_of, save_steps, stamp_of, stamped
 from tests.support.states import assert_same
@@ -40,8 +40,9 @@ def delete_data(folder):
 
 
 def flip_the_random_state(folder):
-    (file,) = folder.glob("*.values.safetensors")
-    flip_bit(file, file.stat().st_size // 2)
+    (file,) = data_files(folder)
+    extent = extents(file)["value:rng"]
+    flip_bit(file, extent[len(extent) // 2])
     return file
 
 

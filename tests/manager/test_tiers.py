@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,11 +19,12 @@ import ckpt
 from ckpt import CheckpointManager
 from ckpt.manager.steps import RunFolder
 from ckpt.storage import open_storage
+from ckpt.strategies.folder import read_manifest
 from tests.support import two_node_job
 from tests.support.disk import data_files, disk_full, extents, flip_bit, watching
 from tests.support.ranks import run_ranks
 from tests.support.runs import stamp_of, stamped
-from tests.support.states import assert_same, noise
+from tests.support.states import assert_same, noise, own_slice
 from tests.support.torchrun import REPOSITORY
 from tests.support.training import Job, fsdp
 
@@ -51,7 +53,9 @@ def resume(root, disks):
     job, replicated, fetched = Job(seed=5, parallelize=fsdp), torch.zeros(300_000), []
 
     def count(store, name, offset, buffers):
-        if ".values." not in name:
+        (file,) = (file for file in read_manifest(store).files if file.name == name)
+        # A rank that has moved to another node fetches its values, and the index that covers them.
+        if offset < file.size - file.tail - file.value_bytes and offset + sum(map(len, buffers)) > file.head:
             fetched.append((name, sum(map(len, buffers))))
 
     with watching(root, "read_into", count), manage(job, root, disks, replicated) as manager:
@@ -115,6 +119,39 @@ def test_a_step_that_was_never_uploaded_resumes_from_the_disks_and_is_uploaded_t
     assert in_bucket(url) == [2, 4]
     shutil.rmtree(a), shutil.rmtree(b)
     assert fetched_by(run_ranks(2, resume, url, [a, b]), 4, contents)
+
+
+@pytest.mark.parametrize("is_sharded", [True, False], ids=["with the tensors", "in a file of their own"])
+def test_ranks_that_change_nodes_get_their_values_from_a_step_that_was_never_uploaded(tmp_path, is_sharded):
+    class Tokenizer:
+        def save_pretrained(self, folder):
+            Path(folder, "tokenizer.json").write_text("{}")
+
+    def job():
+        rank, root = dist.get_rank(), tmp_path / "root"
+
+        def manager(node, extra):
+            return CheckpointManager(stamped(1), None, None, Tokenizer(), root=root, local_dir=node, extra=extra)
+
+        def state(stamp):
+            shards = [own_slice("extra.w", noise(4, seed=stamp))] if is_sharded else []
+            return {"own": ckpt.PerRank(stamp * (rank + 1)), "w": shards}
+
+        with manager(tmp_path / str(rank), state(1)) as first:
+            first.save(1)
+        if rank == 0:
+            forget_in_bucket(root, 1)
+        dist.barrier()
+        with manager(tmp_path / str(1 - rank), extra := state(0)) as second:
+            assert second.resume() == 1
+        assert extra["own"].value == rank + 1
+        assert_same([shard.data for shard in extra["w"]], [shard.data for shard in state(1)["w"]])
+
+    run_ranks(2, job)
+
+    uploaded = tmp_path / "root" / "step_00000001"
+    assert (uploaded / "huggingface" / "tokenizer.json").read_text() == "{}"
+    assert len(data_files(uploaded)) == 1 + is_sharded
 
 
 def test_a_step_that_is_complete_in_neither_tier_is_never_chosen(run):

@@ -11,11 +11,15 @@ import ckpt
 from ckpt.core.manifest import Manifest
 from ckpt.distributed.store_client import Connection
 from ckpt.state.tensors import LocalTensor
+from ckpt.storage import open_storage
 from ckpt.strategies import CheckpointLoadStrategy, FullyParallelLoadStrategyWrapper
 from ckpt.strategies.checkpoint import Checkpoint
+from ckpt.strategies.paged_manifest import RANKS_PER_PAGE, split
+from ckpt.strategies.registry import open_checkpoint
 from tests.support.ranks import run_ranks
-from tests.support.simulated_job import SimulatedJob
+from tests.support.simulated_job import Cost, SimulatedJob
 from tests.support.simulated_model import Model
+from tests.support.thin_ranks import run_thin_ranks
 
 SMALL_MODELS = [Model(8, hidden=256, layers=4), Model(8, tensor=2, pipeline=2, hidden=256, layers=4)]
 
@@ -37,6 +41,47 @@ def test_a_rank_sends_no_more_when_its_replicas_are_split_among_more_writers():
     assert max(many.save_again().received["planning"]) == max(few.save_again().received["planning"])
     written = [nbytes for _, nbytes in many.workloads]
     assert max(written) < 1.05 * sum(written) / len(written)
+
+
+def test_a_rank_asks_no_more_of_the_store_among_1024_ranks_than_among_64():
+    few, many = (SimulatedJob(Model(ranks, layers=16)) for ranks in (64, 1024))
+
+    for call in (SimulatedJob.save, SimulatedJob.save_again, SimulatedJob.load):
+        (operations, nbytes), among_many = (call(job).store.most_of_another_rank() for job in (few, many))
+        assert among_many[0] == operations and among_many[1] < 1.02 * nbytes
+
+
+def save_twice_and_open(rank, model, path):
+    state = {}
+    for key, form in model.tensors(0).items():
+        box = model.box(rank.rank, form)
+        state[key] = LocalTensor(torch.bfloat16, form[0], [(box, torch.ones(box.shape, dtype=torch.bfloat16))])
+    with rank.context.ranks("first call"):
+        pass
+    for call in ("save", "save_again"):
+        with rank.counting(call):
+            ckpt.save(state, path, group=rank.group)
+    with rank.counting("open"), rank.context.ranks("load") as ranks:
+        open_checkpoint(open_storage(path), ranks).data_file("tensors", rank.rank)
+
+
+def test_the_simulation_counts_what_a_real_store_is_asked(path):
+    model = Model(24, hidden=192, layers=1)
+    real = run_thin_ranks(model.ranks, save_twice_and_open, model, path)
+    job = SimulatedJob(model, str(path))
+    costs = {"save": job.save(), "save_again": job.save_again(), "open": Cost("load")}
+    summary, pages = split(Manifest.from_bytes(job.manifest, "manifest"))
+    costs["open"].count(f"opening {path}", [None] * model.ranks, summary)
+    costs["open"].store.post(list(map(len, pages.values())))
+    for rank in range(RANKS_PER_PAGE, model.ranks):
+        costs["open"].store.look_up(rank, [len(pages[str(rank // RANKS_PER_PAGE)])])
+    costs["open"].finish("finishing", model.ranks)
+
+    for call, (_, *others) in real.items():
+        store = costs[call].store
+        assert store.operations[0] == real[call][0].operations, call
+        assert store.operations.total() - store.operations[0] == sum(own.operations for own in others), call
+        assert store.nbytes.total() == pytest.approx(sum(own.nbytes for own in real[call]), rel=0.1), call
 
 
 def watch_real_ranks(root):

@@ -76,7 +76,7 @@ def expanded(folder):
 
 
 def long_value(folder):
-    (name,) = (file["name"] for file in manifest_of(folder)["files"] if file["role"] == "values")
+    (name,) = (file["name"] for file in manifest_of(folder)["files"] if file.get("value_bytes"))
     text = json.dumps({"value:raw": {"dtype": "U8", "shape": [HUGE], "data_offsets": [0, HUGE]}}).encode()
     replace_file(folder, name, with_length(text), b"", bytes(8))
     edit_manifest(folder, lambda m: m["files"][-1].update(size=2 * HUGE))

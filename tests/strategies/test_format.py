@@ -13,6 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import ckpt
+from ckpt.strategies import SafetensorsSaveStrategy
 from tests.support.disk import counting_reads, data_files, flip_bit, names, pieces
 from tests.support.ranks import on_ranks, run_ranks
 from tests.support.states import MIB, assert_same, bits, noise, own_slice
@@ -70,6 +71,30 @@ def test_per_rank_values_stay_out_of_the_manifest(path):
     ckpt.save({"own": ckpt.PerRank(f"needle {dist.get_rank()}" * 1000)}, path)
 
     assert (path / "manifest.json").stat().st_size < 2000
+
+
+@on_ranks(2)
+def test_a_rank_writes_one_file_with_its_tensors_and_its_values(path):
+    ckpt.save({"w": own_slice("w", noise(4)), "own": ckpt.PerRank(f"needle {dist.get_rank()}"), "raw": b"xy"}, path)
+
+    assert len(names(path)) == 3
+    assert bits(load_file(data_files(path)[dist.get_rank()])["value:own"]) == b'"needle %d"\n' % dist.get_rank()
+
+
+def test_a_value_and_a_shard_that_would_have_one_name_are_both_kept(path):
+    state = {"value:a": noise(3), "a@0": b"not the tensor"}
+    ckpt.save(state, path)
+
+    assert_same(ckpt.read(path), state)
+
+
+def test_a_backend_that_has_ours_write_its_tensors_finds_nothing_else_among_them(path):
+    strategy = SafetensorsSaveStrategy()
+    strategy.backend = "of another name"
+    ckpt.save({"w": noise(3), "raw": b"xy"}, path, strategy=strategy)
+
+    assert load_file(data_files(path)[0]).keys() == {"w@0", "checksums"}
+    assert_same(ckpt.read(path), {"w": noise(3), "raw": b"xy"})
 
 
 def test_a_flipped_bit_anywhere_is_caught(path):

@@ -10,6 +10,7 @@ import torch
 from xxhash import xxh3_64
 
 import ckpt
+from tests.fixtures import version_2
 from tests.fixtures.version_1 import SAFETENSORS, varied_state
 from tests.support.states import MIB, assert_same, bits, noise
 
@@ -65,10 +66,19 @@ def read(folder, as_rank=0):
     """By key: each tensor as (dtype, shape, bytes), and each value."""
     text = (folder / "manifest.json").read_bytes()
     assert text[:27] == b'{"xxh3":"%s",' % xxh3_64(text[27:]).hexdigest().encode()
-    manifest, stored, state = json.loads(text), {}, {}
-    assert (manifest["format"], manifest["version"]) == ("ckpt", 1)
+    manifest, stored, values, state = json.loads(text), {}, {}, {}
+    assert manifest["format"] == "ckpt"
+    assert manifest["version"] == (2 if any("value_bytes" in entry for entry in manifest["files"]) else 1)
     for entry in manifest["files"]:
-        stored.setdefault(entry["rank"], {}).update(data_file(folder, entry, manifest.get("block_bytes", 4194304)))
+        tensors = data_file(folder, entry, manifest.get("block_bytes", 4194304))
+        if entry["role"] == "tensors":
+            stored.setdefault(entry["rank"], {}).update(tensors)
+        if entry["role"] == "values" or "value_bytes" in entry:
+            values[entry["rank"]] = tensors
+        if "value_bytes" in entry:
+            before_tail = (folder / entry["name"]).read_bytes()[: -entry["tail"]][-entry["value_bytes"] :]
+            blobs = [data for name, data in tensors.items() if name.startswith(("value:", "file:"))]
+            assert sum(map(len, blobs)) == len(before_tail) and all(data in before_tail for data in blobs)
     for key, tensor in manifest["tensors"].items():
         whole = np.zeros([*tensor["shape"], ITEM_BYTES[tensor["dtype"]]], np.uint8)
         for rank, first, shape, length, rank_step, offset_step in manifest["placements"][tensor.get("placement", 0)]:
@@ -82,7 +92,7 @@ def read(folder, as_rank=0):
         tree, raw = value.get("tree"), b""
         if "ranks" in value:
             holders = [rank for span in value["ranks"] for rank in range(*span)]
-            line, _, raw = stored[as_rank if as_rank in holders else holders[0]][f"value:{key}"].partition(b"\n")
+            line, _, raw = values[as_rank if as_rank in holders else holders[0]][f"value:{key}"].partition(b"\n")
             tree = json.loads(line)
         state[key] = decode(tree, raw)
     return state
@@ -102,8 +112,15 @@ def test_it_reads_a_checkpoint_of_format_1():
     assert_same(read(SAFETENSORS, as_rank=1), expected)
 
 
+def test_it_reads_a_checkpoint_of_format_2():
+    for rank in range(3):
+        expected = version_2.small_state(rank)
+        assert read(version_2.SAFETENSORS, as_rank=rank) == expected | {"rows": described(expected["rows"])}
+
+
 def test_it_reads_what_is_written_today_with_tensors_of_several_blocks(path):
     state = {"rows": noise(5, MIB // 4), "long rows": noise(2, MIB + 7), "small": noise(3)}
-    ckpt.save(state, path)
+    values = {"long": bytes(range(256)) * (20 << 10), "short": b"ab"}
+    ckpt.save(state | values, path)
 
-    assert read(path) == {key: described(tensor) for key, tensor in state.items()}
+    assert read(path) == {key: described(tensor) for key, tensor in state.items()} | values

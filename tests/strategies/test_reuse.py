@@ -99,6 +99,18 @@ def test_tensors_that_come_to_rest_are_found_without_a_hint_and_the_files_stay_f
     assert new_share(tmp_path / "9", tmp_path / "8") < 0.03
 
 
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_values_go_with_the_tensors_that_change_and_are_never_taken_from_an_earlier_save(tmp_path, is_trained):
+    for step in range(4):
+        state = {"base": torch.ones(1 << 18), "own": ckpt.PerRank(step)}
+        state |= {"adapter": torch.full((1024,), step)} if is_trained else {}
+        ckpt.save(state, tmp_path / str(step), reuse_unchanged=True)
+
+        assert ckpt.read(tmp_path / str(step))["own"] == step
+        assert len(list((tmp_path / str(step)).glob("*.safetensors"))) == (2 if step else 1)
+    assert new_share(tmp_path / "3", tmp_path / "2") < 0.03
+
+
 @pytest.mark.parametrize("fault", ["flipped", "cut short", "grown", "deleted", "no links", "store gives up"])
 def test_a_source_that_cannot_be_reused_is_written_afresh_and_left_as_it_is(tmp_path, monkeypatch, fault):
     def refuse(*_):

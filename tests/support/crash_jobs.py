@@ -11,6 +11,7 @@ from torch import nn
 
 import ckpt
 from ckpt.storage import open_storage
+from ckpt.strategies.folder import read_manifest
 from ckpt.tools.runs import collect_garbage
 from tests.support.states import assert_same, noise
 from tests.support.stops import later, stopping
@@ -143,7 +144,7 @@ class OverwriteOfDamage(Crash):
     def prepare(self):
         super().prepare()
         self.save(2, OLD)
-        self.folder(2).delete([name for name in self.folder(2).files() if ".values." in name])
+        self.folder(2).delete([file.name for file in read_manifest(self.folder(2)).files if file.has_values])
 
     @contextlib.contextmanager
     def manager(self, model, **settings):

@@ -1,7 +1,7 @@
 """Runs ckpt's own planners, commit check and manifest code for ranks that are only described, and counts the cost.
 
 Rank 0 is the busiest, since it plans for all. Its work is timed: unpickling the reports, deciding, and pickling the
-answers. The network, the store and tensor data are left out.
+answers. Each rank's operations on the store, and their bytes, are counted. The network and tensor data are left out.
 """
 
 import contextlib
@@ -24,21 +24,24 @@ from ckpt.planning.metadata import PackedMetadata, RankMetadata, TensorMetadata,
 from ckpt.planning.save import SHARDED, plan_save
 from ckpt.storage import open_storage
 from ckpt.strategies.commit import Annotations, Receipt, build_manifest, placements_file
+from ckpt.strategies.paged_manifest import RANKS_PER_PAGE, split
 from ckpt.strategies.safetensors.load import SafetensorsCheckpoint
 from ckpt.strategies.safetensors.save import SafetensorsSaveStrategy
 from tests.support.simulated_model import DTYPE, Form, Model
+from tests.support.simulated_store import StoreTraffic
 
 _ID = "0" * 12
 
 
 @dataclass
 class Cost:
-    """What one call costs rank 0."""
+    """What one call costs rank 0, and the store."""
 
     call: str
     seconds: float = 0.0
     received: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
     """The size of each message, by phase."""
+    store: StoreTraffic = field(default_factory=StoreTraffic)
 
     @property
     def bytes_received(self) -> int:
@@ -51,17 +54,31 @@ class Cost:
         self.seconds += time.process_time() - start
 
     def scatter(self, phase: str, reports: Iterable[Any], decide: Callable[[list[Any]], tuple[Any, Any]]) -> Any:
-        own = next(reports := iter(reports))  # Rank 0 does not send its own.
-        messages = [pickle.dumps((f"the {self.call} ({phase})", report)) for report in chain([None], reports)]
+        own = next(reports := iter(reports))
+        messages = self._messages(phase, reports)
         self.received[phase] += map(len, messages)
         with self.timed():
             common, each = decide([own, *(pickle.loads(message)[1] for message in messages[1:])])
-            pickle_answers(common, each)
+            verdict, answers = pickle_answers(common, each)
+        self.store.round(list(map(len, messages)), len(verdict), {rank: len(own) for rank, own in answers.items()})
         return common, each
+
+    def count(self, phase: str, reports: Sequence[Any], common: Any = None) -> None:
+        """A round that is not planning, and so counts for the store alone."""
+        sizes = list(map(len, self._messages(phase, reports[1:])))
+        self.store.round(sizes, len(pickle_answers(common, ())[0]), {})
+
+    def finish(self, phase: str, ranks: int) -> None:
+        self.count(phase, [None] * ranks)
+        self.store.leave(ranks)
 
     def agree(self, phase: str, reports: Sequence[Any]) -> None:
         """A round in which rank 0 has next to nothing to decide."""
         self.scatter(phase, reports, lambda _: (None, ()))
+
+    def _messages(self, phase: str, of_other_ranks: Iterable[Any]) -> list[bytes]:
+        """Rank 0 does not send its own report."""
+        return [pickle.dumps((f"the {self.call} ({phase})", report)) for report in chain([None], of_other_ranks)]
 
 
 class _Stage:
@@ -98,19 +115,29 @@ class SimulatedJob:
         groups = ({role.replica_group for boxes in own.roles.values() for role in boxes.values()} for own in shares)
         self._summaries = [ReplicaSummary(dict.fromkeys(own - {None}, bytes(8)), {}) for own in groups]
         cost.agree("comparing replicas", self._summaries)
+        cost.count("marking the folder", [None] * self.model.ranks)
         self._commit(cost, shares[0].layout)
+        cost.finish("committing", self.model.ranks)
         return cost
 
     def save_again(self) -> Cost:
-        """The round that finds the plan unchanged. Receipts are not planning, and are left out."""
+        """The round that finds the plan unchanged. The commit is not planning, and counts for the store alone."""
         cost = Cost(f"save to {self._path}")
         cost.agree("planning", [{_ID: summary} for summary in self._summaries])
+        cost.count("marking the folder", [None] * self.model.ranks)
+        cost.count("writing", list(self._receipts()), 1 << 40)
+        cost.finish("committing", self.model.ranks)
         return cost
 
     def load(self) -> Cost:
+        """The store's count leaves out the rounds of an exchange, and the pages of files for all ranks but two."""
         cost = Cost(f"load from {self._path}")
         with cost.timed():
             manifest = Manifest.from_bytes(self.manifest, "manifest")
+            summary, pages = split(manifest) if self.model.ranks > RANKS_PER_PAGE else (self.manifest, {})
+        cost.count(f"opening {self._path}", [None] * self.model.ranks, summary)
+        cost.store.post(list(map(len, pages.values())))
+        cost.count("matching keys", [bytes(len(manifest.tensors) // 8)] * self.model.ranks)
         # Placements that have a file of their own are taken from memory.
         manifest = manifest.model_copy(update={"placements": self._placements})
         self._checkpoint = SafetensorsCheckpoint(open_storage(self._path), manifest)
@@ -120,6 +147,11 @@ class SimulatedJob:
             (self._whole(rank, "") for rank in self._ranks),
             lambda got: (None, plan_load(got, self._checkpoint.blocks, broadcast=False)[1]),
         )
+        for rank in {RANKS_PER_PAGE, self.model.ranks - 1} if pages else ():
+            needed = {str(writer // RANKS_PER_PAGE) for writer in self.files_opened(rank)}
+            cost.store.look_up(rank, [len(pages[name]) for name in needed & pages.keys()])
+        cost.count("reading", [None] * self.model.ranks)
+        cost.finish("finishing", self.model.ranks)
         return cost
 
     def files_opened(self, rank: int) -> set[int]:
@@ -141,17 +173,18 @@ class SimulatedJob:
             stage.schema, tuple(TensorMetadata(DTYPE, s, ((b, True),) if b.numel else (), kind) for (s, _), b in held)
         )
 
-    def _commit(self, cost: Cost, layout: Layout) -> None:
-        def receipt(rank: int, shards: int, nbytes: int) -> Receipt:
+    def _receipts(self) -> Iterator[Receipt]:
+        for rank, (shards, nbytes) in enumerate(self.workloads):
             head, tail = 128 * shards, 8 * shards  # About what a data file's index takes.
             name, size = f"rank{rank}-{_ID}.safetensors", head + nbytes + tail
             files = [StoredFile(name, "tensors", rank, size, head, tail, f"{rank:016x}")] if shards else []
-            return Receipt(files, (shards, nbytes), {}, [], [])
+            yield Receipt(files, (shards, nbytes), {}, [], [])
 
+    def _commit(self, cost: Cost, layout: Layout) -> None:
         def seal(receipts: list[Receipt]) -> tuple[None, tuple[()]]:
             self.manifest = build_manifest(SafetensorsSaveStrategy(), layout, Annotations(), receipts, _ID).to_bytes()
             self.placement_bytes = sum(map(len, placements_file(layout, _ID).values()))
             return None, ()
 
         self.workloads, self._placements = layout.workloads, layout.regular + layout.irregular
-        cost.scatter("writing", (receipt(rank, *workload) for rank, workload in enumerate(self.workloads)), seal)
+        cost.scatter("writing", self._receipts(), seal)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
+from ckpt.core.manifest import StoredFile
 from ckpt.distributed.coordinator import Coordinator
 from ckpt.manager.history import History, Origin
 from ckpt.manager.steps import Step
@@ -16,14 +18,23 @@ Damage = Sequence[tuple[Step, str]]
 """Steps that failed to load, each with its problem."""
 
 
+def with_files(step: Step, files: Iterable[StoredFile] = ()) -> Step:
+    """The step with only these files in its manifest. It passes between ranks without any, since they are many."""
+    if step.manifest is None:
+        return step
+    return replace(step, manifest=step.manifest.model_copy(update={"files": tuple(files), "placements": ()}))
+
+
 class OpenStep(NamedTuple):
+    """A step, whose manifest lists this rank's own files, and the folder to load it from."""
+
     step: Step
     storage: Storage
     needs_upload: bool = False
 
 
 class Found(NamedTuple):
-    """A step, if there is one, and the history by which it was chosen."""
+    """A step, if there is one, and the history by which it was chosen. Its manifest need not list its files."""
 
     step: Step | None
     history: History

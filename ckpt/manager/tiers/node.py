@@ -12,24 +12,26 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from ckpt.core.errors import CheckpointError, CheckpointWarning, CorruptCheckpointError, enumerate_some
-from ckpt.core.manifest import MANIFEST
+from ckpt.core.manifest import MANIFEST, Manifest
+from ckpt.distributed.board import Board
 from ckpt.distributed.coordinator import Coordinator
 from ckpt.manager.attempts import OwnerAttempt
 from ckpt.manager.failures import Failures
 from ckpt.manager.history import History, Origin
 from ckpt.manager.owner import Owner
 from ckpt.manager.steps import RunFolder, Step
-from ckpt.manager.tiered_storage import TieredStorage
-from ckpt.manager.tiers.base import Damage, Found, OpenStep, Tier
+from ckpt.manager.tiered_storage import Excerpt, TieredStorage
+from ckpt.manager.tiers.base import Damage, Found, OpenStep, Tier, with_files
+from ckpt.manager.tiers.excerpts import fetch_excerpt, post_excerpt, post_excerpts
+from ckpt.manager.tiers.holders import Share, find_holders, group_by_node, shares_of
 from ckpt.manager.tiers.shared import SharedTier
 from ckpt.manager.tiers.upload import Upload, Uploader
 from ckpt.pipeline.event import Event
 from ckpt.pipeline.save import SaveTarget
-from ckpt.storage import FileInfo, Storage
-from ckpt.storage.whole_files import missing_is_corrupt
+from ckpt.storage import Storage
 from ckpt.strategies.attempt import Attempt
 from ckpt.strategies.safetensors.baseline import Baseline
 
@@ -57,7 +59,10 @@ class NodeTier(Tier):
         self._owner: Owner | None = None
         self._not_uploaded: OpenStep | None = None
         self._newest_local = self._newest_shared = -1
-        self._nodes = ranks.decide("finding the nodes", self._identity(), _group_by_node)
+        self._board = Board(None, "", ranks.timeout)
+        """While a step that was never uploaded is being loaded, what the nodes show each other of it."""
+        self._nodes = ranks.scatter("finding the nodes", self._identity(), group_by_node)[1] or {0: []}
+        """Only rank 0 knows them all. Any other rank knows of no leader but rank 0 and itself."""
         self._is_leader = ranks.rank in self._nodes
         self._uploader = Uploader(shared, ranks, baseline and shared.baseline, self._uploaded, failures)
 
@@ -114,51 +119,30 @@ class NodeTier(Tier):
                     CheckpointWarning,
                     stacklevel=2,
                 )
-            return found
+            return Found(found.step and with_files(found.step), found.history)
 
-        return ranks.decide("listing", self._local_steps() if self._is_leader else [], choose)
+        return ranks.decide("listing", list(map(with_files, self._local_steps())), choose)
 
     def open(self, step: Step, ranks: Coordinator) -> OpenStep:
-        local, shared = self.local.folder(step.number), self._shared.run.folder(step.number)
-        in_root = ranks.broadcast("locating", lambda: self._shared.run.inspect(step.number, self._shared.run.history()))
-        is_uploaded = in_root.version == step.version
-        step = in_root if is_uploaded else step
-        assert step.manifest is not None
-        manifest, holders = step.manifest, dict[str, Sequence[int]]()
-
-        def local_name(name: str) -> str:
-            return name.replace(manifest.attempt, manifest.save_id)
-
-        def locate(held: list[set[str]]) -> tuple[bool, list[list[str]]]:
-            to_share: list[list[str]] = [[] for _ in held]
-            for name in (*(file.name for file in manifest.files), MANIFEST):
-                if leaders := [leader for leader in self._nodes if name in held[leader]]:
-                    holders[name] = tuple(sorted(rank for leader in leaders for rank in self._nodes[leader]))
-            lost = [file.name for file in manifest.files if file.name not in holders]
-            if not is_uploaded:
-                if lost or MANIFEST not in holders:
-                    lacking = enumerate_some(lost or [MANIFEST], 3)
-                    raise CorruptCheckpointError(f"It was never uploaded, and no node has {lacking}.")
-                # Any rank may need any other's values, and there is no shared copy yet.
-                for name in (*(file.name for file in manifest.files if file.role != "tensors"), MANIFEST):
-                    to_share[holders[name][0]].append(name)
-            holders.pop(MANIFEST, None)
-            return not is_uploaded or (in_root.state == "damaged" and not lost), to_share
-
+        run = self._shared.run
         own = next((own for own in self._local_steps(step.number) if own.version == step.version), None)
-        sizes = {name: info.size for name, info in self._local_files(step.number).items()}
-        held = {file.name for file in manifest.files if sizes.get(local_name(file.name)) == file.size}
-        needs_upload, mine = ranks.scatter("locating", held | ({MANIFEST} if own else set()), locate)
-        small = {
-            name: self.local.open(own).get(name) if own and name == MANIFEST else _whole(local, name) for name in mine
-        }
-        if is_uploaded and in_root.is_guarded and ranks.rank == 0:
-            small[MANIFEST] = self._shared.run.open(in_root).get(MANIFEST)
-        at_hand = ranks.decide("sharing values", small, lambda all: {n: d for files in all for n, d in files.items()})
-        storage = TieredStorage(shared.url, local, shared if is_uploaded else None, at_hand, holders, local_name)
-        return OpenStep(step, storage, needs_upload)
+
+        def look(has_manifest: list[bool]) -> tuple[tuple[Step, int | None], list[Step | None]]:
+            in_root = run.inspect(step.number, run.history())
+            return (with_files(in_root), has_manifest.index(True) if any(has_manifest) else None), [in_root]
+
+        answer, on_rank_0 = ranks.scatter("locating", own is not None, look)
+        in_root, sender = answer
+        self._board.clear()
+        if in_root.version == step.version:
+            return self._open_uploaded(on_rank_0 or in_root, ranks)
+        if sender is None:
+            raise CorruptCheckpointError(f"It was never uploaded, and no node has {MANIFEST!r}.")
+        manifest = self.local.open(own).get(MANIFEST) if own and ranks.rank == sender else b""
+        return self._open_local(step, manifest, ranks)
 
     def resumed(self, opened: OpenStep | None, is_whole: bool, damage: Damage) -> None:
+        self._board.clear()
         self._shared.resumed(opened, False, damage)
         for failed, problem in damage if self._is_leader else ():
             self.local.note_damage(failed, problem)
@@ -184,6 +168,53 @@ class NodeTier(Tier):
     def close(self) -> None:
         self._uploader.close()
 
+    def _open_uploaded(self, step: Step, ranks: Coordinator) -> OpenStep:
+        """Only on rank 0 does `step` list its files."""
+        manifest, holders = step.manifest, dict[str, Sequence[int]]()
+        assert manifest is not None
+
+        def local_name(name: str) -> str:
+            return name.replace(manifest.attempt, manifest.save_id)
+
+        def locate(sizes: list[dict[str, int]]) -> tuple[bool, list[Share]]:
+            holders.update(find_holders(manifest.files, self._nodes, sizes, local_name))
+            can_mend = step.state == "damaged" and all(file.name in holders for file in manifest.files)
+            return can_mend, shares_of(manifest.files, ranks.size, None)
+
+        needs_upload, share = ranks.scatter("locating", self._local_sizes(step.number), locate)
+        local, shared = self.local.folder(step.number), self._shared.run.folder(step.number)
+        at_hand = {MANIFEST: partial(self._shared.open(step, ranks).storage.get, MANIFEST)}
+        storage = TieredStorage(shared.url, local, shared, at_hand, holders, local_name)
+        return OpenStep(with_files(step, share.own), storage, needs_upload)
+
+    def _open_local(self, step: Step, manifest: bytes, ranks: Coordinator) -> OpenStep:
+        """A step that was never uploaded. One rank brings its `manifest`."""
+        local, holders = self.local.folder(step.number), dict[str, Sequence[int]]()
+        board = self._board = Board(self._context.client, ranks.unique_name(), ranks.timeout)
+        elsewhere = cache(partial(fetch_excerpt, board))
+        # A node's own manifest may be missing, or that of another save of the step.
+        at_hand: dict[str, bytes | Callable[[], bytes]] = {
+            MANIFEST: lambda: posted.head if (posted := elsewhere(MANIFEST)) else local.get(MANIFEST)
+        }
+
+        def locate(reports: list[tuple[dict[str, int], bytes]]) -> tuple[None, list[Share]]:
+            data = at_hand[MANIFEST] = b"".join(data for _, data in reports)
+            files = Manifest.from_bytes(data, local.describe(MANIFEST)).files
+            holders.update(find_holders(files, self._nodes, [sizes for sizes, _ in reports], str))
+            if lost := [file.name for file in files if file.name not in holders]:
+                raise CorruptCheckpointError(f"It was never uploaded, and no node has {enumerate_some(lost, 3)}.")
+            post_excerpt(board, MANIFEST, Excerpt(data, len(data), b""))
+            return None, shares_of(files, ranks.size, holders)
+
+        _, share = ranks.scatter("locating", (self._local_sizes(step.number), manifest), locate)
+        post_excerpts(board, local, share.to_post)
+        ranks.barrier("sharing values")
+        for file in share.own if ranks.rank == 0 else ():  # Its upload reads the attachments once the board is gone.
+            elsewhere(file.name)
+        url = self._shared.run.folder(step.number).url
+        storage = TieredStorage(url, local, None, at_hand, holders, elsewhere=elsewhere)
+        return OpenStep(with_files(step, share.own), storage, needs_upload=True)
+
     def _local_steps(self, only: int | None = None) -> list[Step]:
         """On a node's leader, those on its disk. A disk that fails has none, and the root has to do."""
         try:
@@ -195,9 +226,11 @@ class NodeTier(Tier):
             log.warning("Cannot read local_dir, so only the root counts for this node: %s", error)
             return []
 
-    def _local_files(self, step: int) -> dict[str, FileInfo]:
+    def _local_sizes(self, step: int) -> dict[str, int]:
         with contextlib.suppress(OSError):
-            return self.local.folder(step).files() if self._is_leader else {}
+            return (
+                {name: info.size for name, info in self.local.folder(step).files().items()} if self._is_leader else {}
+            )
         return {}
 
     def _candidates(
@@ -279,20 +312,3 @@ def _age(history: History, step: Step) -> tuple[bool, int, int]:
     if step.manifest is None or (lineage := step.manifest.lineage) is None:
         return step.state == "abandoned", 0, 0
     return not history.includes(step.number, step.manifest), -lineage.generation, -lineage.serial
-
-
-def _whole(storage: Storage, name: str) -> bytes:
-    """All of a file, even one that is larger than `get` allows."""
-    with missing_is_corrupt(storage, name):
-        listed = storage.files().get(name)
-        data = bytearray(listed.size if listed else 1)
-        storage.read_into(name, 0, [memoryview(data)])
-    return bytes(data)
-
-
-def _group_by_node(identities: list[str]) -> dict[int, list[int]]:
-    """Each node's ranks, by its leader."""
-    nodes: dict[str, list[int]] = {}
-    for rank, identity in enumerate(identities):
-        nodes.setdefault(identity, []).append(rank)
-    return {ranks[0]: ranks for ranks in nodes.values()}

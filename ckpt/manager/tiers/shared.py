@@ -6,13 +6,15 @@ import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
+from ckpt.core.manifest import MANIFEST, StoredFile, group_by_rank
 from ckpt.distributed.coordinator import Coordinator
 from ckpt.manager.attempts import GuestAttempt, OwnerAttempt
 from ckpt.manager.history import History, Origin
 from ckpt.manager.owner import Owner
 from ckpt.manager.retention import Housekeeper, Retention
 from ckpt.manager.steps import RunFolder, Step
-from ckpt.manager.tiers.base import Damage, Found, OpenStep, Tier
+from ckpt.manager.tiered_storage import TieredStorage
+from ckpt.manager.tiers.base import Damage, Found, OpenStep, Tier, with_files
 from ckpt.pipeline.save import SaveTarget
 from ckpt.storage import Storage
 from ckpt.strategies.attempt import Attempt
@@ -68,7 +70,13 @@ class SharedTier(Tier):
         def look(history: History, numbers: Sequence[int]) -> Iterator[Step]:
             return self.candidates(history, reversed(numbers), number)
 
-        return ranks.broadcast("listing", lambda: self.choose(look, tried))
+        def answer(_: object) -> tuple[Found, list[list[StoredFile] | None]]:
+            step, history = self.choose(look, tried)
+            files = group_by_rank(step.manifest.files if step and step.manifest else ())
+            return Found(step and with_files(step), history), [files.get(rank) for rank in range(ranks.size)]
+
+        found, own = ranks.scatter("listing", None, answer)
+        return Found(found.step and with_files(found.step, own or ()), found.history)
 
     def choose(self, look: Look, tried: Sequence[Step]) -> Found:
         """The first step that `look` gives and that has not been tried. Another job may be saving and deleting."""
@@ -91,7 +99,11 @@ class SharedTier(Tier):
         return (self.run.journal.read() or history).generation == history.generation
 
     def open(self, step: Step, ranks: Coordinator) -> OpenStep:
-        return OpenStep(step, self.run.open(step))
+        if ranks.rank == 0 or not step.is_guarded:
+            return OpenStep(step, self.run.open(step))
+        # The copy of the manifest is as long as the list of files, and this rank needs it only to explain a failure.
+        folder, at_hand = self.run.folder(step.number), {MANIFEST: lambda: self.run.open(step).get(MANIFEST)}
+        return OpenStep(step, TieredStorage(folder.url, folder, None, at_hand, {}))
 
     def resumed(self, opened: OpenStep | None, is_whole: bool, damage: Damage) -> None:
         for failed, problem in damage if self._rank == 0 else ():
