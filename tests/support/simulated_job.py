@@ -18,6 +18,7 @@ from ckpt.core.manifest import Manifest, StoredFile
 from ckpt.core.placement import Placement, expand
 from ckpt.distributed.coordinator import pickle_answers
 from ckpt.pipeline.replicas import ReplicaSummary
+from ckpt.planning.exchange import Exchange, Topology
 from ckpt.planning.layout import Layout
 from ckpt.planning.load import LoadPlan, plan_load
 from ckpt.planning.metadata import PackedMetadata, RankMetadata, TensorMetadata, pack
@@ -25,12 +26,14 @@ from ckpt.planning.save import SHARDED, plan_save
 from ckpt.storage import open_storage
 from ckpt.strategies.commit import Annotations, Receipt, build_manifest, placements_file
 from ckpt.strategies.paged_manifest import RANKS_PER_PAGE, split
+from ckpt.strategies.parallel_read import round_bytes
 from ckpt.strategies.safetensors.load import SafetensorsCheckpoint
 from ckpt.strategies.safetensors.save import SafetensorsSaveStrategy
 from tests.support.simulated_model import DTYPE, Form, Model
 from tests.support.simulated_store import StoreTraffic
 
 _ID = "0" * 12
+_RANKS_PER_HOST = 8
 
 
 @dataclass
@@ -103,6 +106,7 @@ class SimulatedJob:
         self._summaries: list[ReplicaSummary] = []
         self._placements: tuple[Placement, ...] = ()
         self._load_shares: Sequence[LoadPlan] = ()
+        self.exchange = Exchange()
         self.workloads: Sequence[tuple[int, int]] = ()
         self.manifest = b""
         self.placement_bytes = 0
@@ -142,11 +146,15 @@ class SimulatedJob:
         manifest = manifest.model_copy(update={"placements": self._placements})
         self._checkpoint = SafetensorsCheckpoint(open_storage(self._path), manifest)
         cost.agree("distributing", [[]] * self.model.ranks)
-        _, self._load_shares = cost.scatter(
-            "distributing",
-            (self._whole(rank, "") for rank in self._ranks),
-            lambda got: (None, plan_load(got, self._checkpoint.blocks, broadcast=False)[1]),
-        )
+
+        def plan(reports: list[tuple[PackedMetadata, str]]) -> tuple[Exchange, list[LoadPlan]]:
+            described, hosts = zip(*reports, strict=True)
+            topology = Topology(hosts, round_bytes(self._checkpoint), reads_anywhere=True)
+            _, shares, exchange = plan_load(described, self._checkpoint.blocks, broadcast=False, topology=topology)
+            return exchange, shares
+
+        wanted = ((self._whole(rank, ""), f"{rank // _RANKS_PER_HOST:016x}") for rank in self._ranks)
+        self.exchange, self._load_shares = cost.scatter("distributing", wanted, plan)
         for rank in {RANKS_PER_PAGE, self.model.ranks - 1} if pages else ():
             needed = {str(writer // RANKS_PER_PAGE) for writer in self.files_opened(rank)}
             cost.store.look_up(rank, [len(pages[name]) for name in needed & pages.keys()])
@@ -158,7 +166,10 @@ class SimulatedJob:
         """The writers of the data files from which the load plan has this rank read."""
         share, tensors = self._load_shares[rank], self._checkpoint.manifest.tensors
         reads = {(tensors[key].placement, part) for keys, _, parts in share.alone for key in keys for part in parts}
-        reads |= {(tensors[t.key].placement, t.box) for t in share.shared_reads if t.reader == rank}
+        reads |= {(tensors[t.key].placement, t.box) for t in self.exchange.parcels if t.reader == rank}
+        for read in share.shared_reads:
+            if rank == read.reader if read.is_relayed else rank in read.route:
+                reads.add((tensors[read.key].placement, read.held_at(read.route.index(rank))))
         writers = set()
         for placement, box in reads:
             owners = dict(expand(self._placements[placement]))
