@@ -22,10 +22,11 @@ CONTENDERS: dict[str, Callable[[State], Contender]] = {
 PEERS = (*DCP, "torch-save", "torch-checkpointing", "megatron")
 
 TARGETS = (
-    Target("model", "save", "within", 1.15, ("raw",)),
+    Target("model", "save", "within", 1.1, ("raw",)),
     Target("model", "save", "faster", 1, PEERS),
     Target("model", "cold load", "within", 1.2, ("raw",)),
     Target("model", "warm load", "faster", 3, DCP),
+    Target("model", "warm load", "faster", 1, ("torch-save",)),
     Target("model", "warm load", "faster", 2, PEERS),
     Target("model", "async stall", "within", 1.25, ("raw",)),
     *(Target("small", measure, "faster", 10, DCP) for measure in ("save", "cold load", "async stall")),

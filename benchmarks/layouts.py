@@ -7,13 +7,15 @@ from torch.distributed.tensor import Replicate, Shard
 
 from benchmarks import page_cache
 from benchmarks.contenders import CKPT_AND_DCP, DCP
-from benchmarks.gauges import bytes_read, bytes_written
+from benchmarks.gauges import bytes_read, bytes_written, extra_memory
+from benchmarks.growth import ALLOWANCE_MB
 from benchmarks.ranks import interleave, run_on_ranks, timed
 from benchmarks.rounds import Figures, checked_load, warm_up
 from benchmarks.suite import Options, Results, Suite, Target, Timing
 from benchmarks.workloads import empty_state, random_state
 
 READ, WRITTEN, SIZE, MEAN = "MB read", "MB written by the busiest rank", "the checkpoint's size", "the mean rank"
+EXTRA = "MB extra in a load"
 # The ranks that save, the ranks that load, and the dimension that these split.
 RESHARDS = {"reshard 4 to 3 ranks": (4, 3, 0), "reshard rows to columns": (2, 2, 1)}
 
@@ -23,7 +25,8 @@ def run_replicas(options: Options) -> Results:
     for ranks in (2, 4):
         workload = f"model on {ranks} replicas"
         timings += run_on_ranks(ranks, partial(_measure_replicas, workload, options))
-        targets += [Target(workload, measure, "faster", 2, DCP) for measure in ("save", "cold load")]
+        targets += [Target(workload, "save", "faster", 2, DCP), Target(workload, "cold load", "faster", ranks, DCP)]
+        targets.append(Target(workload, EXTRA, "under", ALLOWANCE_MB, ()))
         targets.append(Target(workload, WRITTEN, "within", 1.05, (MEAN,)))
     return Results(timings, targets)
 
@@ -41,7 +44,10 @@ def _measure_replicas(workload: str, options: Options) -> list[Timing]:
         page_cache.evict(path)
         with bytes_read(figures[name, READ]):
             checked_load(name, contenders[name], path, figures[name, "cold load"])
-        if name == "ckpt":
+        if name == "ckpt":  # Apart from the timed load and its check. The gauge counts shared memory in full.
+            page_cache.evict(path)
+            with extra_memory(figures[name, EXTRA]):
+                contenders[name].load(state, path)
             figures[MEAN, WRITTEN].append(statistics.mean(written[0]))
         page_cache.delete(path)
     return figures.timings(workload)

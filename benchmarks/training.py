@@ -25,7 +25,7 @@ STEPS, STEP_SECONDS = 6, 0.5
 
 PEERS = {name: CKPT_AND_DCP[name] for name in DCP} | {DCP_PROCESS: ProcessDcp}
 TARGETS = (
-    Target(WORKLOAD, STALL, "within", 0.2, (COPY,), subject=OVERLAP),
+    Target(WORKLOAD, STALL, "within", 0.15, (COPY,), subject=OVERLAP),
     Target(WORKLOAD, LOST, "within", 0.5, DCP),
     Target(WORKLOAD, LOST, "within", 0.5, DCP, subject=OVERLAP),
 )

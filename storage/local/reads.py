@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
+import io
 import mmap
 import os
-from collections import deque
-from collections.abc import Sequence
+import threading
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
 
 from ckpt.core.buffers import copy_bytes, page_buffer
 from ckpt.storage.local import links
@@ -23,6 +26,8 @@ class RangeReader:
     def __init__(self, direct_io: bool = True) -> None:
         self._direct_io = direct_io
         self._spare_buffers: deque[mmap.mmap] = deque()
+        self._lock, self._readers = threading.Lock(), Counter[tuple[str, str]]()
+        self._spare_files: dict[tuple[str, str], list[io.FileIO]] = {}
 
     def __reduce__(self) -> tuple[type[RangeReader], tuple[bool]]:
         return RangeReader, (self._direct_io,)
@@ -31,7 +36,7 @@ class RangeReader:
         remaining = [buffer for buffer in buffers if len(buffer)]
         if offset >= _MAX_OFFSET:
             raise EOFError(f"{os.path.join(folder, name)} ends before byte {offset + 1}")
-        with open(links.readable(folder, name), "rb", buffering=0) as file:
+        with self._opened(folder, name) as file:
             size = sum(map(len, remaining))
             cold = self._direct_io and size >= _DIRECT_BYTES and not is_cached(file.fileno(), offset, size)
             if cold and read_direct(file.fileno(), offset, remaining, self._spare_buffers):
@@ -47,6 +52,29 @@ class RangeReader:
                     done += 1
                 if count:
                     remaining[done] = remaining[done][count:]
+
+    @contextlib.contextmanager
+    def _opened(self, folder: str, name: str) -> Iterator[io.FileIO]:
+        """A file for this thread alone. It stays open while others read it, since a cluster's server sees each open."""
+        key = folder, name
+        with self._lock:
+            self._readers[key] += 1
+            spare = self._spare_files.setdefault(key, [])
+            file = spare.pop() if spare else None
+        with contextlib.ExitStack() as to_close:
+            try:
+                file = file or open(links.readable(folder, name), "rb", buffering=0)  # noqa: SIM115
+                with contextlib.ExitStack() as if_failed:  # Its handle may be stale.
+                    yield if_failed.enter_context(file)
+                    if_failed.pop_all()
+                spare.append(file)
+            finally:
+                with self._lock:
+                    self._readers[key] -= 1
+                    if not self._readers[key]:
+                        del self._readers[key]
+                        for unused in self._spare_files.pop(key):
+                            to_close.enter_context(unused)
 
 
 def read_direct(descriptor: int, offset: int, buffers: Sequence[memoryview], spare: deque[mmap.mmap]) -> bool:
