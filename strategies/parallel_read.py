@@ -145,6 +145,8 @@ class ParallelRead:
                 continue
             box = read.held_at(stop)
             target = self._room_for(read, box) if len(members) == 1 else None
+            if target and not target.view().is_cpu and self._reads(_Slot(read, stop, box, target)):
+                target = None  # Each round's read would have to pin memory of its own.
             rounds[read.round].append(_Slot(read, stop, box, target or filled[read.round]))
             filled[read.round] += 0 if target else aligned(box.numel * ITEMSIZE[read.dtype])
         return rounds, [max(filled[number::_BUFFERS], default=0) for number in range(_BUFFERS)]

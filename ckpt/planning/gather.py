@@ -18,7 +18,7 @@ class Slicing(NamedTuple):
 
 
 class Holders(NamedTuple):
-    """Like tensors, and the ranks that hold each box of them."""
+    """Like tensors, and the ranks that hold each box of them. The first of those has the main replica."""
 
     dtype: str
     shape: Shape
@@ -41,7 +41,7 @@ def plan_gather(reports: Sequence[PackedMetadata]) -> tuple[dict[str, int], list
         if fault := tiling_fault(list(replicas), shape):
             raise CheckpointError(f"Cannot gather {group.keys[0]!r}: {fault}. Every rank that has a part must call.")
         layout_of |= dict.fromkeys(group.keys, len(layouts))
-        holders = tuple((box, tuple(ranks)) for box, (ranks, _) in replicas.items())
+        holders = tuple((box, tuple(dict.fromkeys([*mains, *ranks]))) for box, (ranks, mains) in replicas.items())
         layouts.append(Holders(dtype, shape, holders, _slicing(holders, shape, len(reports))))
     return {key: number for key, number in layout_of.items() if key not in ties}, layouts, ties
 

@@ -77,6 +77,31 @@ def test_a_load_is_exact_within_its_budgets_on_any_hosts(path):
 
 
 @on_devices(2)
+def test_a_rank_that_is_alone_on_its_host_pins_once_for_all_rounds(path):
+    nccl.install(), ckpt.save(saved := weights(24), path)
+
+    with on_hosts_of(1), mock.patch.object(accelerator, "_note_pin", wraps=accelerator._note_pin) as pin:
+        load(target := on_device(saved), path)
+
+    assert_same(on_host(target), saved)
+    assert pin.call_count == 1
+
+
+@pytest.mark.parametrize("have_a_gpu", [(), (1,), (0, 1)])
+@on_devices(2, set_device=False)
+def test_a_state_on_the_cpu_goes_over_nccl_only_if_every_rank_knows_its_gpu(path, have_a_gpu):
+    used, saved = nccl.install(), weights()
+    torch.ones(1, device=own_device() if dist.get_rank() in have_a_gpu else "cpu")
+    ckpt.save(saved, path)
+
+    with on_hosts_of(1):
+        load(target := {key: torch.zeros(SHAPE) for key in saved}, path)
+
+    assert_same(target, saved)
+    assert used.made == (len(have_a_gpu) == 2)
+
+
+@on_devices(2)
 def test_a_mixed_group_sends_each_tensor_the_fast_way(path):
     used, saved = nccl.install(with_gloo=True), weights()
     ckpt.save(saved, path)
@@ -118,6 +143,22 @@ def test_a_rank_that_blocks_inside_nccl_hangs_nobody_and_poisons_nothing(path, p
         load(target := on_device(saved), path)
 
     assert_same(on_host(target), saved)
+
+
+@pytest.mark.parametrize(("point", "after"), [("connect", 0), ("run", 1)])
+@on_devices(2)
+def test_a_stream_hangs_nobody_though_its_caller_waits_for_the_whole_device(point, after):
+    used, whole, got = nccl.install(), weights(16), {}
+    state = {name: chunk_of(tensor, 0, dist.get_rank(), 2) for name, tensor in whole.items()}
+    stream = stream_weights(state, bucket_bytes=4 * TENSOR_BYTES, timeout=4)
+
+    with pytest.raises(ckpt.CheckpointError, match=r"exchange with .* failed"):
+        while True:
+            used.stalls_at = point if dist.get_rank() == 1 and len(got) >= after else None
+            got.update([next(stream)])
+            torch.accelerator.synchronize()
+
+    assert_same(on_host(got), {name: whole[name] for name in got})
 
 
 @on_devices(3)

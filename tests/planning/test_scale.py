@@ -126,10 +126,8 @@ def test_the_simulation_counts_what_eight_real_ranks_do(tmp_path):
                 assert len(simulated) == len(sizes), (model, call, phase)
                 # Pickles of equal values differ a little, with which of their parts are the same object.
                 assert sum(simulated) == pytest.approx(sum(sizes), rel=0.05), (model, call, phase)
-            unsimulated = {
-                size for calls, _ in real for p, s in calls[call].items() if p not in cost.received for size in s
-            }
-            assert max(unsimulated) < 500
+            for phase, sizes in (item for calls, _ in real for item in calls[call].items()):
+                assert phase in cost.received or max(sizes) < 500, (model, call, phase)
         assert [job.files_opened(rank) for rank in range(8)] == [opened for _, opened in real]
         data = (path / "manifest.json").read_bytes()
         written = {file.rank: file.size - file.head - file.tail for file in Manifest.from_bytes(data, "").files}

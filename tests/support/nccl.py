@@ -2,14 +2,16 @@
 
 Its rules: it takes dense tensors of its own device only; no two ranks have the same device; it has no tags; operations
 run one after another, each after the work that was on the launching thread's stream. Its failures: making a
-communicator, and the first message to a peer, block the launching thread until the other side does the same; nothing
-tells a rank that its peer has died; and a `wait` that runs out of time poisons the group, and would end the process.
+communicator, the first collective and the first message to a peer block the launching thread until the other side does
+the same; a sync of the device waits for what has been launched; nothing tells a rank that its peer has died; and a
+`wait` that runs out of time poisons the group, and would end the process.
 """
 
 import contextlib
 import queue
 import threading
 import time
+import weakref
 from concurrent import futures
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -38,19 +40,29 @@ class Usage:
     """Set it to "create", "connect" or "run" to have this rank block there until the communicator is aborted."""
 
 
-usage = Usage()
+usage, _groups = Usage(), weakref.WeakSet()
 
 
 def install(with_gloo=False):
     """Make the job's groups pass for NCCL ones, or for ones with gloo for the CPU and NCCL for the device."""
     dist.ProcessGroupNCCL = ProcessGroupNCCL
     dist.get_backend_config = lambda group=None: "cpu:gloo," * with_gloo + f"{accelerator.TYPE}:nccl"
+
+    def synchronize(device=None, wait_for_streams=torch.accelerator.synchronize):
+        futures.wait([work.result for group in list(_groups) for work in group._works])
+        wait_for_streams(device)
+
+    torch.accelerator.synchronize = synchronize
     return usage
 
 
 class Work:
     def __init__(self):
         self.result = futures.Future()
+
+    def finish(self):
+        with contextlib.suppress(futures.InvalidStateError):
+            self.result.set_result(True)
 
     def is_completed(self):
         return self.result.done()
@@ -72,9 +84,10 @@ class ProcessGroupNCCL:
             self.config, self._timeout = SimpleNamespace(blocking=1), timedelta(minutes=10)
 
     def __init__(self, store, rank, size, options):
-        assert options.config.blocking == 0, "a blocking communicator cannot be aborted safely"
+        assert (options.config.blocking == 0) == (torch.__version__ >= "2.11"), "the other mode can hang"
         assert options._timeout > timedelta(days=1), "the watchdog would end the process"
-        self._store, self._rank, self._size = store, rank, size
+        self._store, self._rank, self._size, self._works = store, rank, size, []
+        _groups.add(self)
         self._aborted, self._jobs, self._batch, self._connected = threading.Event(), queue.SimpleQueue(), None, set()
 
     def eager_connect_single_device(self, device):
@@ -116,26 +129,37 @@ class ProcessGroupNCCL:
         return self._launch([tensor for _, tensor, _ in batch], run)
 
     def broadcast(self, tensors, options):
-        usage.collectives.append(("broadcast", threading.current_thread()))
+        self._note_collective("broadcast")
         return self._launch(tensors, lambda row: [self._gloo.broadcast(row, options.rootRank)])
 
     def _allgather_base(self, rows, own):
-        usage.collectives.append(("all_gather", threading.current_thread()))
+        self._note_collective("all_gather")
         assert rows.numel() == self._size * own.numel()
         return self._launch([rows, own], lambda rows, own: [self._gloo._allgather_base(rows, own.clone())])
 
     def shutdown(self):
         self._aborted.set()
         self._jobs.put(None)
+        for work in self._works:  # Its kernel ends, and nothing shows that it has not done its job.
+            work.finish()
         usage.open -= 1
 
     abort = shutdown
+
+    def _note_collective(self, name):
+        if "collectives" not in self._connected:
+            self._stall("connect")
+            self._store.set(f"collectives/{self._rank}", "")
+            self._block_until([f"collectives/{rank}" for rank in range(self._size)])
+            self._connected.add("collectives")
+        usage.collectives.append((name, threading.current_thread()))
 
     def _launch(self, tensors, run):
         assert all(t.device == self._device and t.is_contiguous() for t in tensors), "dense tensors of its device only"
         assert torch.accelerator.current_device_index() == self._device.index
         ready, work = accelerator.current_stream(self._device).record_event(), Work()
         self._jobs.put((ready.run, [accelerator.host_of(tensor) for tensor in tensors], run, work))
+        self._works.append(work)
         return work
 
     def _run(self):
@@ -147,7 +171,7 @@ class ProcessGroupNCCL:
                 wait_for_stream()
                 for part in run(*rows):
                     part.wait()
-                work.result.set_result(True)
+                work.finish()
 
     def _stall(self, point):
         if usage.stalls_at == point:

@@ -158,6 +158,11 @@ class SimulatedJob:
         for rank in {RANKS_PER_PAGE, self.model.ranks - 1} if pages else ():
             needed = {str(writer // RANKS_PER_PAGE) for writer in self.files_opened(rank)}
             cost.store.look_up(rank, [len(pages[name]) for name in needed & pages.keys()])
+        if parcels := self.exchange.parcels:
+            data, reports = [bytes(read.nbytes) for read in parcels], [[] for _ in self._ranks]
+            for read, own in zip(parcels, data, strict=True):
+                reports[read.reader].append(own)
+            cost.scatter("passing parcels", reports, lambda _: (data, ()))
         cost.count("reading", [None] * self.model.ranks)
         cost.finish("finishing", self.model.ranks)
         return cost

@@ -18,6 +18,8 @@ from ckpt.core.compat import private
 
 Backend = Any
 
+CAN_BE_NON_BLOCKING = torch.__version__ >= "2.11"
+"""Earlier, torch's watchdog races with a non-blocking launch, and NCCL hangs at random (pytorch#170424)."""
 _FEATURE = "Sending tensors between ranks"
 _NEVER = timedelta(days=20)  # The owner keeps the deadlines. At one of its own, NCCL's watchdog ends the process.
 
@@ -36,10 +38,11 @@ def new_gloo(store: dist.Store, rank: int, size: int) -> Backend:
 
 @private(_FEATURE)
 def new_nccl(store: dist.Store, rank: int, size: int, device: torch.device) -> Backend:
-    """One communicator for all operations. It is non-blocking, since only such a one can be aborted safely."""
+    """One communicator for all operations. Only a non-blocking one can be aborted while it connects."""
     nccl: Any = dist.ProcessGroupNCCL
     options = nccl.Options()
-    options.config.blocking = 0
+    if CAN_BE_NON_BLOCKING and "TORCH_NCCL_USE_COMM_NONBLOCKING" not in os.environ:
+        options.config.blocking = 0
     options._timeout = _NEVER
     backend = nccl(store, rank, size, options)
     backend.eager_connect_single_device(device)

@@ -54,6 +54,7 @@ class OwnGroup:
         self._client, self._name, self._process = client, name, os.getpid()
         self._works: list[dist.Work] = []
         self._has_collectives = False
+        self._watched: futures.Future[None] | None = None
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         start_thread("ckpt-connect", functools.partial(_serve, self._jobs, device))
 
@@ -100,8 +101,29 @@ class OwnGroup:
         with _blaming("the other ranks"), on_device(self.device):
             self._works.append(backends.all_gather(_backends[self._name], rows, self.rank))
 
+    def watch(self, deadline: float) -> None:
+        """Abort what has been launched if it fails before the caller is back, who may be waiting for the whole GPU."""
+
+        def abort_unless_done(works: Sequence[dist.Work]) -> None:
+            try:
+                with _blaming("the other ranks"):
+                    for work in works:
+                        self._until(functools.partial(_poll, work), deadline)
+            except BaseException:
+                self.abort()
+                raise
+
+        if self.is_nccl:
+            self._watched = futures.Future()
+            self._jobs.put(
+                functools.partial(settle, self._watched, functools.partial(abort_unless_done, [*self._works]))
+            )
+
     def wait(self, deadline: float, who: str) -> None:
         """Wait for all that has been launched."""
+        if (watched := self._watched) is not None:  # To NCCL, what has been aborted looks complete.
+            self._watched = None
+            watched.result()
         with _blaming(who):
             for number in range(len(self._works)):  # No local holds one, since a traceback would keep its sockets.
                 if self.is_nccl:  # If its own `wait` runs out of time, its watchdog ends the process.

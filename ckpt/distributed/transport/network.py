@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from ckpt.core.box import Box
 from ckpt.core.buffers import in_batches
+from ckpt.core.compat.runtime import devices_in_use
 from ckpt.core.errors import name_ranks
 from ckpt.core.memory import aligned
 from ckpt.core.shard import ShardedTensor
@@ -29,14 +30,17 @@ def sending_device(ranks: Coordinator, accelerator: torch.device | None, is_on_i
     """Where data travels from: an accelerator for NCCL, and the CPU for gloo, which stands in for any other backend.
 
     `accelerator` holds this rank's state, if any does, and `is_on_it` says that the data belongs there on all ranks.
+    All ranks call this together.
     """
     group = ranks.context.group
     assert group is not None
     backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
-    kind = next((kind for kind, name in backends.items() if name == "nccl"), None)
-    if kind is None or ("cpu" in backends and not is_on_it):
+    if "nccl" not in backends.values() or ("cpu" in backends and not is_on_it):
         return _CPU
-    return accelerator or group.bound_device_id or torch.device(kind, torch.accelerator.current_device_index())
+    if (device := accelerator or group.bound_device_id) is None and (used := devices_in_use()):
+        device = min(used, key=lambda one: one.index != torch.accelerator.current_device_index())
+    # A rank that has not used a GPU cannot know which is its own.
+    return device if ranks.decide("choosing the way", device is not None, all) and device else _CPU
 
 
 @contextlib.contextmanager
@@ -134,6 +138,10 @@ class Network:
                 cut.pack(rows[:, start:], rank)
                 self._on_arrival.append(functools.partial(cut.unpack, rows[:, start:]))
             self._group.all_gather(rows)
+
+    def leave(self) -> None:
+        """Call this before other code runs with something started, and `finish` next."""
+        self._group.watch(self._deadline())
 
     def finish(self) -> None:
         self._settle(self._deadline(), "the other ranks")

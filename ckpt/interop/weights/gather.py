@@ -128,6 +128,8 @@ class Gather:
                 finish()
                 if number + 1 < len(loads) and sum(sizes[max(number - 1, 0) : number + 2]) <= limit:
                     arriving = start(number + 1)
+                    if network is not None:
+                        network.leave()
                 try:
                     for key in keys:
                         yield key, tensors.pop(key)
@@ -164,12 +166,11 @@ class Gather:
         self, stacks: Sequence[_Stack], bucket: torch.Tensor, network: Network | None
     ) -> dict[str, torch.Tensor]:
         """Put this rank's parts in place, and launch the collectives that bring the others."""
-        rank = self._ranks.rank
         sliced: list[Slices] = []
         by_source: dict[int, list[Transfer]] = {}
         tensors: dict[str, torch.Tensor] = {}
         start = 0
-        for number, stack in enumerate(stacks):
+        for stack in stacks:
             shape = (len(stack.keys), *stack.layout.shape)
             whole = ShardedTensor("", carve(bucket, start, stack.dtype, shape), stack.dtype, shape, Box.whole(shape))
             start += stack.nbytes
@@ -182,10 +183,8 @@ class Gather:
                 sliced.append(Slices(whole.view(), slicing.dim + 1, slicing.step))
                 continue
             for box, holders in stack.layout.holders:
-                if len(holders) < self._ranks.size:
-                    source = holders[number % len(holders)]
-                    shards = [whole] if rank == source or rank not in holders else []
-                    by_source.setdefault(source, []).append(Transfer(_stacked(box, shape[0]), stack.dtype, shards))
+                if len(holders) < self._ranks.size:  # Other holders take it too, or drift would mix the replicas.
+                    by_source.setdefault(holders[0], []).append(Transfer(_stacked(box, shape[0]), stack.dtype, [whole]))
         if network is not None:
             network.start_all_gathers(sliced)
             network.start_broadcasts(by_source)

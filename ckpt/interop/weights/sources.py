@@ -16,7 +16,7 @@ from torch import nn
 from ckpt.core.box import Shape
 from ckpt.core.compat.tensors import without_wrappers
 from ckpt.core.errors import CheckpointError, CheckpointWarning, enumerate_some
-from ckpt.core.memory import DTYPE_NAME, TORCH_DTYPE
+from ckpt.core.memory import TORCH_DTYPE
 from ckpt.distributed.coordinator import Coordinator
 from ckpt.interop.weights.gather import Gather, vote
 from ckpt.interop.weights.lora import Lora, refuse_adapters
@@ -24,7 +24,7 @@ from ckpt.interop.weights.maps import WEIGHT_MAPPERS, chunks_of, with_huggingfac
 from ckpt.pipeline.gc_pause import gc_paused
 from ckpt.pipeline.load import default_strategy
 from ckpt.pipeline.slabs import model_prefix, unread
-from ckpt.planning.metadata import RankMetadata, TensorMetadata
+from ckpt.planning.metadata import RankMetadata
 from ckpt.state.handlers.modules import Stages
 from ckpt.state.tensors import LocalTensor, TensorDescriber, find_ties, is_tensor
 from ckpt.storage import StorageOptions
@@ -102,16 +102,7 @@ class _Live(WeightSource):
         """`ties` are those that the tensors' memory does not show."""
         self._lora, self._ranks, self.config = lora or Lora([]), ranks, config
         shared = find_ties(held)
-        metadata = {
-            name: TensorMetadata(
-                DTYPE_NAME[local.dtype],
-                local.shape,
-                tuple([(box, True) for box, _ in local.pieces]),
-                "",
-                shared.get(name),
-            )
-            for name, local in held.items()
-        }
+        metadata = {name: local.describe()._replace(kind="", tied_to=shared.get(name)) for name, local in held.items()}
         self._gather = Gather(RankMetadata.of(metadata), {name: local.pieces for name, local in held.items()}, ranks)
         self.shapes, self.aliases = self._lora.merged(self._gather.shapes, {**self._gather.ties, **ties})
         self.integers = [name for name, dtype in self._gather.dtypes.items() if not dtype.is_floating_point]
