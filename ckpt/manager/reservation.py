@@ -12,8 +12,8 @@ from ckpt.core.compat.runtime import devices_in_use
 from ckpt.core.errors import CheckpointError
 from ckpt.distributed.context import Context
 from ckpt.distributed.stager import Stager
+from ckpt.pipeline.overlap import inner_optimizers
 from ckpt.pipeline.save import reserve_snapshot
-from ckpt.state.tree import parts_of
 
 log = logging.getLogger("ckpt")
 
@@ -42,7 +42,7 @@ class Reservation:
         self._next_look, self._stager = 0, None
 
     def _look(self, context: Context, state: dict[str, Any]) -> None:
-        optimizers = [getattr(part, "optimizer", part) for part in parts_of(state.get("optimizer"))]
+        optimizers = inner_optimizers(state.get("optimizer"))
         sizes = [len(optimizer.state) for optimizer in optimizers if isinstance(optimizer, torch.optim.Optimizer)]
         report = bool(devices_in_use()), sizes != self._state_sizes, 0 in sizes
         with context.ranks("look at the devices", self._timeout) as ranks:

@@ -114,17 +114,21 @@ def _is_capturable(optimizers: Sequence[torch.optim.Optimizer]) -> bool:
     return any(group.get("capturable") for optimizer in optimizers for group in optimizer.param_groups)
 
 
-def torch_optimizers(optimizer: Any) -> list[torch.optim.Optimizer]:
-    """The optimizers whose step changes the weights, inside whatever a framework has put around them."""
-    found = []
+def inner_optimizers(optimizer: Any) -> Iterator[Any]:
+    """What is inside whatever a framework has put around its optimizers."""
     for part in parts_of(optimizer):
         unwrapped = (unwrap(part) for unwrap in OPTIMIZER_WRAPPERS.parts())
         for link in next((links for links in unwrapped if links is not None), [part]):
-            if not isinstance(inner := getattr(link, "optimizer", link), torch.optim.Optimizer):
-                raise CheckpointError(
-                    f"overlap=True needs a torch optimizer, whose step can wait for the copy, not {part!r:.80}."
-                )
-            found.append(inner)
+            yield getattr(link, "optimizer", link)
+
+
+def torch_optimizers(optimizer: Any) -> list[torch.optim.Optimizer]:
+    """The optimizers whose step changes the weights."""
+    for inner in (found := list(inner_optimizers(optimizer))):
+        if not isinstance(inner, torch.optim.Optimizer):
+            raise CheckpointError(
+                f"overlap=True needs a torch optimizer, whose step can wait for the copy, not {inner!r:.80}."
+            )
     return found
 
 

@@ -62,7 +62,8 @@ def agree_on_plan(
         if drifted != known.drifted:
             cache.drop(name)
             name, plan = new_plan(flat.describe(drifted))
-        known = Findings(small=known.small | found.small, drifted=drifted, mixed=found.mixed)
+        adrift = known.saves_adrift + bool(drifted)
+        known = Findings(small=known.small | found.small, drifted=drifted, mixed=found.mixed, saves_adrift=adrift)
         cache.keep(name, (description, balance), (plan, known))
         if not plan.itemize:
             return flat, plan, found.small

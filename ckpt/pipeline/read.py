@@ -16,6 +16,7 @@ from ckpt.core.shard import ShardedTensor
 from ckpt.distributed.context import Context, context_for
 from ckpt.pipeline.load import LoadOptions
 from ckpt.pipeline.matching import check_selection
+from ckpt.state.own_copies import is_own_copy
 from ckpt.state.saved import SavedTree
 from ckpt.state.tree import Selection, is_container, items_of
 from ckpt.storage import Location
@@ -55,7 +56,12 @@ def read_state(path: Location, options: LoadOptions) -> Any:
 
         wanted = {entry.tied_to or key: entry.nbytes for key, entry in manifest.tensors.items() if keep(key)}
         checkpoint.check_stored(sum(wanted.values()), "the tensors to read")
-        tree = SavedTree(manifest).build((), tensor, lambda key: pruned(checkpoint.value(key), key), keep)
+        tree = SavedTree(manifest).build(
+            (),
+            tensor,
+            lambda key: pruned(checkpoint.value(key), key),
+            lambda key: keep(key) and not is_own_copy(key, manifest),
+        )
         check_selection(selection, [*manifest.tensors, *manifest.values], source.storage.url, found)
         checkpoint.read(list(shards.values()))
     if manifest.world_size > 1 and (own := [k for k, entry in manifest.values.items() if entry.per_rank and keep(k)]):

@@ -7,6 +7,7 @@ does it report its copies one by one, for `planning/replicas.py` to judge.
 from __future__ import annotations
 
 import logging
+import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -33,6 +34,8 @@ log = logging.getLogger("ckpt")
 T = TypeVar("T")
 _Digests = dict[tuple[str, int | None], bytes]
 """By key and piece."""
+_MEASURE_EVERY = 8
+_ROUNDING = 1 / 64  # Of the largest value: two steps of bfloat16.
 
 
 class ReplicaSummary(NamedTuple):
@@ -60,7 +63,9 @@ class ReplicaMemory:
     compared: WeakSet[torch.UntypedStorage] = field(default_factory=WeakSet)
     """The memory of the large CPU replicas that have been compared whole. Two states may share a plan."""
     reported: set[object] = field(default_factory=set)
-    """On rank 0, the drifted tensors of which it has warned."""
+    """The drifted tensors of which rank 0 has warned."""
+    far_apart: set[object] = field(default_factory=set)
+    """Those of them that differed by more than rounding. The others are measured again from time to time."""
 
 
 class ReplicaCheck:
@@ -78,7 +83,7 @@ class ReplicaCheck:
         """`known` is what earlier saves with this plan have found, and None at the first."""
         whole = known is None or bool(known.drifted) or self._is_strict or self._is_last
         known = known or Findings()
-        excused = frozenset() if self._is_strict else known.drifted
+        excused = frozenset() if self._is_strict or known.saves_adrift % _MEASURE_EVERY == 0 else known.drifted
         groups: dict[int, list[bytes]] = {}
         suspects = {}
         for (group, key, piece), digest in zip(replicas, self._digests_of(replicas, known, whole), strict=True):
@@ -114,26 +119,35 @@ class ReplicaCheck:
             box, data = self._flat.pieces(key)[piece]
             is_small = key in self._flat.tensors and self._flat.tensors[key].is_small
             is_main, is_summed = self._flat.is_main(key, piece), not data.is_cpu or key in known.mixed
-            copies[key, box.offset] = Copy(digest, is_summed, is_small, self._scope(key, piece), is_main, box.shape)
+            scope, is_state = self._scope(key, piece), is_small and self._in_ddp(data)[1]
+            copies[key, box.offset] = Copy(digest, is_summed, is_small, scope, is_main, box.shape, is_state)
         report = Report(copies, self._is_strict, self._is_last)
-        return ranks.decide("comparing replicas", report, lambda reports: judge(reports, self._memory.reported))
+        return ranks.decide("comparing replicas", report, lambda reports: judge(reports, self._memory.far_apart))
 
     def _warn(self, found: Findings, ranks: Coordinator) -> None:
-        messages = []
+        messages, news, far_apart = [], [], []
         if found.news:
             size, scale, (key, _, (kept, other)) = largest_difference(self._flat, found.pairs, ranks)
-            keys = enumerate_some(key for key, *_ in found.news)
-            messages.append(
-                f"The replicas of {keys} differ between ranks, so each is saved whole from its "
-                f"main replica, and a load gives all ranks that one. The largest difference found is {size:.3g}, in "
-                f"{key!r} between rank {kept} and rank {other}, among values of up to {scale:.3g}. That is harmless "
-                "if it comes from rounding. check_replicas=True refuses such a save."
-            )
+            is_far = size > scale * _ROUNDING
+            news = [name for name in found.news if name not in self._memory.reported or (is_far and name[0] == key)]
+            far_apart = news if is_far else []
+            verdict = "That could be rounding, but only a sample was measured."
+            if is_far:
+                verdict = (
+                    f"That is more than rounding{' (a NaN or an infinity)' * math.isinf(size)}: check the training."
+                )
+            if news:
+                messages.append(
+                    f"The replicas of {enumerate_some(key for key, *_ in news)} differ between ranks, so each is saved "
+                    f"whole from its main replica, and a load gives all ranks that one. The largest difference found "
+                    f"is {size:.3g}, in {key!r} between rank {kept} and rank {other}, among values of up to "
+                    f"{scale:.3g}. {verdict} check_replicas=True refuses such a save."
+                )
         if found.undeclared:
             messages.append(
-                f"{enumerate_some(sorted(found.undeclared))} should be the same on the ranks that hold them, but "
-                "differ. Since the job is stopping, each rank's own copy is saved, and a load on the same ranks gives "
-                "it back. Other saves refuse this: pass a DTensor or a ckpt.ShardedTensor, or use ckpt.PerRank."
+                f"The ranks hold different copies of {enumerate_some(sorted(found.undeclared))}. Since the job is "
+                "stopping, each rank's own is saved, and a load on the same ranks gives it back. Other saves refuse "
+                "this: pass a DTensor or a ckpt.ShardedTensor, or use ckpt.PerRank."
             )
         for message in messages if ranks.rank == 0 else ():
             try:
@@ -142,16 +156,20 @@ class ReplicaCheck:
                 if not found.is_last:
                     raise
                 log.warning("%s", message)
-        self._memory.reported.update(found.news if ranks.rank == 0 else ())
+        self._memory.reported.update(news)
+        self._memory.far_apart.update(far_apart)
 
     def _scope(self, key: str, piece: int | None) -> int | None:
         """The ranks among which this is declared to be a replica, as in `LocalTensor.scope`."""
         if (local := self._flat.tensors.get(key)) is None:
             return None if piece is None else ALL_RANKS
-        return local.scope if local.sharded else self._data_parallel.get(local.whole().data_ptr())
+        return local.scope if local.sharded else self._in_ddp(local.whole())[0]
+
+    def _in_ddp(self, tensor: torch.Tensor) -> tuple[int | None, bool]:
+        return self._data_parallel.get(tensor.data_ptr(), (None, False))
 
     @cached_property
-    def _data_parallel(self) -> dict[int, int]:
+    def _data_parallel(self) -> dict[int, tuple[int, bool]]:
         return self._live.data_parallel_memory()
 
     def _digests_of(self, replicas: Sequence[Replica], known: Findings, whole: bool) -> list[bytes]:

@@ -26,6 +26,8 @@ class Copy(NamedTuple):
     """Copies with the same scope are declared to be replicas of each other."""
     is_main: bool = True
     shape: Shape = ()
+    is_small_state: bool = False
+    """Whether an optimizer keeps it for a DDP parameter. It may be each rank's own, as error feedback is."""
 
 
 class Report(NamedTuple):
@@ -53,9 +55,11 @@ class Findings(NamedTuple):
     """Any save but the job's last refuses these."""
     mixed: frozenset[str] = frozenset()
     """Some ranks hold them on a CPU and some on an accelerator, so all must compute the accelerator's digest."""
+    saves_adrift: int = 0
+    """How many saves with this plan have had `drifted` tensors."""
     is_last: bool = False
     news: tuple[tuple[str, Shape, int | None], ...] = ()
-    """The drifted tensors that have not been reported yet: each one's key, a box's shape, and its scope."""
+    """The drifted tensors not yet reported as far apart: each one's key, a box's shape, and its scope."""
     pairs: tuple[Pair, ...] = ()
     """Where to measure those."""
 
@@ -79,6 +83,8 @@ def judge(reports: Sequence[Report], reported: Container[object]) -> Findings:
             small.add(item[0])
         else:
             undeclared[item] = mains
+    if all(copy.is_small_state for copies in drifted.values() for copy in copies.values()):  # No weight has drifted.
+        small, drifted = small | {key for key, _ in drifted}, {}
     is_last = any(report.is_last for report in reports)
     if undeclared and not is_last:
         raise _refusal(undeclared, _advice(next(iter(undeclared.values()))))
@@ -125,12 +131,13 @@ def _main_of_each_scope(copies: Mapping[int, Copy]) -> dict[int, Copy]:
 def _advice(mains: Mapping[int, Copy]) -> str:
     if all(copy.scope is not None for copy in mains.values()):
         return (
-            "These ranks are in different meshes or DDP groups. If they hold different tensors, give those different "
-            "keys; if parts or replicas of one, pass a DTensor on a mesh of all of them."
+            "These ranks are in different meshes or process groups. If they hold different tensors, give those "
+            "different keys; if parts or replicas of one, pass a DTensor on a mesh of all of them."
         )
     return (
-        "If it is sharded, pass a DTensor or a ckpt.ShardedTensor; if each rank has its own, wrap it in ckpt.PerRank; "
-        "if it is a parameter of a DDP model, pass that model itself."
+        "If it is sharded, pass a DTensor or a ckpt.ShardedTensor. If each rank has its own, wrap it in ckpt.PerRank, "
+        "or for a module's tensor, add ckpt.PerRank(tensor) beside the model, as in a manager's extra=. "
+        "If a DDP model keeps it in step, pass that model itself, and not what it wraps."
     )
 
 

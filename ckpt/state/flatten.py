@@ -115,11 +115,14 @@ def flatten(live: LiveState, itemized: Collection[Path] = ()) -> FlatState:
     visit(live.root, (), "")
     visit = visit_items = None  # type: ignore[assignment]  # noqa: F811  # Their cycle would keep the leaves alive.
     leaves += [(".".join(map(str, path)), path, value) for path, value in placed.items()]
+    marked = {id(value.value) for _, _, value in leaves if type(value) is PerRank}
     for key, path, value in _with_unique_keys(leaves):
         if key in flat.shards:
             raise CheckpointError(f"{key!r} is both the key of a ShardedTensor and a place in the state. Rename one.")
         flat.paths[key] = path
-        if is_tensor(value):
+        if marked and id(value) in marked and is_tensor(value):  # A module cannot hold a PerRank itself.
+            flat.own_values[key] = encode_value(value, key)
+        elif is_tensor(value):
             flat.tensors[key] = describer.describe(value, key)
         elif isinstance(value, PerRank):
             if not is_stateful(value.value) and live.handled(value.value, path, key):

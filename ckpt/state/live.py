@@ -107,13 +107,13 @@ class LiveState:
     def modules(self) -> list[nn.Module]:
         return [value for _, _, value in leaves_of(self.root) if isinstance(value, nn.Module)]
 
-    def data_parallel_memory(self) -> dict[int, int]:
-        """By their addresses, DDP's parameters and their optimizers' state, each with its group's lowest rank."""
+    def data_parallel_memory(self) -> dict[int, tuple[int, bool]]:
+        """DDP's parameters and their optimizers' state, by address: the group's lowest rank, and if it is state."""
         groups = dict(pair for module in self.modules() for pair in replicated_parameters(module))
         lowest = {group: min(dist.get_process_group_ranks(group)) for group in set(groups.values())}
         states = [value.state for _, _, value in leaves_of(self.root) if isinstance(value, torch.optim.Optimizer)]
         return {
-            tensor.data_ptr(): lowest[group]
+            tensor.data_ptr(): (lowest[group], tensor is not parameter)
             for parameter, group in groups.items()
             for _, _, tensor in leaves_of([parameter, *(state.get(parameter) for state in states)])
             if isinstance(tensor, torch.Tensor) and storage_address(tensor) and not isinstance(tensor, DTensor)

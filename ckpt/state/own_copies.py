@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ckpt.core.box import Box
+from ckpt.core.manifest import Manifest
 from ckpt.core.values import encode_value
 from ckpt.state.flatten import FlatState
 from ckpt.state.tensors import LocalTensor
@@ -30,12 +31,15 @@ def with_own_copies(flat: FlatState, keys: Collection[str]) -> FlatState:
     return replace(flat, paths=paths, own_values=values)
 
 
+def is_own_copy(key: str, manifest: Manifest) -> bool:
+    return key.endswith(_SUFFIX) and key in manifest.values and key.removesuffix(_SUFFIX) in manifest.tensors
+
+
 def prefer_own_copies(walk: LoadWalk) -> None:
     """Have the load put this rank's own shards over the common ones, or warn if it is laid out otherwise."""
     manifest = walk.saved.manifest
-    for name in (name for name in manifest.values if name.endswith(_SUFFIX)):
-        if (key := name.removesuffix(_SUFFIX)) not in manifest.tensors:
-            continue
+    for name in (name for name in manifest.values if is_own_copy(name, manifest)):
+        key = name.removesuffix(_SUFFIX)
         walk.claimed.add(name)
         if not (wanted := [shard for shard in walk.items.shards if shard.key == key]):
             continue

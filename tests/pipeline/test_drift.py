@@ -16,10 +16,12 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn.parallel import DistributedDataParallel
 
 import ckpt
+from ckpt.interop.weights import stream_weights
 from ckpt.pipeline.digests import summed
 from ckpt.strategies import FullyParallelSaveStrategyWrapper, SafetensorsSaveStrategy
 from tests.support import accelerator
-from tests.support.ranks import gather, on_ranks
+from tests.support.ranks import gather, on_ranks, run_ranks
+from tests.support.setups import fsdp1
 from tests.support.states import MIB, assert_same, mesh_of, noise
 
 
@@ -83,6 +85,35 @@ def test_drift_that_begins_later_and_spreads_is_reported_as_it_does(path):
         assert_same(ckpt.read(path), dict.fromkeys("ab", noise(400, 500)))
 
 
+@pytest.mark.parametrize(("grown", "words"), [(100, "more than rounding:"), (float("nan"), "a NaN")])
+@on_ranks(2)
+def test_drift_that_outgrows_rounding_is_reported_once_more(path, grown, words):
+    local = noise(40, 50) + dist.get_rank() * 1e-6
+    state = {"w": DTensor.from_local(local, mesh_of(), [Replicate()])}
+    with warned() as messages:
+        for number in range(26):
+            local[0] += grown if number == 10 and dist.get_rank() == 0 else 0
+            ckpt.save(state, path)
+    first, second = messages
+    assert "could be rounding" in first and words in second
+
+
+@on_ranks(2)
+def test_the_advice_for_a_buffer_of_each_ranks_own_works(path):
+    def job(fill):
+        model = nn.Linear(2, 2)
+        model.register_buffer("queue", torch.zeros(100_000))
+        model = DistributedDataParallel(model, broadcast_buffers=False)
+        return {"model": model, "own": ckpt.PerRank(model.module.queue.fill_(fill))}
+
+    saved, resumed = job(dist.get_rank()), job(-1)
+    with pytest.raises(ckpt.CheckpointError, match=r"add ckpt.PerRank\(tensor\) beside the model"):
+        ckpt.save({"model": saved["model"]}, path)
+    ckpt.save(saved, path), ckpt.load(resumed, path)
+    assert_same(resumed["model"].module.queue, saved["model"].module.queue)
+    ckpt.save(resumed, path)  # The mark has outlived the load.
+
+
 @on_ranks(4)
 def test_all_shards_come_from_one_replica_in_any_mesh(path):
     for number, ranks in enumerate([[[0, 1], [2, 3]], [[1, 2], [0, 3]]]):
@@ -98,6 +129,7 @@ def test_all_shards_come_from_one_replica_in_any_mesh(path):
             ckpt.save(state, path)
         assert_same(ckpt.read(path), dict.fromkeys(state, copy_of(0, 800, 500)))
         assert [size_in(message) for message in messages] == [pytest.approx(0.25)]
+        assert_same(dict(stream_weights(state)), dict.fromkeys(state, copy_of(0, 800, 500)))
 
 
 @on_ranks(4)
@@ -112,8 +144,50 @@ def test_a_mesh_or_a_ddp_group_declares_replicas_only_among_its_own_ranks(path):
             ckpt.save({key: item}, path)
         assert len(messages) == 1
         model.module.weight.data.copy_(copy_of(outer, 200, 100))
-        with pytest.raises(ckpt.CheckpointError, match=f"{key}.*different meshes or DDP groups"):
+        with pytest.raises(ckpt.CheckpointError, match=f"{key}.*different meshes or process groups"):
             ckpt.save({key: item}, path)
+
+
+@on_ranks(4)
+def test_fsdp1_declares_replicas_only_among_its_own_ranks(path):
+    mesh = DeviceMesh("cpu", [[0, 1], [2, 3]], mesh_dim_names=("outer", "inner"))
+    outer, inner = mesh.get_coordinate()
+
+    def save(fill, strategy, **options):
+        model = fsdp1(nn.Linear(200, 200, bias=False), strategy, use_orig_params=True, **options)
+        model.weight.data.fill_(fill)
+        ckpt.save({"model": model}, path)
+
+    for strategy in ("FULL_SHARD", "NO_SHARD"):
+        with pytest.raises(ckpt.CheckpointError, match="different meshes or process groups"):
+            save(outer, strategy, process_group=mesh["inner"].get_group())
+    with warned() as messages:
+        save(outer, "HYBRID_SHARD", device_mesh=mesh)
+        save(inner, "NO_SHARD")
+    assert [size_in(message) for message in messages] == [1, 1]
+
+
+def test_what_ddp_does_not_keep_in_step_returns_to_each_rank(path):
+    def job(fill):
+        bare = nn.Linear(8, 8)
+        bare.statistics = nn.Parameter(torch.zeros(8), requires_grad=False)
+        model = DistributedDataParallel(bare) if dist.is_initialized() else bare
+        optimizer = torch.optim.SGD([bare.weight, bare.bias], 0.1)
+        optimizer.state[bare.weight]["error"] = torch.full((8, 8), fill)
+        bare.statistics.fill_(fill)
+        return {"model": model, "optimizer": optimizer}, lambda: [
+            bare.statistics,
+            optimizer.state[bare.weight]["error"],
+        ]
+
+    def loaded():
+        state, own = job(-1.0)
+        ckpt.load(state, path)
+        return [tensor.unique().item() for tensor in own()]
+
+    assert run_ranks(2, lambda: ckpt.save(job(dist.get_rank() + 1.0)[0], path) or loaded()) == [[1, 1], [2, 2]]
+    with pytest.warns(ckpt.CheckpointWarning, match="error"):
+        assert loaded() == [1, 1]
 
 
 @on_ranks(2)
@@ -192,6 +266,14 @@ def test_a_preemptions_save_is_not_refused_and_loses_nothing(path, call):
         ckpt.load(target, next(path.glob("**/manifest.json")).parent, select="model.expert")
     assert_same(target["model"]["expert"], copy_of(0, 6, 4))
     assert "model.expert" in messages[0]
+
+    folder, model = next(path.glob("**/manifest.json")).parent, nn.Module()
+    model.table, model.expert = nn.Parameter(torch.zeros(300, 100)), nn.Parameter(torch.zeros(6, 4))
+    state = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)}
+    with warned() as messages:
+        assert ckpt.read(folder)["model"].keys() == {"table", "expert"}
+        ckpt.load(state, folder, select=list(state), group=alone.get_group())
+    assert_same(state["optimizer"].state[model.table]["momentum_buffer"], 2 * copy_of(0, 300, 100))
 
 
 def test_an_accelerators_digest_sees_every_bit_and_order_but_not_the_memory_layout():

@@ -19,5 +19,5 @@ def replicated_parameters(model: nn.Module) -> list[tuple[nn.Parameter, ProcessG
         ddp = getattr(replicate.state(module), "_ddp", None) if isinstance(module, DDP) else module
         if isinstance(ddp, DistributedDataParallel):
             kept = [p for name, p in ddp.module.named_parameters() if name not in ddp.parameters_to_ignore]
-            found += [(parameter, ddp.process_group) for parameter in (*kept, *ddp._delay_all_reduce_params)]
+            found += [(p, ddp.process_group) for p in (*kept, *ddp._delay_all_reduce_params) if p.requires_grad]
     return found

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from ckpt.core.compat import optional_class, private
 
@@ -23,6 +24,8 @@ class FlatSlice(NamedTuple):
     original: torch.Tensor | None
     """With `use_orig_params`, the parameter that an optimizer steps."""
     shard: torch.Tensor
+    scope: int
+    """The lowest rank of the group in which FSDP1 keeps this range the same."""
     position: int
     start: int
     size: int
@@ -42,15 +45,15 @@ def flat_slices(module: torch.nn.Module) -> list[FlatSlice]:
     tied: dict[tuple[torch.nn.Module, str], list[tuple[torch.nn.Module, str]]] = {}
     for shared in flat._shared_param_infos:
         tied.setdefault((shared.prim_module, shared.prim_param_name), []).append((shared.module, shared.param_name))
-    slices = []
+    replicas = getattr(module, "_inter_node_pg", None) or handle.process_group
+    slices, scope = [], min(dist.get_process_group_ranks(replicas))
     for i, (info, held) in enumerate(zip(flat._param_infos, flat._shard_param_infos, strict=True)):
         owner = info.module, info.param_name
         where = (held.offset_in_shard, held.intra_param_start_idx, held.numel_in_shard) if held.in_shard else (0, 0, 0)
         is_plain = flat._contiguities[i] and flat._param_extensions[i] is None
         original = flat._params[i] if flat._params is not None else None
-        slices.append(
-            FlatSlice([owner, *tied.get(owner, [])], tuple(flat._shapes[i]), is_plain, flat, original, shard, *where)
-        )
+        owners = [owner, *tied.get(owner, [])]
+        slices.append(FlatSlice(owners, tuple(flat._shapes[i]), is_plain, flat, original, shard, scope, *where))
     return slices
 
 

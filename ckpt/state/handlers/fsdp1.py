@@ -35,7 +35,7 @@ class FlatModule:
         """Each name, the tensor that an optimizer steps for it, its true shape, and where it lies in that tensor."""
         for part in self._slices:
             stepped = part.flat if part.original is None else part.original
-            where = FlatRange(part.position if part.original is None else 0, part.start, part.size)
+            where = FlatRange(part.position if part.original is None else 0, part.start, part.size, part.scope)
             yield from ((name, stepped, part.shape, where) for name in self._names(part))
         managed = self._managed()
         for child, prefixes in self._prefixes.items():
@@ -46,7 +46,7 @@ class FlatModule:
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {}
         for part in self._slices:
-            local = FlatRange(part.position, part.start, part.size).view(part.shard, part.shape)
+            local = FlatRange(part.position, part.start, part.size, part.scope).view(part.shard, part.shape)
             state |= dict.fromkeys(self._names(part), local)
         managed = self._managed()
         for child, prefixes in self._prefixes.items():

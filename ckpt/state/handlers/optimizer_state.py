@@ -47,7 +47,7 @@ def _is_bound_to_shard(item: Any, parameter: torch.Tensor, params: Sequence[Para
 
 def _layout(parameter: torch.Tensor, params: Sequence[ParamInfo]) -> str:
     if params[0].range is not None:
-        return repr([(param.name, param.shape, tuple(param.range or ())) for param in params])
+        return repr([(param.name, param.shape, tuple(param.range or ())[:3]) for param in params])
     local = TensorDescriber().describe(parameter, params[0].name)
     return repr((local.shape, [(box.offset, box.shape) for box, _ in local.pieces]))
 
@@ -100,7 +100,9 @@ class StateLoader:
             self._context.want(result, key)
             return result
 
-        fields: Fields = self._saved.build(at.path, tensor, self._value) if self._saved.has(at.path) else {}
+        # Any rank's own state fits a parameter that is whole on each, so that follows the rule for plain values.
+        value = self._value if isinstance(parameter, DTensor) else self._context.read_value
+        fields: Fields = self._saved.build(at.path, tensor, value) if self._saved.has(at.path) else {}
         return fields
 
     def _flat(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ckpt.core.box import Shape, boxes_of_range
-from ckpt.state.tensors import LocalTensor
+from ckpt.state.tensors import ALL_RANKS, LocalTensor
 
 
 class FlatRange(NamedTuple):
@@ -17,13 +17,15 @@ class FlatRange(NamedTuple):
     position: int
     start: int
     size: int
+    scope: int = ALL_RANKS
+    """As in `LocalTensor`."""
 
     def view(self, tensor: torch.Tensor, shape: Shape) -> LocalTensor:
         row, position, pieces = tensor.detach().view(-1), self.position, []
         for box in boxes_of_range(shape, self.start, self.start + self.size):
             pieces.append((box, row[position : position + box.numel].view(box.shape)))
             position += box.numel
-        return LocalTensor(tensor.dtype, shape, pieces)
+        return LocalTensor(tensor.dtype, shape, pieces, scope=self.scope)
 
 
 @dataclass(slots=True)
