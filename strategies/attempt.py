@@ -156,7 +156,7 @@ class Attempt:
             files = self.storage.skim().keys()
             if not files >= {self._name, self._witness}:
                 raise self._swept()
-            if self._has_lapsed:  # The sweepers of the first release know no witness.
+            if self._has_lapsed and self._holds_all_files():  # The sweepers of the first release know no witness.
                 listed = {file.name for file in manifest.files}
                 folders = {name.partition("/")[0] for name in listed if "/" in name}
                 if listed.difference(files, self.storage.names_below(folders)):
@@ -167,6 +167,9 @@ class Attempt:
             f"The save to {self.storage.url} was not committed: {_REVIVALS} times in a row, the store took more than "
             f"{self._lifetime / 2:g} seconds to write and list its marker. Save again once the store has recovered."
         )
+
+    def _holds_all_files(self) -> bool:
+        return True
 
     def _swept(self) -> StorageError:
         return StorageError(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import pickle
 import time
+import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -198,7 +199,7 @@ class Commit:
         def decide(receipts: list[Receipt]) -> tuple[int, list[_Seal | None]]:
             seal = self._seal_for(receipts)
             if len(self._leaders) > 1:  # One copy for all leaders, since each is as long as the list of files.
-                board.post({"seal": pickle.dumps(seal)})
+                board.post({"seal": zlib.compress(pickle.dumps(seal), 1)})
             return seal.manifest.nbytes, [seal]
 
         nbytes, seal = self._ranks.scatter("writing", receipt, decide)
@@ -207,7 +208,7 @@ class Commit:
             if seal is None:
                 posted = board.get(["seal"])
                 assert posted is not None
-                seal = pickle.loads(posted[0])
+                seal = pickle.loads(zlib.decompress(posted[0]))
             for file, data in seal.placements.items():
                 self._attempt.storage.put(file.name, data)
             self._attempt.commit(seal.manifest, seal.attachments, self._ranks.timeout)

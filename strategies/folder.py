@@ -30,6 +30,7 @@ _USUAL_SKEW = 60.0
 
 STEP = re.compile(r"step_(\d{8}|[1-9]\d{8,})")
 _DATA = re.compile(r"(?:rank\d+|placements|damaged)-([0-9a-f]{12})\.[a-z.]+")
+_TEMPORARY = re.compile(rf"(?s:.*){re.escape(TEMPORARY_SUFFIX)}|attempt-[0-9a-f]{{12}}\.witness")
 _MARKER = re.compile(r"attempt-([0-9a-f]{12})(\.claim)?\.json")
 
 
@@ -60,7 +61,8 @@ def marker_name(attempt: str, claim: bool = False) -> str:
 
 
 def witness_name(attempt: str) -> str:
-    return f"attempt-{attempt}{TEMPORARY_SUFFIX}"
+    """It is not named like a temporary file, which the first release's clean-up would take from a long save."""
+    return f"attempt-{attempt}.witness"
 
 
 def markers_in(files: Iterable[str]) -> dict[str, str]:
@@ -210,7 +212,7 @@ def _expired(storage: Storage, files: Mapping[str, FileInfo]) -> list[str]:
 
 def transients_in(files: Iterable[str]) -> list[str]:
     """The markers and temporary files, which a folder holds only during a save or after a crash."""
-    return [name for name in files if name.endswith(TEMPORARY_SUFFIX) or _MARKER.fullmatch(name)]
+    return [name for name in files if _TEMPORARY.fullmatch(name) or _MARKER.fullmatch(name)]
 
 
 def _abort_uploads(storage: Storage, attempts: Mapping[str, list[str]]) -> None:
@@ -272,7 +274,7 @@ def leftovers(
     suspects = {name: files[name] for name in (*transients_in(files), *orphans) if name not in witnesses}
     expired = list(suspects) if all_are_dead else _expired(storage, suspects)
     dead = markers_in(expired)
-    temporary = [name for name in expired if name.endswith(TEMPORARY_SUFFIX)]
+    temporary = list(filter(_TEMPORARY.fullmatch, expired))
     temporary += [name for name in map(witness_name, dead.values()) if name in files]
     unmarked = set(data_in(expired).values())
     if not dead and not unmarked:

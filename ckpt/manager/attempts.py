@@ -44,6 +44,9 @@ class GuestAttempt(Attempt):
             self._may_be_committed = False
         return self._may_be_committed
 
+    def _holds_all_files(self) -> bool:
+        return not self._run.is_partial
+
     def _make_room(self) -> None:
         """A run is swept by its history."""
 

@@ -136,7 +136,7 @@ class Owner:
             return new.changed(writing=frozenset(), tip=max(new.tip, step), known_metrics=known)
 
         replaced = self.history.guarded.get(step)
-        self.run.note_commit(step, manifest)
+        self.run.forget(step)
         if step in self.update(commit).guarded:
             with contextlib.suppress(OSError, StorageError):
                 self.run.mend(step)

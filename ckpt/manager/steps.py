@@ -58,7 +58,7 @@ class RunFolder:
         self._target = ""
         self._summaries: dict[int, tuple[object, Manifest]] = {}
         self._whole: dict[int, Manifest] = {}
-        """The saves that this process has committed, or whose files it has all seen at their full sizes."""
+        """The saves whose files this process has all seen at their full sizes."""
         self._retired: dict[int, set[str]] = {}
         """The steps that it has deleted and whose folders have remained, each with the folders that it had inside."""
 
@@ -120,10 +120,6 @@ class RunFolder:
             if step.state == "committed" and step.manifest and step.manifest.attempt == whole.attempt:
                 return step
         return self.inspect(number, history)
-
-    def note_commit(self, number: int, manifest: Manifest) -> None:
-        self.forget(number)
-        self._whole[number] = _summarised(manifest)
 
     def _judge(self, number: int, history: History, files: Mapping[str, FileInfo | None]) -> Step:
         storage = self.folder(number)

@@ -220,7 +220,7 @@ def test_a_config_cannot_choose_the_kernels_that_an_export_loads(monkeypatch):
     assert given == [{"architectures": ["RecordingModel"], "text_config": {"size": 1}}]
 
 
-@pytest.mark.parametrize("change", [{"version": 2, "tensors": "of a new kind"}, {"backend_version": 2}])
+@pytest.mark.parametrize("change", [{"version": 99, "tensors": "of a new kind"}, {"backend_version": 2}])
 def test_a_newer_version_says_to_upgrade(path, change):
     ckpt.save(STATE, path)
     edit_manifest(path, lambda m: m.update(change))

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections import Counter
 from unittest import mock
 
@@ -11,14 +12,16 @@ from torch import nn
 
 import ckpt
 from ckpt.storage import open_storage
+from ckpt.storage.local.storage import LocalStorage
 from ckpt.storage.parallel import in_parallel
+from ckpt.strategies import block_reads
 from ckpt.strategies.data_file import write_blobs
 from ckpt.strategies.safetensors.save import SafetensorsSaveStrategy
 from tests.support import file_systems as doubles
 from tests.support.disk import names
 from tests.support.ranks import on_ranks
 from tests.support.runs import folder_of, stamped
-from tests.support.states import noise, own_slice
+from tests.support.states import MIB, assert_same, noise, own_slice
 
 
 @pytest.fixture(autouse=True)
@@ -69,7 +72,7 @@ def test_the_serial_calls_of_rank_0_do_not_grow_with_the_number_of_files(tmp_pat
 
     print(kind, serial[1].total(), "serial calls;", len(many), "in all;", stats[1], "stats")
     assert serial[0] == serial[1] and serial[1].total() < 250
-    assert stats[0] == stats[1]
+    assert stats[1] - stats[0] == (80 - 8) * (kind == "safetensors")  # Retention checks a new step's sizes, once.
 
 
 @pytest.mark.parametrize("slow_call", ["stat", "unlink"])
@@ -97,6 +100,28 @@ def test_only_rank_0_syncs_folders_and_it_syncs_them_all_before_the_commit(path,
         commit = next(at for at, call in enumerate(calls) if call.name == "replace" and "manifest" in call.path)
         synced = {call.path for call in calls[last_write:commit] if call.name == "fsync"}
         assert synced >= {folder for folder, _, _ in os.walk(path)}
+
+
+def test_a_step_that_lost_a_write_before_its_commit_does_not_push_out_the_last_good_one(path):
+    def cut_short(*_):
+        os.truncate(max(folder_of(path, 2).glob("rank*")), 1)
+
+    with with_other_ranks(200), ckpt.CheckpointManager(stamped(0), root=path, keep_last=1) as manager:
+        manager.save(1), manager.wait()
+        with mock.patch.object(LocalStorage, "settle_names", cut_short):
+            manager.save(2), manager.wait()
+    assert manager.steps() == [1]
+
+
+def test_the_threads_of_a_load_open_a_file_once_each(path):
+    ckpt.save(saved := {"w": noise(16 * MIB)}, path)
+
+    slow = mock.patch.object(os, "preadv", lambda *args, read=os.preadv: time.sleep(0.05) or read(*args))
+    with mock.patch.object(block_reads, "_REQUEST_BYTES", 1), slow, doubles.counting_calls(path) as calls:
+        assert_same(ckpt.read(path), saved)
+
+    opens = sum(call.name == "open" and call.path.endswith(".safetensors") for call in calls)
+    assert opens <= 2 + open_storage(path).read_threads  # Two are for its index.
 
 
 @pytest.mark.parametrize(("spoil", "others"), [(os.unlink, 20), (lambda file: os.truncate(file, 1), 2)])

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch.distributed as dist
 
 import ckpt
 from ckpt.core.manifest import Manifest, StoredFile
@@ -19,7 +20,7 @@ from ckpt.strategies.attempt import Attempt
 from ckpt.tools.runs import collect_garbage
 from tests.support.disk import age, before, data_files, disk_full, markers, names, watching
 from tests.support.ranks import on_ranks
-from tests.support.runs import resumed, save_steps
+from tests.support.runs import resumed, save_steps, stamped
 from tests.support.states import assert_same, noise
 
 OLD, NEW = {"w": noise(3)}, {"w": noise(3, seed=1)}
@@ -57,7 +58,7 @@ def lapsed(path):
 @pytest.mark.parametrize("store", ["path", "s3_url"])
 def test_a_save_is_committed_though_a_marker_or_a_file_took_an_hour(request, store, slow, backend):
     def stall(_, name, *__):
-        if name.startswith("attempt-" if slow == "put" else "rank") and not name.endswith("tmp") and stalls:
+        if name.startswith("attempt-" if slow == "put" else "rank") and not name.endswith("witness") and stalls:
             advance(stalls.pop())
 
     url = request.getfixturevalue(store)
@@ -70,6 +71,15 @@ def test_a_save_is_committed_though_a_marker_or_a_file_took_an_hour(request, sto
 
     assert_same(ckpt.read(f"{url}/one"), NEW)
     assert not stalls and resumed(f"{url}/run") == (1, 1)
+
+
+@on_ranks(2)
+def test_so_is_a_save_to_the_disks_of_two_nodes(path):
+    local, extra = path / f"node{dist.get_rank()}", {"own": ckpt.PerRank(dist.get_rank())}
+    manager = ckpt.CheckpointManager(stamped(1), root=path / "root", local_dir=local, extra=extra)
+    with own_clock(attempt) as advance, before("create", lambda *_: advance(3600)), manager:
+        manager.save(1)
+    assert manager.steps() == [1]
 
 
 @pytest.mark.parametrize("moment", range(16))
@@ -137,7 +147,7 @@ def test_the_witness_of_a_long_save_is_not_swept_and_one_without_a_marker_is(pat
     running = Attempt(storage := open_storage(path), ID)
     running.begin()
     storage.put_empty(folder.witness_name("b" * 12))
-    age(path.glob("*-tmp"), minutes=60)
+    age(path.glob("*.witness"), minutes=60)
 
     folder.leftovers(storage).delete()
     assert names(path) == {folder.marker_name(ID), folder.witness_name(ID)}

@@ -16,6 +16,7 @@ from ckpt.tools.doctor import disk_checks, sizing, storage_checks
 from ckpt.tools.doctor.advice import judge_speed
 from ckpt.tools.doctor.findings import RAW_WRITE, SAVE, STALL, Speed
 from ckpt.tools.doctor.sample import UNIT, Sample
+from tests.support.file_systems import mounted_bucket
 from tests.support.s3 import BUCKET
 
 TRIALS = ["save", "load", "resharded load", "replicated load", "background save", "manager"]
@@ -44,6 +45,21 @@ def test_it_passes_and_removes_the_folders_that_it_made(doctor, tmp_path, scheme
     assert set(TRIALS) < set(having("ok", outcome))
     assert {speed["bytes"] for speed in outcome.json["speeds"].values()} == {256 << 10}
     assert tmp_path.exists() and not snapshot(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["fuse.gcsfuse", "virtiofs"])
+def test_it_passes_on_a_mount_that_takes_writes_only_in_order(cli, tmp_path, kind):
+    with mounted_bucket(tmp_path, kind):
+        outcome = cli("doctor", tmp_path / "new", "--size", "10MB", "--json")
+    assert outcome.code == 0 and set(TRIALS) < set(having("ok", outcome))
+    assert "not used for writes" in outcome.out
+
+
+def test_it_names_the_folder_that_it_cannot_remove_after_an_error(doctor, tmp_path):
+    with mounted_bucket(tmp_path, "fuse", rename=errno.ENOSYS, delete=errno.EPERM):
+        outcome = doctor(tmp_path)
+    (left,) = tmp_path.iterdir()
+    assert outcome.code and "Delete" in outcome.err and left.name in outcome.err
 
 
 @pytest.mark.parametrize("inside", ["run", "run/step_00000001", "empty"])

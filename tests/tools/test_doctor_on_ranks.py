@@ -102,8 +102,8 @@ def test_the_survivor_of_a_killed_rank_cleans_up(tmp_path, victim):
         in_saves_of(victim, lambda: os.kill(os.getpid(), signal.SIGKILL))
         return doctor(tmp_path / "new", "--timeout", "2")
 
-    code, report, _ = run_ranks(2, body, may_die=[victim])[1 - victim]
-    assert code == 1 and (victim == 0 or "rank 1" in failures(report)["save"])
+    code, report, complaint = run_ranks(2, body, may_die=[victim])[1 - victim]
+    assert code == 1 and f"rank {victim}" in (failures(report)["save"] if victim else complaint)
     assert not os.listdir(tmp_path)
 
 

@@ -7,7 +7,7 @@ import mmap
 import os
 
 from ckpt.storage import Storage
-from ckpt.storage.local.mounts import file_system_type
+from ckpt.storage.local.mounts import file_system_type, is_fuse
 from ckpt.tools.doctor.findings import Verdict
 from ckpt.tools.doctor.storage_checks import ELSEWHERE
 from ckpt.tools.doctor.team import Team, seconds_of
@@ -44,6 +44,8 @@ def fsync(team: Team, folder: Storage) -> Verdict:
 
 
 def direct_io(team: Team, folder: Storage) -> Verdict:
+    if team.agree("direct I/O", lambda: is_fuse(file_system_type(folder.url)), any):
+        return Verdict("ok", "not used for writes on this kind of mount, which gets each file in order")
     if team.agree("direct I/O", lambda: has_direct_io(folder.describe(f"direct{team.rank}")), all):
         return Verdict("ok", "large files go past the page cache")
     return Verdict(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from ckpt.tools.doctor.scratch import PREFIX, Scratch, absent_folders, new_name
 from ckpt.tools.doctor.supervisor import Supervisor
 from ckpt.tools.doctor.team import Team, count_hosts, take_device
 from ckpt.tools.doctor.trials import Trials
-from ckpt.tools.terminal import QuietExit, complain
+from ckpt.tools.terminal import complain
 
 _DISK_CHECKS = {"file system": disk_checks.file_system, "fsync": disk_checks.fsync, "direct I/O": disk_checks.direct_io}
 _STORAGE_CHECKS = {
@@ -79,8 +80,8 @@ def examine(team: Team, supervisor: Supervisor, path: str, size: int | None) -> 
         if "listing" in findings.with_status("failed"):  # The clean-up finds the files by listing them.
             time.sleep(storage_checks.PATIENCE)
         findings.checks["clean-up"] = cleaned = _clean_up(team, supervisor, scratch)
-        if cleaned.status == "failed" and isinstance(sys.exception(), QuietExit) and team.rank == 0:
-            complain(cleaned.advice)  # No report follows a signal.
+        if cleaned.status == "failed" and sys.exception() is not None and team.rank == 0:
+            complain(cleaned.advice)  # No report follows a signal or an error.
     return findings
 
 
@@ -119,9 +120,13 @@ def _clean_up(team: Team, supervisor: Supervisor, scratch: Scratch) -> Verdict:
     try:
         try:
             team.first("the clean-up", scratch.remove)
-        except MissingRankError:  # Rank 0 may be the one that is gone, and a late rank may have written since.
+        except MissingRankError as error:  # Rank 0 may be the one that is gone, and a late rank may have written since.
+            if team.rank:
+                complain(" ".join(error.problem.split("\n")))
             supervisor.remove_guarded()
     except (CheckpointError, OSError) as error:
+        if scratch.storage.is_local and not os.path.lexists(scratch.storage.url):
+            return Verdict("ok", "nothing is left behind")
         advice = f"Delete {scratch.storage.url} yourself. Retention needs the permission to delete, too."
         return Verdict("failed", str(error), advice)
     return Verdict("ok", "nothing is left behind")

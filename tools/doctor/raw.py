@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from ckpt.core.buffers import page_buffer
 from ckpt.core.compat.threads import ThreadPool
 from ckpt.storage import Storage
-from ckpt.storage.local.mounts import file_system_type
+from ckpt.storage.local.mounts import file_system_type, is_fuse
 from ckpt.tools.doctor.disk_checks import has_direct_io, open_direct
 
 _DISK_REQUEST, _DISK_THREADS = 4 << 20, 4
@@ -24,7 +24,7 @@ class RawFile:
     def __init__(self, folder: Storage, name: str) -> None:
         self._folder, self._name, self._path = folder, name, folder.describe(name)
         # A mounted bucket takes writes only in order, and only to a new file.
-        is_disk = folder.is_local and not (file_system_type(folder.url) or "").startswith("fuse")
+        is_disk = folder.is_local and not is_fuse(file_system_type(folder.url))
         self._is_direct = is_disk and has_direct_io(self._path)
         self._request = _DISK_REQUEST if self._is_direct else _STORE_REQUEST
         self._threads = _DISK_THREADS if self._is_direct else folder.read_threads
