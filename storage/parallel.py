@@ -32,7 +32,7 @@ def in_parallel(call: Callable[[T], R], items: Iterable[T], threads: int = THREA
 
     def work() -> None:
         try:
-            while not stop.is_set() and (task := _take(waiting)):
+            while not stop.is_set() and (task := take(waiting)):
                 results[task[0]] = call(task[1])
         finally:
             stop.set()
@@ -52,7 +52,8 @@ def in_parallel(call: Callable[[T], R], items: Iterable[T], threads: int = THREA
     return [results[index] for index in range(count)]
 
 
-def _take(waiting: deque[T]) -> T | None:
+def take(waiting: deque[T]) -> T | None:
+    """The next of the items that several threads share."""
     try:
         return waiting.popleft()
     except IndexError:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import threading
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Protocol
@@ -14,6 +14,7 @@ from ckpt.core.box import Box
 from ckpt.core.devices import Scratch, devices_of, on_device, synchronize
 from ckpt.core.memory import aligned, bytes_of, carve, is_dense
 from ckpt.core.shard import ShardedTensor, deliver
+from ckpt.storage.parallel import take
 
 _REQUEST_BYTES = 8 << 20
 _PADDING_BYTES = 64 << 10
@@ -44,21 +45,27 @@ def read_blocks(reads: Sequence[BlockRead], threads: int, on_progress: Callable[
     devices = devices_of(target.view() for read in reads for target in read.targets)
     # The threads copy on their own streams, which must not overtake work that the caller has queued.
     synchronize(devices)
-    device, local, total = next(iter(devices), None), threading.local(), sum(read.nbytes for read in reads)
+    device, total = next(iter(devices), None), sum(read.nbytes for read in reads)
+    waiting = deque(_requests(reads))
 
-    def run(request: list[BlockRead]) -> None:
-        with on_device(device):
-            if not hasattr(local, "reader"):
-                local.reader = _Reader(devices, scratch)
-            local.reader.run(request)
-        on_progress(request[-1].offset + request[-1].nbytes - request[0].offset, 0)
+    def work() -> None:
+        try:
+            with on_device(device), torch.inference_mode():  # That mode may write to any tensor, however it was made.
+                reader = _Reader(devices, scratch)
+                while request := take(waiting):
+                    reader.run(request)
+                    on_progress(request[-1].offset + request[-1].nbytes - request[0].offset, 0)
+        finally:
+            waiting.clear()  # After a failure, no further request begins.
 
     on_progress(0, total)
     # With room to align the blocks of a full request, so that a thread seldom has to pin again.
     scratch = Scratch(min(total, _REQUEST_BYTES) + _PADDING_BYTES, device)
     with scratch, ThreadPoolExecutor(threads, thread_name_prefix="ckpt-read") as pool:
-        for _ in pool.map(run, _requests(reads)):  # The first failure cancels the requests that have not begun.
-            pass
+        helpers = [pool.submit(work) for _ in range(min(threads, len(waiting)) - 1)]
+        work()
+        for helper in helpers:
+            helper.result()
 
 
 class _Reader:
@@ -68,7 +75,6 @@ class _Reader:
         self._streams = [torch.Stream(device) for device in devices]
         self._scratch = scratch
 
-    @torch.inference_mode()  # Lets this thread write to any tensor, however it was made.
     def run(self, request: list[BlockRead]) -> None:
         places = [_in_place(read) for read in request]
         needed = sum(aligned(read.nbytes) for read, place in zip(request, places, strict=True) if place is None)

@@ -29,6 +29,8 @@ class ShardReader:
 
     runs_on_any_thread = False
     """False if reading may use the process group, and so has to stay on the caller's thread."""
+    reads_may_overlap = False
+    """True if several threads may be in `read` at once, and that is faster."""
 
     def blocks(self, key: str) -> Sequence[Box] | None:
         """The boxes in which a tensor is stored and verified, or None if any box can be read on its own.

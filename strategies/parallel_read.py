@@ -88,15 +88,15 @@ class ParallelRead:
     def _run_rounds(self, exchange: Exchange, reads: Sequence[SharedRead], own: list[ShardedTensor]) -> bool:
         ranks, is_ahead = self._ranks, self._reader.runs_on_any_thread
         with contextlib.ExitStack() as stack:
-            host = stack.enter_context(contextlib.closing(Host(ranks))) if exchange.shares_memory else None
+            host = stack.enter_context(Host(ranks)) if exchange.shares_memory else None
             rounds, sizes = self._lay_out(reads, exchange.rounds, host.members if host else [ranks.rank])
             if (memory := host.share(sum(sizes)) if host else host_bytes(sum(sizes))) is None:
                 return False
             stack.enter_context(pinned(memory, self._accelerator if sum(sizes) else None))
             stack.callback(self._wait_for_copies)
             buffers = memory[: sum(sizes)].split(sizes)
-            # Leaving waits for the current read, so nothing writes to the targets after a failure has been raised.
-            pool = ThreadPoolExecutor(1, "ckpt-read-ahead")
+            # Leaving waits for the current reads, so nothing writes to the targets after a failure has been raised.
+            pool = ThreadPoolExecutor(_BUFFERS - 1 if self._reader.reads_may_overlap else 1, "ckpt-read-ahead")
             stack.callback(pool.shutdown, cancel_futures=True)
             networks = self._connect(exchange.networks, rounds, stack)
             ahead: deque[tuple[list[tuple[_Slot, ShardedTensor]], Future[None]]] = deque()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -37,6 +38,9 @@ class SafetensorsCheckpoint(Checkpoint):
         super().__init__(storage, manifest)
         self._overlaps: dict[object, list[_StoredBox]] = {}
         self._blocks: dict[tuple[int, int], list[Box]] = {}
+        self._opened: dict[int, list[DataFile]] = {}
+        self._looking_up = threading.Lock()
+        self.reads_may_overlap = storage.is_local  # One read of a bucket already uses all its connections.
 
     @property
     def expansion(self) -> int:
@@ -65,6 +69,11 @@ class SafetensorsCheckpoint(Checkpoint):
         ]
 
     def read(self, shards: Sequence[ShardedTensor]) -> None:
+        with self._looking_up:  # So that no index is fetched twice.
+            reads = self._block_reads(shards)
+        read_blocks(reads, self.storage.read_threads, self.on_progress)
+
+    def _block_reads(self, shards: Sequence[ShardedTensor]) -> list[BlockRead]:
         tensors = self.manifest.tensors
         wanted: dict[tuple[int, str], tuple[_StoredBox, list[ShardedTensor]]] = {}
         for shard in shards:
@@ -81,10 +90,11 @@ class SafetensorsCheckpoint(Checkpoint):
                     wanted[place][1].append(shard)
                 else:
                     wanted[place] = stored, [shard]
-        ranks = sorted({rank for rank, _ in wanted})
-        self._files.look_up(ranks)
-        with ThreadPoolExecutor(self.storage.read_threads) as pool:
-            files = dict(zip(ranks, pool.map(self._open_tensors, ranks), strict=True))
+        files = self._opened
+        if ranks := sorted({rank for rank, _ in wanted} - files.keys()):
+            self._files.look_up(ranks)
+            with ThreadPoolExecutor(self.storage.read_threads) as pool:
+                files.update(zip(ranks, pool.map(self._open_tensors, ranks), strict=True))
 
         reads = []
         for (rank, name), ((_, _, dtype, size, blocks), targets) in wanted.items():
@@ -96,7 +106,7 @@ class SafetensorsCheckpoint(Checkpoint):
                 if users := targets if len(blocks) == 1 else [t for t in targets if t.box.intersect(block)]:
                     reads.append(BlockRead(file, offset, nbytes, number, block, dtype, users))
                 offset += nbytes
-        read_blocks(reads, self.storage.read_threads, self.on_progress)
+        return reads
 
     def _tensor_files(self, rank: int) -> list[StoredFile]:
         """The largest first. Only their headers say which of them holds a shard."""

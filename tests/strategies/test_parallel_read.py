@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import re
 import signal
 import socket
 import threading
@@ -17,6 +18,7 @@ from torch.distributed.fsdp import fully_shard
 
 import ckpt
 from ckpt.distributed.transport.host import Host
+from ckpt.pipeline.gc_pause import gc_paused
 from ckpt.strategies import CheckpointLoadStrategy, FullyParallelLoadStrategyWrapper, fully_parallel
 from ckpt.strategies.safetensors.load import SafetensorsCheckpoint
 from tests.support.disk import counting_reads
@@ -78,6 +80,21 @@ def test_any_layout_loads_on_any_hosts_and_each_byte_is_read_once(path, host_siz
         for key, expected in split(saved, axis, index, count).items():
             assert_same(target[key].data, expected.data)
         assert sum(gather(sum(reads))) == pytest.approx(12 * TENSOR_BYTES, rel=0.02)
+
+
+@on_ranks(2)
+def test_a_failed_load_frees_the_shared_memory_without_the_collector(path):
+    ckpt.save(saved := weights(), path)
+    if dist.get_rank() == 0:
+        with max(path.glob("rank0*")).open("r+b") as file:
+            file.seek(2 * TENSOR_BYTES), file.write(b"damage")
+    dist.barrier()
+
+    with gc_paused():
+        with pytest.raises(ckpt.CorruptCheckpointError):
+            load(zeros_like(saved), path)
+        resident = re.findall(r"memfd:ckpt.*?\nRss: +(\d+)", Path("/proc/self/smaps").read_text(), re.DOTALL)
+        assert set(resident) <= {"0"}
 
 
 @on_ranks(4)

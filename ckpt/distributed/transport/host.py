@@ -16,6 +16,7 @@ import socket
 import struct
 import time
 from pathlib import Path
+from typing import Self
 
 import torch
 import xxhash
@@ -49,6 +50,16 @@ class Host:
         _, self.members = ranks.scatter("finding the hosts", host_name(), _by_host)
         self._is_first = ranks.rank == self.members[0]
         self._address = f"\0ckpt-{ranks.unique_name()}-{self.members[0]}"
+        self._shared: mmap.mmap | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.close()
+        if error is not None and self._shared is not None:  # The call fails on all ranks, and the error keeps views.
+            with contextlib.suppress(OSError):
+                self._shared.madvise(mmap.MADV_REMOVE)
 
     def share(self, size: int) -> torch.Tensor | None:
         """A row of bytes that the host's ranks all see. None, on all ranks of the call, if any host cannot have one."""
@@ -111,7 +122,8 @@ class Host:
                 descriptors.callback(os.close, descriptor := received[0])
             else:
                 raise ConnectionError("the host's first rank has sent no memory")
-            return mmap.mmap(descriptor, size, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
+            self._shared = mmap.mmap(descriptor, size, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
+            return self._shared
 
     def _own(self, end: socket.socket) -> socket.socket:
         self._sockets.enter_context(end).settimeout(patience(self._ranks.timeout))
