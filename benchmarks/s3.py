@@ -113,7 +113,7 @@ def _count_fetched(options: Options, server: s3.Server) -> list[Timing]:
     for name in options.contenders:
         # Objects only: a listing is addressed to the bucket.
         reads = [r for r in proxy.requests if r.method == "GET" and r.target.startswith(f"/{s3.BUCKET}/{name}/")]
-        stored = server.client().list_objects_v2(Bucket=s3.BUCKET, Prefix=f"{name}/")["SaveContents"]
+        stored = server.client().list_objects_v2(Bucket=s3.BUCKET, Prefix=f"{name}/")["Contents"]
         counts.append(Timing(REPLICAS, name, FETCHED, [sum(read.reply_bytes for read in reads) / 1e6]))
         counts.append(Timing(REPLICAS, f"{name}'s size", FETCHED, [sum(entry["Size"] for entry in stored) / 1e6]))
     return counts
