@@ -25,6 +25,7 @@ T = TypeVar("T")
 
 _PART_BYTES = 4 << 20  # TCPStore refuses values of 8 MiB and more.
 _KEYS_PER_REQUEST = 1024
+_LINGER = 3.0
 _LONGEST_WAIT = 20 * 86400.0  # TCPStore counts a wait in 32 bits of milliseconds.
 _Jobs = queue.SimpleQueue[tuple[Callable[["Connection"], Any], str, Future[Any]] | None]
 
@@ -179,6 +180,8 @@ class StoreClient:
             meet = self._find_session if self.rank else self._open_session
             session, absent = self.call(lambda connection: meet(connection, timeout), timeout, timeout)
             if not session:
+                if self.rank == 0:  # It may host the store, which the others need to learn who is missing.
+                    time.sleep(min(timeout / 2, _LINGER))
                 raise MissingRankError(missing_message(absent or [0], what, timeout))
             self.session = session
 

@@ -176,7 +176,8 @@ def _strike(case, other_folder):
     if case.fault == "strays":
         ckpt.save({"stray": 1}, other_folder / "stray", timeout=case.timeout)
     if case.fault in ("dies", "stalls"):
-        os.kill(os.getpid(), signal.SIGKILL if case.fault == "dies" else signal.SIGSTOP)
+        # To this very thread, which would otherwise go on until the main one has taken the signal.
+        signal.raise_signal(signal.SIGKILL if case.fault == "dies" else signal.SIGSTOP)
 
 
 @contextlib.contextmanager
@@ -184,8 +185,9 @@ def _watching(passing):
     scatter = Coordinator.scatter
 
     def watched_scatter(ranks, phase, report, decide):
-        passing("round", phase)
-        return scatter(ranks, phase, report, lambda reports: (passing("decision", phase), decide(reports))[1])
+        name = phase.partition(" /")[0]  # Each case has a folder of its own.
+        passing("round", name)
+        return scatter(ranks, phase, report, lambda reports: (passing("decision", name), decide(reports))[1])
 
     def watched(owner, method):
         original = getattr(owner, method)

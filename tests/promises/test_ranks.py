@@ -2,8 +2,10 @@
 
 import collections
 import itertools
+import os
 import re
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -64,7 +66,9 @@ def campaign(folder, store_port):
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     agent = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    return run_ranks(1, campaign, tmp_path_factory.mktemp("ranks"), agent.port, timeout=trials(280, 1100))[0]
+    # Torch looks up the name of each connection's address. A lost query takes longer than these cases' timeout.
+    with mock.patch.dict(os.environ, RES_OPTIONS="attempts:0"):
+        return run_ranks(1, campaign, tmp_path_factory.mktemp("ranks"), agent.port, timeout=trials(280, 1100))[0]
 
 
 def ranks_named(message):
