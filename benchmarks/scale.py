@@ -29,7 +29,7 @@ LAYOUTS = {"FSDP": (1, 1), "TP8 x PP8 x DP": (8, 8)}
 ROUNDS = {FEWEST: 3, 4096: 1, MOST: 1}
 SAVE, LOAD, MEMORY, RECEIVED = "plan a save", "plan a load", "MB of memory", "MB received"
 MANIFEST, REPEATED = "MB of manifest", "bytes a rank, repeated save"
-STORE_OPERATIONS = "store operations a rank, repeated save", "store operations a rank, load"
+STORE = "store operations a rank, repeated save", "store operations a rank, load", "store bytes a rank, load"
 
 
 def run(options: Options) -> Results:
@@ -48,7 +48,7 @@ def run(options: Options) -> Results:
             timings.append(Timing(growth, "ckpt" if ranks == MOST else _at(ranks), measure, values))
         targets.append(Target(sizes, MANIFEST, "under", 1, ()))
         targets += [Target(growth, m, "within", MOST / FEWEST, (_at(FEWEST),)) for m in (SAVE, LOAD, MEMORY, RECEIVED)]
-        targets += [Target(growth, m, "within", 1, (_at(FEWEST),)) for m in (REPEATED, *STORE_OPERATIONS)]
+        targets += [Target(growth, m, "within", 1, (_at(FEWEST),)) for m in (REPEATED, *STORE)]
     if "dcp" in options.contenders:
         timings.append(Timing(_workload("FSDP"), "dcp", SAVE, [_apart(plan_with_dcp, Model(FEWEST))]))
     return Results(timings, targets)

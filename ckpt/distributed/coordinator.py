@@ -11,6 +11,8 @@ import contextlib
 import pickle
 import secrets
 import time
+import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -32,6 +34,7 @@ Common = TypeVar("Common")
 Own = TypeVar("Own")
 
 _GRACE = 2.0
+_LONG_ANSWER = 64 << 10
 _LONGEST_MESSAGE = 100_000
 
 
@@ -62,10 +65,24 @@ class _Failure:
         return error.advising(self.advice).agreed(self.rank, self.call_id or call_id)
 
 
+class _Packed(bytes):
+    """A compressed pickle, which unpickles as what it holds."""
+
+    def __reduce__(self) -> tuple[Callable[[bytes], Any], tuple[bytes]]:
+        return _unpacked, (bytes(self),)
+
+
+def _unpacked(data: bytes) -> Any:
+    return pickle.loads(zlib.decompress(data))
+
+
 def pickle_answers(common: object, each: Sequence[object]) -> tuple[bytes, dict[int, bytes]]:
     """Rank 0's verdict, and its answers by rank. An answer that several ranks share is pickled once."""
     addressed = {rank: own for rank, own in enumerate(each) if rank and own is not None}
     pickled = {name: pickle.dumps(own) for name, own in {id(own): own for own in addressed.values()}.items()}
+    for name, count in Counter(map(id, addressed.values())).items():
+        if count > 1 and len(pickled[name]) > _LONG_ANSWER:  # As a load's plan for many replicas is.
+            pickled[name] = pickle.dumps(_Packed(zlib.compress(pickled[name])))
     return pickle.dumps((common, rank_ranges(addressed))), {rank: pickled[id(own)] for rank, own in addressed.items()}
 
 

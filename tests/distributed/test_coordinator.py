@@ -1,8 +1,11 @@
+import pickle
+
 import pytest
 import torch.distributed as dist
 
 import ckpt
 from ckpt.distributed.context import context_for
+from ckpt.distributed.coordinator import pickle_answers
 from tests.support.ranks import on_ranks
 
 
@@ -64,3 +67,9 @@ def test_a_plan_is_made_again_only_when_some_ranks_description_changes():
 def test_a_timeout_that_is_no_deadline_is_refused(path, timeout):
     with pytest.raises(ckpt.CheckpointError, match="timeout"):
         ckpt.save({"step": 1}, path, timeout=timeout)
+
+
+def test_a_long_answer_that_ranks_share_is_compressed():
+    answer = [("key", number % 7) for number in range(50_000)]
+    _, sent = pickle_answers(None, [None, answer, answer])
+    assert pickle.loads(sent[1]) == answer and len(sent[2]) < len(pickle.dumps(answer)) / 10
