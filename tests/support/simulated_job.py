@@ -159,7 +159,8 @@ class SimulatedJob:
             needed = {str(writer // RANKS_PER_PAGE) for writer in self.files_opened(rank)}
             cost.store.look_up(rank, [len(pages[name]) for name in needed & pages.keys()])
         if parcels := self.exchange.parcels:
-            data, reports = [bytes(read.nbytes) for read in parcels], [[] for _ in self._ranks]
+            data = [bytes(read.nbytes) for read in parcels]
+            reports: list[list[bytes]] = [[] for _ in self._ranks]
             for read, own in zip(parcels, data, strict=True):
                 reports[read.reader].append(own)
             cost.scatter("passing parcels", reports, lambda _: (data, ()))
