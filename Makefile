@@ -53,9 +53,9 @@ test-versions: $(READY) $(VERSIONS:%=.venv-%/.ready) .venv-bare/.ready
 	CKPT_TEST_DEVICE=cpu .venv-bare/bin/python -m pytest tests/gpu
 	CKPT_TEST_DEVICE=cpu .venv-bare/bin/python -m benchmarks gpu --repeats 1
 
-# The trials of the promises, at full length.
+# The trials of the promises and the sweep of optimizers, at full length.
 stress: $(READY)
-	CKPT_STRESS=1 $(BIN)/python -m pytest -s --timeout 0 tests/promises $(ARGS)
+	CKPT_STRESS=1 $(BIN)/python -m pytest -s --timeout 0 tests/promises tests/interop/test_optimizer_sweep.py $(ARGS)
 
 test-install: $(READY)
 	$(BIN)/python -m pytest tests/packaging/check_install.py $(ARGS)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from ckpt.pipeline.matching import LoadReport
     from ckpt.state.handler import register_handler
     from ckpt.state.sampler import ElasticSampler
+    from ckpt.state.trainable import Trainable
     from ckpt.state.tree import PerRank
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "Run",
     "ShardedTensor",
     "Superseded",
+    "Trainable",
     "async_save",
     "load",
     "read",
@@ -59,6 +61,7 @@ if not TYPE_CHECKING:
             "ckpt.pipeline.matching": "LoadReport",
             "ckpt.state.handler": "register_handler",
             "ckpt.state.sampler": "ElasticSampler",
+            "ckpt.state.trainable": "Trainable",
             "ckpt.state.tree": "PerRank",
         },
     )

@@ -13,6 +13,7 @@ from ckpt.pipeline.load import LoadOptions, load_state
 from ckpt.pipeline.matching import LoadReport
 from ckpt.pipeline.read import read_state
 from ckpt.pipeline.save import SaveOptions, save_state
+from ckpt.state.renaming import Rename
 from ckpt.storage import Location, StorageOptions
 from ckpt.strategies import LoadShardedStrategy, SaveShardedStrategy
 
@@ -93,6 +94,8 @@ def load(
     *,
     select: str | Sequence[str] | None = None,
     strict: bool = True,
+    rename: Rename = None,
+    resize: str | Sequence[str] = (),
     strategy: LoadShardedStrategy | None = None,
     group: dist.ProcessGroup | None = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
@@ -102,9 +105,11 @@ def load(
     """Fill `state` in place from the checkpoint at `path`, whatever layout and rank count saved it.
 
     Args:
-        select: A name such as "model", or a list of names. The rest of both state and checkpoint is ignored.
+        select: A name such as "model", a glob, or a list of these. The rest of both state and checkpoint is ignored.
         strict: Refuse missing and unexpected keys, rather than list them in the report. A wrong shape is always
             refused. A refusal comes before anything in `state` has changed.
+        rename: Maps saved keys to the state's, as a dict of patterns or a function. Optimizer state follows.
+        resize: Names or globs of tensors whose shape has changed. Their overlap is loaded, and the rest stays.
         strategy: Reads the tensors, in place of the default.
         allow_pickle: Let a DCP or per-rank `.pt` checkpoint name classes outside the allow-list. That runs its code.
 
@@ -115,6 +120,8 @@ def load(
     options = LoadOptions(
         select=select,
         strict=strict,
+        rename=rename,
+        resize=resize,
         strategy=strategy,
         group=group,
         timeout=timeout,

@@ -13,6 +13,7 @@ from itertools import zip_longest
 from typing import Any, NamedTuple, Self
 
 from ckpt.core.errors import CheckpointError, MissingRankError
+from ckpt.core.hints import Hints, merged
 from ckpt.core.manifest import Lineage, Manifest, StoredFile, ValueEntry, checksum, rank_ranges
 from ckpt.core.shard import ShardedTensor, is_main_replica
 from ckpt.core.values import Encoded
@@ -59,6 +60,7 @@ class SaveContents:
     """Values that all their holders agree on, and that this rank writes for them."""
     own_values: Mapping[str, Encoded] = field(default_factory=dict)
     annotations: Annotations = field(default_factory=Annotations)
+    hints: Hints = field(default_factory=Hints)
     values_of_absent_ranks: Iterable[Mapping[str, Encoded]] = ()
     """When one process rewrites the checkpoint of several ranks: the own values of rank 1, rank 2, and so on."""
 
@@ -71,6 +73,7 @@ class Receipt(NamedTuple):
     inline: dict[str, Any]
     stored: list[str]
     own: list[str]
+    hints: Hints | None = None
 
 
 class _Seal(NamedTuple):
@@ -188,9 +191,8 @@ class Commit:
         files = (write or self._strategy.write)(contents.shards, destination)
         if blobs and not any(file.has_values for file in files):
             files += [write_blobs(storage, self._attempt.id, rank, blobs)]
-        return Receipt(
-            files, (len(mine), sum(shard.nbytes for shard in mine)), inline, large, list(contents.own_values)
-        )
+        workload, hints = (len(mine), sum(shard.nbytes for shard in mine)), contents.hints
+        return Receipt(files, workload, inline, large, list(contents.own_values), None if hints == Hints() else hints)
 
     def seal(self, receipt: Receipt) -> int:
         """Check all ranks' receipts against the layout, and commit. Returns the checkpoint's size."""
@@ -280,6 +282,7 @@ def build_manifest(
         tensors=tensors,
         values={key: values[key] for key in paths if key in values},
         tuples=layout.outline.tuples,
+        hints=merged([receipt.hints for receipt in receipts]),
         placements=layout.regular,
         files=files,
         attachments=tuple(annotations.attachments),

@@ -199,6 +199,22 @@ def test_the_guide(page):
         assert_same(ckpt.read("fraction"), {"third": Fraction(1, 3)})
 
 
+@runs("docs/surgery.md")
+def test_surgery(page):
+    def job(body, words):
+        model = torch.nn.ModuleDict({"embed": torch.nn.Embedding(words, 2), body: torch.nn.Linear(2, 2)})
+        return {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+
+    ckpt.save(old := job("body", 3), "runs/old")
+    names = page.run("rename=", ckpt=ckpt, **(new := job("backbone", 5)))
+    assert names["report"].resized == {"model.embed.weight": ((3, 2), (5, 2))}
+    assert torch.equal(new["model"].backbone.weight, old["model"].body.weight)
+
+    new["model"].embed.requires_grad_(False)
+    page.run("Trainable", ckpt=ckpt, **new)
+    assert ckpt.read("runs/adapter")["model"].keys() == {"backbone.weight", "backbone.bias"}
+
+
 @runs("docs/moving.md")
 def test_moving(page):
     old, new = Given(steps=2), Given(seed=1)

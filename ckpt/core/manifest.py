@@ -15,6 +15,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from ckpt.core import limits
 from ckpt.core.dtypes import ITEMSIZE
 from ckpt.core.errors import LOAD_AN_EARLIER, CheckpointError, CorruptCheckpointError
+from ckpt.core.hints import Hints
 from ckpt.core.placement import Placement
 
 MANIFEST = "manifest.json"
@@ -144,6 +145,7 @@ class Manifest(BaseModel):
     values: dict[str, ValueEntry] = {}
     tuples: tuple[Path, ...] = ()
     """The sequences in the tree that are tuples and not lists."""
+    hints: Hints = Hints()
     placements: tuple[Placement, ...] = ()
     """Continued in the file whose role is "placements", if there is one."""
     files: tuple[StoredFile, ...] = ()

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -33,7 +35,7 @@ TORCH_DTYPE = _Dtypes({name: dtype for dtype, name in DTYPE_NAME.items()})
 ITEMSIZE.update({name: dtype.itemsize for name, dtype in TORCH_DTYPE.items()})
 
 _SAMPLES = 509  # A prime, so that the samples do not fall in step with a tensor's rows.
-_IN_NUMPY = frozenset({torch.float32, torch.float64, torch.int32, torch.int64, torch.uint8})
+_Memory: Any = ctypes.c_char * sys.maxsize
 _INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -70,9 +72,23 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
     """The elements in row-major order: the tensor's own memory if it is dense and on the CPU, else a copy."""
     if not (tensor.is_cpu and is_dense(tensor)):
         tensor = copy(torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu"), tensor)
-    if tensor.dtype in _IN_NUMPY and tensor.numel():  # A third of the cost, which counts for small tensors.
-        return tensor.numpy().data.cast("B")
-    return flat_bytes(tensor).numpy().data
+    memory = _Memory.from_address(tensor.data_ptr())  # A view through NumPy would make the tensor unresizable for good.
+    memory.owner = tensor
+    return memoryview(memory).cast("B")[: tensor.nbytes]
+
+
+def is_freed(tensor: torch.Tensor) -> bool:
+    """Whether the tensor reaches past its storage, as it does once an offloader has resized that."""
+    size, start = tensor.untyped_storage().nbytes(), tensor.storage_offset()
+    if tensor.is_contiguous():
+        return size < tensor.nbytes + (start and start * tensor.itemsize) and tensor.numel() > 0
+    last = start + sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return size < (last + 1) * tensor.itemsize
+
+
+def dim_order(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Its dimensions, from the outermost in memory to the innermost."""
+    return tuple(sorted(range(tensor.ndim), key=lambda dim: -tensor.stride()[dim]))
 
 
 def storage_address(tensor: torch.Tensor) -> int:

@@ -6,11 +6,19 @@ Raw bytes lie beside the JSON, which refers to them by position.
 
 from __future__ import annotations
 
+import argparse
+import datetime
+import decimal
 import json
 import math
+import pathlib
+import types
+import uuid
+import zoneinfo
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,8 +27,9 @@ import torch
 from ckpt.core import limits
 from ckpt.core.compat.tensors import quantized
 from ckpt.core.devices import wait_for_transfers
-from ckpt.core.errors import CheckpointError, CorruptCheckpointError
-from ckpt.core.memory import DTYPE_NAME, TORCH_DTYPE, bytes_of, flat_bytes
+from ckpt.core.errors import CheckpointError, CheckpointWarning, CorruptCheckpointError
+from ckpt.core.instances import put_together, take_apart
+from ckpt.core.memory import DTYPE_NAME, TORCH_DTYPE, bytes_of, is_freed
 
 T = TypeVar("T")
 
@@ -103,6 +112,8 @@ def encode_value(value: object, key: str) -> Encoded:
             position += value.nbytes
             return {"raw": [position - value.nbytes, value.nbytes]}
         codec = _BY_TYPE.get(kind)
+        if codec is None and (parts := take_apart(value)) is not None:
+            return {"instance": visit(parts, depth + 1)}
         if codec is None:
             raise TypeError(f"it holds a {kind.__module__}.{kind.__qualname__}, which is not a plain value")
         return {codec.tag: visit(codec.encode(value), depth + 1)}
@@ -118,7 +129,7 @@ def encode_value(value: object, key: str) -> Encoded:
 
 def decode_value(encoded: Encoded, key: str) -> Any:
     raw = memoryview(encoded.raw)
-    unused = len(raw)
+    unused, classes = len(raw), dict[object, Any]()
 
     def visit(node: Any) -> object:
         nonlocal unused
@@ -136,6 +147,9 @@ def decode_value(encoded: Encoded, key: str) -> Any:
                 return {name: visit(item) for name, item in payload.items()}
             case "pairs":
                 return {visit(name): visit(item) for name, item in payload}
+            case "instance":
+                kind, name, plain, attributes = _only(list, visit(payload))
+                return put_together(kind, name, plain, attributes, classes)
             case "raw":
                 part = raw[payload[0] : payload[0] + payload[1]]
                 if (unused := unused - len(part)) < 0:
@@ -156,7 +170,7 @@ def decode_value(encoded: Encoded, key: str) -> Any:
 
     try:
         return visit(encoded.tree)
-    except (CheckpointError, MemoryError):
+    except (CheckpointError, CheckpointWarning, MemoryError):
         raise
     except Exception as error:  # NumPy and torch refuse bad arguments with all kinds of errors.
         raise CorruptCheckpointError(f"The value {key!r} is malformed ({error}). Load another checkpoint.") from error
@@ -167,6 +181,18 @@ def _only(kind: type[T], payload: object) -> T:
     if not isinstance(payload, kind):
         raise ValueError(f"a {type(payload).__name__} stands in the place of a {kind.__name__}")
     return payload
+
+
+def _from_text(kind: type, text: object) -> object:
+    return kind(_only(str, text))
+
+
+def _attributes(names: list[str], value: object) -> dict[str, object]:
+    return {name: getattr(value, name) for name in names}
+
+
+def _from_attributes(kind: type, attributes: object) -> object:
+    return kind(**_only(dict, attributes))
 
 
 def _pairs(mapping: dict[object, object]) -> list[list[object]]:
@@ -216,6 +242,8 @@ def _encode_tensor(value: torch.Tensor) -> list[object]:
         return ["sparse_coo", value.indices(), value.values(), list(value.shape)]
     if value.layout != torch.strided or value.is_meta or value.is_nested or value.dtype not in DTYPE_NAME:
         raise TypeError(f"it holds a {value.layout} tensor of {value.dtype} on {value.device}, which has no encoding")
+    if is_freed(value):
+        raise TypeError("it holds a tensor whose storage has been freed")
     wait_for_transfers([value])
     return ["dense", DTYPE_NAME[value.dtype], list(value.shape), bytes_of(value)]
 
@@ -239,7 +267,7 @@ def _decode_tensor(parts: list[Any]) -> torch.Tensor:
             dtype
         ].itemsize == len(data):
             tensor = torch.empty(shape, dtype=TORCH_DTYPE[dtype], device="cpu")
-            flat_bytes(tensor).numpy()[:] = np.frombuffer(data, np.uint8)
+            bytes_of(tensor)[:] = data
             return tensor
     raise ValueError("a tensor does not match its bytes")
 
@@ -262,6 +290,20 @@ _register(Counter, "Counter", dict, lambda counts: Counter(_only(dict, counts)))
 _register(
     defaultdict, "defaultdict", _encode_defaultdict, lambda p: defaultdict(p[0] and _FACTORIES[p[0]], _only(dict, p[1]))
 )
+_register(slice, "slice", lambda s: [s.start, s.stop, s.step], lambda parts: slice(*_only(list, parts)))
+for _text in (pathlib.PosixPath, pathlib.PurePosixPath, pathlib.PureWindowsPath, decimal.Decimal, uuid.UUID):
+    _register(_text, _text.__name__, str, partial(_from_text, _text))
+for _space in (argparse.Namespace, types.SimpleNamespace):
+    _register(_space, _space.__name__, lambda space: dict(vars(space)), partial(_from_attributes, _space))
+for _time, _names in (
+    (datetime.timedelta, "days seconds microseconds"),
+    (datetime.date, "year month day"),
+    (datetime.time, "hour minute second microsecond tzinfo fold"),
+    (datetime.datetime, "year month day hour minute second microsecond tzinfo fold"),
+    (zoneinfo.ZoneInfo, "key"),
+):
+    _register(_time, _time.__name__, partial(_attributes, _names.split()), partial(_from_attributes, _time))
+_register(datetime.timezone, "timezone", lambda zone: zone.utcoffset(None), datetime.timezone)
 _register(np.ndarray, "ndarray", _encode_array, _decode_array)
 for _scalar in set(np.sctypeDict.values()) - {np.object_}:
     _register(_scalar, "numpy_scalar", _encode_array, lambda parts: _decode_array(parts)[()])

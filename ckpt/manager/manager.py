@@ -20,7 +20,7 @@ from ckpt.distributed.context import DEFAULT_TIMEOUT, Context, Timeout, context_
 from ckpt.manager.attachments import Attachments
 from ckpt.manager.failures import Failures
 from ckpt.manager.metrics import check_metric_types, checked_metadata, checked_metrics, warn_of_metrics
-from ckpt.manager.parts import parts_left_out, sample_of_weights, training_state, warn_of_casts
+from ckpt.manager.parts import parts_left_out, sample_of_weights, training_state, warn_of_casts, warn_of_resizing
 from ckpt.manager.reservation import Reservation
 from ckpt.manager.retention import Retention
 from ckpt.manager.run import checked_step
@@ -35,7 +35,8 @@ from ckpt.pipeline.matching import LoadReport
 from ckpt.pipeline.overlap import Overlap, check_overlap
 from ckpt.pipeline.save import SaveOptions, save_state
 from ckpt.state.handlers import rng
-from ckpt.state.tree import Selection
+from ckpt.state.renaming import Rename
+from ckpt.state.selection import Selection
 from ckpt.storage import Location, StorageOptions
 from ckpt.strategies.commit import Annotations
 from ckpt.strategies.registry import save_strategy
@@ -140,34 +141,43 @@ class CheckpointManager:
         self._reservation = Reservation(self._timeout)
         self._stored_step: int | None = None  # The step last committed or resumed from. Read it after `wait`.
 
-    def resume(self, start_from: Location | None = None, *, select: Select = None, strict: bool = True) -> int:
+    def resume(
+        self,
+        start_from: Location | None = None,
+        *,
+        select: Select = None,
+        strict: bool = True,
+        rename: Rename = None,
+        resize: str | Sequence[str] = (),
+    ) -> int:
         """Restore the newest good checkpoint under `root`, and return the number of steps that are done.
 
         That is 0 only if nothing was ever committed. A damaged step is passed over with a warning.
 
         Args:
-            start_from: A checkpoint or a run, of any format, to go on from while `root` has no step. `select` and
-                `strict` then apply to it alone, and a selection without the optimizer starts at step 0.
+            start_from: A checkpoint or a run, of any format, to go on from while `root` has no step. The other
+                arguments then apply to it alone, and a selection without the optimizer starts at step 0.
         """
+        options = LoadOptions(select=select, strict=strict, rename=rename, resize=resize)
 
         def start() -> int:
             assert start_from is not None
             source = open_argument("start_from", start_from, self._save_options.storage_options, self._timeout)
-            step = self._session.start_from(start_from, source, partial(self._restore, select, strict))
+            step = self._session.start_from(start_from, source, partial(self._restore, options))
             return step if Selection(select).covers("optimizer") else 0
 
         self._trigger.shield_workers()
         self._session.wait(is_final=False)
         if start_from is None:
-            is_own = self._session.resume(partial(self._restore, select, strict), None)
+            is_own = self._session.resume(partial(self._restore, options), None)
         else:
-            is_own = self._session.resume(partial(self._restore, None, True), start)
+            is_own = self._session.resume(partial(self._restore, LoadOptions()), start)
         return self._moved(is_stored=is_own or start_from is None)
 
     def rollback(self, step: int) -> int:
         """Load this step, and go on from it. Later steps become abandoned, also for the next job. Returns `step`."""
         self._session.wait(is_final=False)
-        self._session.rollback(checked_step(step), partial(self._restore, None, True))
+        self._session.rollback(checked_step(step), partial(self._restore, LoadOptions()))
         return self._moved(is_stored=True)
 
     def step(self, metrics: Metrics = None) -> None:
@@ -234,7 +244,14 @@ class CheckpointManager:
             self._raise_preempted(self._session.position.step if self._places else 0)
 
     def load_checkpoint(
-        self, path: Location | None, *, select: Select = None, strict: bool = True, allow_pickle: bool = False
+        self,
+        path: Location | None,
+        *,
+        select: Select = None,
+        strict: bool = True,
+        rename: Rename = None,
+        resize: str | Sequence[str] = (),
+        allow_pickle: bool = False,
     ) -> LoadReport | None:
         """Load from this very path; None does nothing. `select="model"` starts a fine-tune.
 
@@ -243,7 +260,8 @@ class CheckpointManager:
         """
         if path is None:
             return None
-        report, manifest, url = self._load(path, select, strict, allow_pickle)
+        options = LoadOptions(select=select, strict=strict, rename=rename, resize=resize, allow_pickle=allow_pickle)
+        report, manifest, url = self._load(path, options)
         if self._places and all(map(Selection(select).covers, ("model", "optimizer"))):
             self._session.note_load(manifest, url, partial(sample_of_weights, self.model))
             self._stored_step = None
@@ -338,22 +356,22 @@ class CheckpointManager:
         files = self._attachments.collect()
         return Annotations(step=step, metrics=checked, attachments=files, lineage=lineage, metadata=self._metadata)
 
-    def _restore(self, select: Select, strict: bool, path: Location) -> tuple[Manifest, bool]:
-        report, manifest, _ = self._load(path, select, strict)
-        left_out = parts_left_out(manifest, self._state(), log_them=select is None and self._context.rank == 0)
-        return manifest, select is None and not left_out and not report.unexpected
+    def _restore(self, options: LoadOptions, path: Location) -> tuple[Manifest, bool]:
+        report, manifest, _ = self._load(path, options)
+        is_plain = options.select is None and options.rename is None
+        left_out = parts_left_out(manifest, self._state(), log_them=is_plain and self._context.rank == 0)
+        warn_of_resizing(report)
+        return manifest, is_plain and not (left_out or report.unexpected or report.resized)
 
-    def _load(
-        self, path: Location, select: Select, strict: bool, allow_pickle: bool = False
-    ) -> tuple[LoadReport, Manifest, str]:
-        state = self._state()
-        options = LoadOptions(
+    def _load(self, path: Location, options: LoadOptions) -> tuple[LoadReport, Manifest, str]:
+        state, select = self._state(), options.select
+        options = replace(
+            options,
             select=list(state) if select is None else select,
-            strict=strict,
             group=self._group,
             timeout=self._timeout,
             storage_options=self._save_options.storage_options,
-            allow_pickle=allow_pickle,
+            open_ended=("extra",),
         )
         report, manifest, event = load_state(state, path, options)
         if select is None:

@@ -58,6 +58,13 @@ def warn_of_casts(report: LoadReport) -> None:
         warnings.warn(message, CheckpointWarning, stacklevel=4)
 
 
+def warn_of_resizing(report: LoadReport) -> None:
+    """For a resume, which returns no report."""
+    if report.resized:
+        changes = (f"{key} from {saved} to {here}" for key, (saved, here) in report.resized.items())
+        warnings.warn(f"Only the overlap was loaded of {enumerate_some(changes)}.", CheckpointWarning, stacklevel=4)
+
+
 def sample_of_weights(model: Any) -> bytes:
     """A digest of some elements of each of this rank's parameters, which a training step changes."""
     digest = xxhash.xxh3_64()

@@ -1,4 +1,4 @@
-"""Sets the pinned snapshot up during a job's first steps, so that its first save does not stall for that."""
+"""Looks at the state in a job's first steps: to refuse what cannot be saved, and to set the pinned snapshot up."""
 
 from __future__ import annotations
 
@@ -12,8 +12,11 @@ from ckpt.core.compat.runtime import devices_in_use
 from ckpt.core.errors import CheckpointError
 from ckpt.distributed.context import Context
 from ckpt.distributed.stager import Stager
+from ckpt.pipeline.gc_pause import gc_paused
 from ckpt.pipeline.overlap import inner_optimizers
 from ckpt.pipeline.save import reserve_snapshot
+from ckpt.state.flatten import flatten
+from ckpt.state.live import LiveState
 
 log = logging.getLogger("ckpt")
 
@@ -45,12 +48,15 @@ class Reservation:
         optimizers = inner_optimizers(state.get("optimizer"))
         sizes = [len(optimizer.state) for optimizer in optimizers if isinstance(optimizer, torch.optim.Optimizer)]
         report = bool(devices_in_use()), sizes != self._state_sizes, 0 in sizes
-        with context.ranks("look at the devices", self._timeout) as ranks:
+        state.pop("dataloader", None)  # Asking for its state may start its workers.
+        with context.ranks("look at the state", self._timeout) as ranks:
+            if self._steps == 1:  # What cannot be saved is refused now, and not hours later.
+                with gc_paused(), LiveState(state, ranks) as live:
+                    flatten(live)
             has_device, is_new, may_grow = ranks.finish("comparing", report, _any_of_each)
         self._state_sizes, self._next_look = sizes, 2 * self._steps if has_device and may_grow else 0
         if not (has_device and is_new):
             return
-        state.pop("dataloader", None)  # Asking for its state may start its workers.
         try:
             self._stager = reserve_snapshot(state, context, self._timeout)
         except CheckpointError as error:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -20,8 +19,8 @@ _WIDE_ROW, _NARROW_ROW = 256 << 10, 2 << 10
 
 def hashed(tensor: torch.Tensor) -> bytes:
     """The hash of a CPU tensor's elements in row-major order."""
-    if is_dense(tensor) and (address := tensor.data_ptr()):  # For a small tensor, NumPy's view costs more.
-        return xxhash.xxh3_64_digest((ctypes.c_char * tensor.nbytes).from_address(address))
+    if is_dense(tensor):
+        return xxhash.xxh3_64_digest(bytes_of(tensor))
     digest = xxhash.xxh3_64()
     for block in _blocks(tensor, BLOCK_BYTES):
         digest.update(bytes_of(block))

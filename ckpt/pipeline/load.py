@@ -12,16 +12,17 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from ckpt.core.errors import CheckpointError, CheckpointWarning, CorruptCheckpointError
-from ckpt.core.manifest import Manifest
+from ckpt.core.manifest import Manifest, Path
 from ckpt.distributed.context import DEFAULT_TIMEOUT, Timeout, context_for
 from ckpt.distributed.coordinator import Coordinator
 from ckpt.pipeline.event import Event
 from ckpt.pipeline.gc_pause import gc_paused
-from ckpt.pipeline.matching import LoadReport, match
+from ckpt.pipeline.matching import LoadReport, left_out, match
 from ckpt.pipeline.progress import progress_bar
 from ckpt.state.live import LiveState
 from ckpt.state.load_walk import LoadWalk
-from ckpt.state.tree import Selection
+from ckpt.state.renaming import Rename, RenamedCheckpoint, renamer
+from ckpt.state.selection import Selection
 from ckpt.storage import Location, StorageOptions
 from ckpt.strategies.base import LoadShardedStrategy, folder_argument
 from ckpt.strategies.checkpoint import Checkpoint
@@ -41,11 +42,17 @@ class LoadOptions:
 
     select: str | Sequence[str] | None = None
     strict: bool = True
+    rename: Rename = None
+    resize: str | Sequence[str] | None = ()
     strategy: LoadShardedStrategy | None = None
     group: dist.ProcessGroup | None = None
     timeout: Timeout = DEFAULT_TIMEOUT
     storage_options: StorageOptions = field(default=None, repr=False)
     allow_pickle: bool = False
+    caller_judges: bool = False
+    """Not a keyword: the caller has its own rules for the keys in the report, so they cause no warning or error."""
+    open_ended: Path | None = None
+    """Not a keyword: a dict whose keys may be new since the save."""
 
 
 class Opener(NamedTuple):
@@ -64,7 +71,8 @@ def _load(state: object, where: Location | Opener, options: LoadOptions) -> tupl
     started, context = time.perf_counter(), context_for(options.group)
     with context.preparing("load", options.timeout) as timeout:
         context.wait()
-        selection = Selection(options.select)
+        selection, resize = Selection(options.select), Selection(options.resize, "resize") if options.resize else None
+        rename = None if options.rename is None else renamer(options.rename)
         if not isinstance(where, Opener):
             source = open_source(where, options.storage_options, timeout)
             where = Opener(source.storage.url, lambda ranks: open_checkpoint(source, ranks, options.allow_pickle))
@@ -83,13 +91,13 @@ def _load(state: object, where: Location | Opener, options: LoadOptions) -> tupl
         try:
             with noticing_deletion(checkpoint.storage, manifest):
                 # 2. Match: the state is walked beside the saved tree, and judged over all ranks. Nothing changes.
-                walk = LoadWalk(live, checkpoint, selection)
-                report = match(walk, ranks, options.strict)
+                renamed = RenamedCheckpoint(checkpoint, rename) if rename else None
+                walk = LoadWalk(live, renamed or checkpoint, selection, resize, options.open_ended)
+                report = match(walk, ranks, options.strict, options.caller_judges)
 
                 # 3. Plan: each stored block gets one reader.
-                read = strategy.reader(folder_argument(checkpoint.storage), ranks, checkpoint).plan_read(
-                    walk.items.shards
-                )
+                shards = renamed.as_saved(walk.items.shards) if renamed else walk.items.shards
+                read = strategy.reader(folder_argument(checkpoint.storage), ranks, checkpoint).plan_read(shards)
 
                 # 4. Read: blocks are verified, and go to the ranks that want them. Rank 0's share stands for all.
                 advice = f"{_OVERWRITTEN} {_GO_BACK}"
@@ -111,11 +119,12 @@ def _load(state: object, where: Location | Opener, options: LoadOptions) -> tupl
                 f"An object refused its state from {url}: {type(error).__name__}: {error}. {_OVERWRITTEN} "
                 "Check that the objects are built as they were for the save."
             ) from error
-    for message in notes:
+    for message in notes + ([] if options.caller_judges else left_out(report, url)):
         warnings.warn(message, CheckpointWarning, stacklevel=4)
     elapsed, nbytes = time.perf_counter() - started, manifest.nbytes
     if selection.names is not None:
-        nbytes = sum(t.nbytes for key, t in manifest.tensors.items() if walk.selection.covers(key) and not t.tied_to)
+        tensors = walk.saved.manifest.tensors
+        nbytes = sum(t.nbytes for key, t in tensors.items() if walk.selection.covers(key) and not t.tied_to)
     return report, manifest, Event("load", manifest.step, url, nbytes, elapsed, elapsed).logged(ranks.rank)
 
 

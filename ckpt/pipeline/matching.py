@@ -11,10 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ckpt.core.box import Shape
+from ckpt.core.dtypes import ITEMSIZE
 from ckpt.core.errors import CheckpointError, enumerate_some
 from ckpt.distributed.coordinator import Coordinator
 from ckpt.state.load_walk import LoadWalk
-from ckpt.state.tree import Selection
+from ckpt.state.selection import Selection
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +28,8 @@ class LoadReport:
     """In the checkpoint but not in the state, and so not loaded."""
     casts: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     """For each tensor that was converted, its saved dtype and its dtype in the state."""
+    resized: Mapping[str, tuple[Shape, Shape]] = field(default_factory=dict)
+    """For each tensor of which `resize` loaded only the overlap, its saved shape and its shape in the state."""
 
 
 class _Findings(NamedTuple):
@@ -37,9 +40,10 @@ class _Findings(NamedTuple):
     wrong_shapes: dict[str, tuple[Shape, Shape]]
     casts: dict[str, tuple[str, str]]
     selected: set[str]
+    resized: dict[str, tuple[Shape, Shape]]
 
 
-def match(walk: LoadWalk, ranks: Coordinator, strict: bool) -> LoadReport:
+def match(walk: LoadWalk, ranks: Coordinator, strict: bool, caller_judges: bool = False) -> LoadReport:
     """Raises, on all ranks and before anything has changed, if the state does not fit the checkpoint."""
     manifest, url, selection = walk.saved.manifest, walk.checkpoint.storage.url, walk.selection
     keys = [*manifest.tensors, *manifest.values]
@@ -57,15 +61,20 @@ def match(walk: LoadWalk, ranks: Coordinator, strict: bool) -> LoadReport:
             missing=tuple(dict.fromkeys(key for f in findings for key in f.missing)),
             unexpected=tuple(key for key in unclaimed if key not in adoptable),
             casts={key: cast for f in findings for key, cast in f.casts.items()},
+            resized={key: shapes for f in findings for key, shapes in f.resized.items()},
         )
         wrong_shapes = {key: shapes for f in findings for key, shapes in f.wrong_shapes.items()}
-        if wrong_shapes or (strict and (report.missing or report.unexpected)):
-            raise CheckpointError(_explain(url, report if strict else LoadReport(), wrong_shapes, keys))
+        objection = _objection(report, claimed) if not caller_judges else ""
+        if wrong_shapes or objection or (strict and (report.missing or report.unexpected)):
+            shown = report if strict or objection else LoadReport()
+            raise CheckpointError(_explain(url, shown, wrong_shapes, keys, objection))
         return report, [key for key in unclaimed if key in adoptable]
 
     claimed = np.packbits(np.array([key in walk.claimed for key in keys], bool)).tobytes()
     adoptable, tensors = walk.adoptable(), walk.items
-    findings = _Findings(claimed, adoptable, walk.missing, tensors.wrong_shapes, tensors.casts, walk.selected)
+    findings = _Findings(
+        claimed, adoptable, walk.missing, tensors.wrong_shapes, tensors.casts, walk.selected, tensors.resized
+    )
     report, adopted = ranks.decide("matching keys", findings, judge)
     if adopted:
         for key in set(adopted).intersection(adoptable):
@@ -77,16 +86,43 @@ def match(walk: LoadWalk, ranks: Coordinator, strict: bool) -> LoadReport:
 def check_selection(selection: Selection, keys: Sequence[str], url: str, found: Iterable[str] = ()) -> None:
     """A name that matches nothing is a typing error, and would otherwise load nothing without a word."""
     for name in set(selection.names or ()) - set(found):
-        if not any(f"{key}.".startswith(f"{name}.") for key in keys):
+        if not any(name in selection.matching(key) for key in keys):
             top = dict.fromkeys(key.partition(".")[0] for key in keys)
             raise CheckpointError(f"select={name!r} matches nothing in {url}, which holds {enumerate_some(top)}.")
 
 
-def _explain(url: str, report: LoadReport, wrong_shapes: Mapping[str, tuple[Shape, Shape]], keys: list[str]) -> str:
+def left_out(report: LoadReport, url: str) -> list[str]:
+    """The warning, if any, for a load that was not strict."""
+    parts = [
+        f"{len(keys)} {what}: {enumerate_some(keys)}"
+        for keys, what in ((report.missing, "kept as they were"), (report.unexpected, "saved but not loaded"))
+        if keys
+    ]
+    return [f"strict=False left keys out of the load from {url}. {'; '.join(parts)}."] if parts else []
+
+
+def _objection(report: LoadReport, claimed: set[str]) -> str:
+    """Why not even `strict=False` can give a right model, if that is so."""
+    in_model = [any(key.startswith("model.") for key in keys) for keys in (report.missing, report.unexpected, claimed)]
+    if report.missing and (not claimed or in_model == [True, True, False]):
+        return f"No key{' of the model' * bool(claimed)} matches. Check the path, or map the names with rename=."
+    dropped = {key.rpartition(".")[0] for key in report.unexpected}
+    for key, (saved, here) in report.casts.items():
+        if ITEMSIZE[saved] == 1 < ITEMSIZE[here] and saved != "bool" and {key, key.rpartition(".")[0]} & dropped:
+            return f"{key!r} holds {saved} codes, whose scales would be left out. Load it into a quantized model."
+    return ""
+
+
+def _explain(
+    url: str, report: LoadReport, wrong_shapes: Mapping[str, tuple[Shape, Shape]], keys: list[str], objection: str
+) -> str:
     lines = [f"The state does not match {url}. Nothing was loaded."]
     if wrong_shapes:
         shown = [f"{key!r} is {saved} there and {here} here" for key, (saved, here) in list(wrong_shapes.items())[:8]]
-        lines.append(f"Wrong shape ({len(wrong_shapes)}): {'; '.join(shown)}. Check the model's configuration.")
+        lines.append(
+            f"Wrong shape ({len(wrong_shapes)}): {'; '.join(shown)}. "
+            "Check the model's configuration, or name them in resize=."
+        )
     if report.missing:
         lines.append(f"Missing from the checkpoint ({len(report.missing)}): {enumerate_some(report.missing)}.")
         for key in report.missing[:3]:
@@ -98,6 +134,12 @@ def _explain(url: str, report: LoadReport, wrong_shapes: Mapping[str, tuple[Shap
         lines.append(f"Unexpected in the checkpoint ({len(report.unexpected)}): {enumerate_some(report.unexpected)}.")
     if any(re.search(r"state\.\d+\.\w+$", key) for key in report.unexpected):
         lines.append("A new optimizer's state_dict() has no tensors to fill. Pass the optimizer itself, also to save.")
+    elif objection:
+        lines.append(objection)
+    elif report.missing and report.unexpected:  # Probably the same things, under other names.
+        lines.append(
+            "If these are the same things, map their names with rename=. To load only a part, name it with select=."
+        )
     elif report.missing or report.unexpected:
         lines.append("To load only a part, name it with select=, or pass strict=False.")
     return "\n".join(lines)

@@ -103,4 +103,5 @@ def contents_of(flat: FlatState, plan: SavePlan, differing: frozenset[str], anno
         values={key: flat.values[key] for key in plan.values if key not in differing},
         own_values=own_values,
         annotations=annotations,
+        hints=flat.hints,
     )

@@ -18,7 +18,8 @@ from ckpt.pipeline.load import LoadOptions
 from ckpt.pipeline.matching import check_selection
 from ckpt.state.own_copies import is_own_copy
 from ckpt.state.saved import SavedTree
-from ckpt.state.tree import Selection, is_container, items_of
+from ckpt.state.selection import Selection
+from ckpt.state.tree import is_container, items_of
 from ckpt.storage import Location
 from ckpt.strategies.folder import noticing_deletion
 from ckpt.strategies.registry import open_checkpoint
@@ -32,6 +33,7 @@ def read_state(path: Location, options: LoadOptions) -> Any:
     with alone.ranks(f"read of {source.storage.url}", timeout), contextlib.ExitStack() as reading:
         checkpoint = open_checkpoint(source, None, options.allow_pickle)
         manifest = checkpoint.manifest
+        selection = selection.among([*manifest.tensors, *manifest.values])
         reading.enter_context(noticing_deletion(checkpoint.storage, manifest))
         shards: dict[str, ShardedTensor] = {}
         found: set[str] = set()

@@ -8,18 +8,28 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from ckpt.core.box import Box
 from ckpt.core.errors import CheckpointError
+from ckpt.core.hints import Hints
 from ckpt.core.manifest import Path
-from ckpt.core.memory import as_integers
+from ckpt.core.memory import as_integers, dim_order
 from ckpt.core.plugins import is_built_in
 from ckpt.core.shard import ShardedTensor, is_main_replica
 from ckpt.core.values import MAX_DEPTH, Encoded, encode_value
 from ckpt.planning import save as kinds
 from ckpt.planning.metadata import RankMetadata, TensorMetadata
 from ckpt.state.live import LiveState, StateContext
-from ckpt.state.tensors import PLAIN_TENSORS, LocalTensor, TensorDescriber, find_ties, is_tensor, memory
+from ckpt.state.tensors import (
+    PLAIN_TENSORS,
+    LocalTensor,
+    TensorDescriber,
+    find_ties,
+    has_inner_tensors,
+    is_tensor,
+    memory,
+)
 from ckpt.state.tree import Branch, PerRank, Placed, Whole, accessors, is_container, is_stateful, items_of, step_into
 from ckpt.strategies.base import describe_shards
 
@@ -37,6 +47,7 @@ class FlatState:
     own_values: dict[str, Encoded] = field(default_factory=dict)
     containers: set[str] = field(default_factory=set)
     """The values that are dicts or sequences, and could be stored item by item."""
+    hints: Hints = field(default_factory=Hints)
 
     def pieces(self, key: str) -> Sequence[tuple[Box, torch.Tensor]]:
         """The boxes that this rank holds of a tensor, with their memory, in the order of its description."""
@@ -75,7 +86,7 @@ class FlatState:
 
 def flatten(live: LiveState, itemized: Collection[Path] = ()) -> FlatState:
     """Walk a state. `itemized` are containers to store item by item, although on this rank they hold no tensor."""
-    flat, describer = FlatState(), TensorDescriber(live.modules)
+    flat, describer = FlatState(hints=live.hints), TensorDescriber(live.modules)
     leaves: list[tuple[str, Path, Any]] = []
     placed: dict[Path, Any] = {}
 
@@ -93,6 +104,8 @@ def flatten(live: LiveState, itemized: Collection[Path] = ()) -> FlatState:
         elif is_container(value) and (not path or path in itemized or not live.is_plain(value, path, key)):
             if isinstance(value, tuple):
                 flat.tuples.append(path)
+            if not isinstance(value, dict) and live.ranks.size > 1:
+                flat.hints.lengths[key] = (len(value),)
             visit_items(value, path, key)
         else:
             if not path:
@@ -105,9 +118,10 @@ def flatten(live: LiveState, itemized: Collection[Path] = ()) -> FlatState:
         prefix = f"{key}." if path else ""
         for index, item in items_of(container):
             # Most of a large state is tensors, and the branches of an optimizer that hold them.
-            if type(index) is str and type(item) in PLAIN_TENSORS:
+            kind = type(item)
+            if type(index) is str and kind in PLAIN_TENSORS and not (kind is DTensor and has_inner_tensors(item)):
                 leaves.append((prefix + index, (*path, index), item))
-            elif type(index) is str and type(item) is Branch and len(path) < MAX_DEPTH:
+            elif type(index) is str and kind is Branch and len(path) < MAX_DEPTH:
                 visit_items(item, (*path, index), prefix + index)
             else:
                 visit(item, *step_into(container, index, path, key))
@@ -123,7 +137,9 @@ def flatten(live: LiveState, itemized: Collection[Path] = ()) -> FlatState:
         if marked and id(value) in marked and is_tensor(value):  # A module cannot hold a PerRank itself.
             flat.own_values[key] = encode_value(value, key)
         elif is_tensor(value):
-            flat.tensors[key] = describer.describe(value, key)
+            flat.tensors[key] = local = describer.describe(value, key)
+            if not local.sharded and local.pieces and not (data := local.pieces[0][1]).is_contiguous():
+                flat.hints.orders[key] = dim_order(data)
         elif isinstance(value, PerRank):
             if not is_stateful(value.value) and live.handled(value.value, path, key):
                 raise CheckpointError(f"{key!r} has a handler. Put the ckpt.PerRank around what its export returns.")

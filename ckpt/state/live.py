@@ -12,18 +12,31 @@ from torch.distributed.tensor import DTensor
 
 from ckpt.core.compat.ddp import replicated_parameters
 from ckpt.core.errors import CheckpointError
+from ckpt.core.hints import Hints
 from ckpt.core.manifest import Path
 from ckpt.core.memory import storage_address
 from ckpt.core.shard import ShardedTensor
 from ckpt.core.values import MAX_DEPTH
 from ckpt.distributed.coordinator import Coordinator
 from ckpt.state.handler import HANDLERS, Handled, Handling
-from ckpt.state.tensors import PLAIN_TENSORS, is_tensor
-from ckpt.state.tree import CONTAINERS, SCALARS, Branch, PerRank, Placed, Whole, is_container, leaves_of
+from ckpt.state.tensors import PLAIN_TENSORS, has_inner_tensors, is_tensor
+from ckpt.state.tree import (
+    CONTAINERS,
+    SCALARS,
+    Branch,
+    OwnSize,
+    PerRank,
+    Placed,
+    Whole,
+    is_container,
+    leaves_of,
+    step_into,
+)
 
 T = TypeVar("T")
+R = TypeVar("R")
 
-_NEVER_HANDLED = SCALARS | PLAIN_TENSORS | {Branch, PerRank, Placed, Whole, ShardedTensor}
+_NEVER_HANDLED = SCALARS | PLAIN_TENSORS | {Branch, PerRank, OwnSize, Placed, Whole, ShardedTensor}
 
 
 class StateContext:
@@ -33,6 +46,18 @@ class StateContext:
 
     def __init__(self, live: LiveState, path: Path, key: str) -> None:
         self._live, self.path, self.key = live, path, key
+
+    @property
+    def rank(self) -> int:
+        return self._live.ranks.rank
+
+    @property
+    def hints(self) -> Hints:
+        """Those of the save, which ckpt's own handlers add to."""
+        return self._live.hints
+
+    def below(self, name: str) -> StateContext:
+        return StateContext(self._live, *step_into({}, name, self.path, self.key))
 
     def leaves(self, stop: Callable[[Any, Path], object] | None = None) -> Iterator[tuple[Path, str, Any]]:
         """The path, key and value of everything in the whole state but its containers, unless `stop` picks one."""
@@ -45,6 +70,13 @@ class StateContext:
         """The result of `make`, which is called once in a save or load. It suits objects that depend on each other."""
         return self._live.shared(make)
 
+    def modules(self) -> list[nn.Module]:
+        return self._live.modules()
+
+    def decide(self, phase: str, report: T, judge: Callable[[list[T]], R]) -> R:
+        """What rank 0 makes of all ranks' reports. Every rank must get here."""
+        return self._live.ranks.decide(phase, report, judge)
+
     def barrier(self, phase: str) -> None:
         """Wait for all ranks, or raise the failure of one. A collective cannot say which rank is missing."""
         self._live.ranks.barrier(phase)
@@ -55,6 +87,7 @@ class LiveState:
 
     def __init__(self, root: object, ranks: Coordinator) -> None:
         self.root, self.ranks = root, ranks
+        self.hints = Hints()
         self._handlers = HANDLERS.parts()
         self._with_own_keys = [handler for handler in self._handlers if getattr(handler, "has_own_keys", False)]
         self._shared: dict[object, Any] = {}
@@ -74,7 +107,7 @@ class LiveState:
         self._shared.clear()
 
     def handled(self, value: object, path: Path, key: str) -> Handled | None:
-        if type(value) in _NEVER_HANDLED:
+        if type(value) in _NEVER_HANDLED and not (type(value) is DTensor and has_inner_tensors(value)):
             return None
         if isinstance(value, Handled):
             return value

@@ -12,7 +12,7 @@ from ckpt.core.manifest import Path
 from ckpt.state.handler import Restore
 from ckpt.state.live import StateContext
 from ckpt.state.saved import SavedTree
-from ckpt.state.tree import step_into
+from ckpt.state.tree import key_of_path, step_into
 
 if TYPE_CHECKING:
     from ckpt.state.load_walk import LoadWalk
@@ -41,10 +41,6 @@ class LoadContext(StateContext):
         """What was saved here, if that is part of a plain value saved further up."""
 
     @property
-    def rank(self) -> int:
-        return self._live.ranks.rank
-
-    @property
     def size(self) -> int:
         return self._live.ranks.size
 
@@ -63,6 +59,10 @@ class LoadContext(StateContext):
         """The context of an item of this place, which is a dict unless `container` says otherwise."""
         path, key = step_into(container, index, self.path, self.key)
         return LoadContext(self._walk, path, key, self.is_selected or self.selects(key), self.owner, given)
+
+    def at(self, path: Path) -> LoadContext:
+        """The context of a place anywhere below this one."""
+        return LoadContext(self._walk, path, key_of_path(path), self.is_selected, self.owner)
 
     def load(self, template: Any, *, is_fixed: bool = False) -> Restore:
         """Load into a tree like the one that `export` gave. The function that is returned then gives the loaded tree.
@@ -100,6 +100,12 @@ class LoadContext(StateContext):
         """Have this tensor, or this rank's boxes of it, filled in place from `key`."""
         self._walk.claimed.add(key)
         self._walk.items.add(key, self._walk.describer.describe(tensor, key))
+
+    def may_resize(self, key: str) -> bool:
+        return self._walk.items.may_resize(key)
+
+    def allow_resizing(self, key: str) -> None:
+        self._walk.items.allow_resizing(key)
 
     def want_zeros(self, padding: torch.Tensor) -> None:
         self._walk.items.add_padding(padding)

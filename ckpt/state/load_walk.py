@@ -6,34 +6,36 @@ Building a `LoadWalk` changes nothing in the state, so a load that is refused le
 from __future__ import annotations
 
 import copy as shallow
-from collections import deque
 from collections.abc import Sequence
-from itertools import count, takewhile
+from functools import partial
+from itertools import chain, count, takewhile
 from typing import Any
 
-import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
 
 from ckpt.core.compat.runtime import devices_in_use
 from ckpt.core.devices import on_devices_of, wait_for_transfers
 from ckpt.core.errors import CheckpointError, enumerate_some
-from ckpt.core.manifest import Path, TensorEntry
-from ckpt.core.memory import TORCH_DTYPE
+from ckpt.core.manifest import Path
 from ckpt.core.plugins import is_built_in
 from ckpt.core.shard import ShardedTensor
 from ckpt.core.values import MAX_DEPTH
+from ckpt.state import growth
 from ckpt.state.flatten import checked_shard
 from ckpt.state.handler import Restore
 from ckpt.state.live import LiveState
 from ckpt.state.load_context import NOTHING, LoadContext
 from ckpt.state.own_copies import prefer_own_copies
 from ckpt.state.read_items import ReadItems
+from ckpt.state.refill import Refiller
 from ckpt.state.saved import SavedTree
-from ckpt.state.tensors import LocalTensor, TensorDescriber, is_tensor
+from ckpt.state.selection import Selection
+from ckpt.state.subclasses import is_subclass_at, load_subclass, local_of
+from ckpt.state.tensors import LocalTensor, TensorDescriber, is_tensor, memory
 from ckpt.state.tree import (
+    OwnSize,
     PerRank,
-    Selection,
     accessors,
     index_of,
     is_container,
@@ -43,15 +45,23 @@ from ckpt.state.tree import (
 )
 from ckpt.strategies.checkpoint import Checkpoint
 
-_CONTAINER_TRAITS = ("default_factory", "maxlen", "shape", "dtype")
-
 
 class LoadWalk:
     """One rank's walk. The matching reads its findings, and handlers add to them through a `LoadContext`."""
 
-    def __init__(self, live: LiveState, checkpoint: Checkpoint, selection: Selection) -> None:
-        self.live, self.checkpoint, self.selection = live, checkpoint, selection
-        self.saved, self.items = SavedTree(checkpoint.manifest), ReadItems(checkpoint.manifest)
+    def __init__(
+        self,
+        live: LiveState,
+        checkpoint: Checkpoint,
+        selection: Selection,
+        resize: Selection | None,
+        open_ended: Path | None = None,
+    ) -> None:
+        """The dict at `open_ended` may have gained keys since the save."""
+        rank = live.ranks.rank if live.ranks.size == checkpoint.manifest.world_size else 0
+        self.live, self.checkpoint = live, checkpoint
+        self.selection = selection.among(chain(checkpoint.manifest.tensors, checkpoint.manifest.values))
+        self.saved, self.items = SavedTree(checkpoint.manifest, rank), ReadItems(checkpoint.manifest, resize)
         self.describer = TensorDescriber(live.modules)
         self.claimed: set[str] = set()
         self.missing: list[str] = []
@@ -63,8 +73,10 @@ class LoadWalk:
         self._borrowed: list[str] = []
         self._path_of: dict[str, Path] = {}
         self._additions: dict[Path, dict[Any, Any]] = {}
+        self._gained: dict[str, LoadContext] = {}
+        """The saved keys under an item that an object's dict lacks, each with that item's place."""
         self._handled: set[Path] = set()
-        self._filled: set[int] = set()
+        self._refiller, self._open_ended = Refiller(), open_ended
         self._has_devices = bool(devices_in_use())
         self._restore = self.visit(live.root, LoadContext(self, (), "", selection.names is None))
         self.missing += self.items.missing()
@@ -73,12 +85,16 @@ class LoadWalk:
         self.items.separate_overlaps()
 
     def adoptable(self) -> list[str]:
-        """Saved values that this state lacks, but has a dict or list to put in."""
+        """Saved values that this state lacks, but has a dict or list to put in. An object's dict takes anything."""
         values = self.saved.manifest.values
         lacking = (key for key, entry in values.items() if key not in self.claimed and entry.path not in self._handled)
-        return [key for key in lacking if values[key].path[:-1] in self._additions]
+        return [key for key in lacking if values[key].path[:-1] in self._additions] + list(self._gained)
 
     def adopt(self, key: str) -> None:
+        if (place := self._gained.get(key)) is not None:
+            if (index := index_of(place.path[-1])) not in (additions := self._additions[place.path[:-1]]):
+                additions[index] = growth.allocate(place)
+            return
         entry = self.saved.manifest.values[key]
         value = self.read_value(key)
         self._additions[entry.path[:-1]][index_of(entry.path[-1])] = PerRank(value) if entry.per_rank else value
@@ -89,7 +105,11 @@ class LoadWalk:
         samples = self.items.samples()
         self._restore()
         self.items.check_unchanged(samples)
-        del self._restore, self.restorers  # They refer back to this object, which would keep every tensor alive.
+        del (
+            self._restore,
+            self.restorers,
+            self._gained,
+        )  # They refer back to this object, which would keep every tensor alive.
         borrowed = (
             f"{enumerate_some(self._borrowed)} differed between the {self.saved.manifest.world_size} ranks that saved "
             f"the checkpoint. Rank {self.live.ranks.rank} of {self.live.ranks.size} got the first rank's value, "
@@ -107,12 +127,14 @@ class LoadWalk:
 
     def widen_selection(self, aliases: Sequence[str]) -> None:
         if not all(map(self.selection.covers, aliases)):
-            self.selection = Selection(self.selection.names, aliases)
+            self.selection = self.selection.widened(aliases)
 
     def visit(self, value: Any, place: LoadContext) -> Restore:
         """Note what to read for this value, and return the function that then gives what belongs in its place."""
         if isinstance(value, ShardedTensor):
             return self._visit_shard(value, place)
+        if type(value) is OwnSize:
+            return self._visit_own_size(value.value, place)
         path, key = place.path, place.key
         is_passed_over = path and not place.is_selected and not self.selection.reaches_into(key)
         if is_passed_over and not self.live.has_own_keys(value, path, key):
@@ -130,16 +152,18 @@ class LoadWalk:
             return self._visit_tensor(value, place) if place.is_selected else lambda: value
         if isinstance(value, PerRank):
             return self._visit_per_rank(value, place) if place.is_selected else lambda: value
-        if path and place.is_selected and self.live.is_plain(value, path, key):
+        if path == self._open_ended and isinstance(value, dict) and value:
+            return self._visit_container(value, place)
+        if path and place.is_selected and (self.live.is_plain(value, path, key) or growth.was_other(value, place)):
             if place.has_value():
                 loaded = place.value()
-            elif place.owner == "object" or (place.owner == "caller" and _is_placeholder(value, place)):
-                loaded = self._allocate(place)
+            elif place.owner == "object" or (place.owner == "caller" and growth.is_placeholder(value, place)):
+                loaded = growth.allocate(place)
             else:
                 loaded = NOTHING
             if loaded is not NOTHING:
                 if place.owner == "caller":
-                    return lambda: self._refill(value, self._moved(value, loaded))
+                    return lambda: self._refiller.fill(value, self._moved(value, loaded))
                 return lambda: self._moved(value, loaded)
             if not (is_container(value) and self.saved.has(path)):
                 self.missing.append(key)
@@ -150,17 +174,29 @@ class LoadWalk:
         whole = place.value() if place.path and place.has_value() else None
         given = dict(items_of(whole)) if is_container(whole) else {}
         is_simple = place.is_selected and place.owner != "object" and not given and isinstance(container, dict)
-        restorers = {}
-        for index, item in items_of(container):
+        restorers, items = {}, list(items_of(container))
+        if place.path == self._open_ended and isinstance(container, dict):
+            items = growth.without_new(container, place, given, self.live)
+        length = growth.saved_length(container, place) if whole is None else None
+        items = items[:length] if place.owner == "object" else items  # It may have shrunk.
+        for index, item in items:
             if type(item) is DTensor and is_simple and type(index) is str and self._want_stored(item, place, index):
                 continue
             restorers[index] = self.visit(item, place.child(index, container, given.pop(index, NOTHING)))
+        for index in range(len(items), length or 0):  # It has grown.
+            if (grown := growth.allocate(place.child(index, container))) is NOTHING:
+                break
+            restorers[index] = partial(self._moved, container[-1] if container else None, grown)
         additions: dict[Any, Any] = {}
         if place.owner != "module" and (place.path or not isinstance(container, tuple)):
             additions = {index: item for index, item in given.items() if place.child(index, whole).is_selected}
             # An item cannot follow one that stays out of the list.
-            if isinstance(container, dict) or self._only_values_follow(place, len(container)):
+            if isinstance(container, dict) or self._only_values_follow(place, len(restorers)):
                 self._additions[place.path] = additions
+            if isinstance(container, dict) and place.owner == "object" and place.is_selected:
+                saved = (place.at((*place.path, name)) for name in self.saved.names_in(place.path))
+                for at in (at for at in saved if index_of(at.path[-1]) not in container and growth.can_allocate(at)):
+                    self._gained |= dict.fromkeys(self.saved.keys_under(at.path), at)
         elif (
             not place.path
             and isinstance(container, tuple)
@@ -172,19 +208,35 @@ class LoadWalk:
             items = {index: restorer() for index, restorer in restorers.items()}
             if isinstance(container, dict):
                 result = (
-                    container if place.owner == "caller" and self._first_fill(container) else shallow.copy(container)
+                    container
+                    if place.owner == "caller" and self._refiller.claim(container)
+                    else shallow.copy(container)
                 )
                 for index, item in (items | additions).items():
                     result[index] = item
                 return result
             listed = [*items.values(), *(additions[index] for index in sorted(additions))]
             if isinstance(container, list):
-                return self._refill(container, listed) if place.owner == "caller" else listed
+                if place.owner != "caller" or type(container) is not list or not self._refiller.claim(container):
+                    return listed
+                container[:] = listed
+                return container
             if len(listed) == len(container) and all(new is old for new, old in zip(listed, container, strict=True)):
                 return container
             return container._make(listed) if hasattr(container, "_make") else tuple(listed)
 
         return restore
+
+    def _visit_own_size(self, value: Any, place: LoadContext) -> Restore:
+        """A module's tensor of the saved shape is filled in place, like its others."""
+        if torch.nn.parameter.is_lazy(value) and place.is_selected:
+            if (loaded := growth.allocate(place)) is NOTHING:
+                place.report_missing()
+            return lambda: loaded if isinstance(loaded, torch.Tensor) else value
+        entry = self.saved.manifest.tensors.get(self.key_of(place))
+        if isinstance(value, torch.Tensor) and entry is not None and entry.shape == value.shape:
+            return self.visit(value, place)
+        return place.load(value)
 
     def _want_stored(self, tensor: DTensor, parent: LoadContext, name: str) -> bool:
         """A shortcut for a DTensor that is stored as a tensor, at a third of `visit`'s cost. False for any other."""
@@ -196,10 +248,18 @@ class LoadWalk:
 
     def _visit_tensor(self, tensor: Any, place: LoadContext) -> Restore:
         key = self.key_of(place)
-        local = self.describer.describe(tensor, place.key)
-        if place.owner == "object" and not local.sharded and 0 in local.shape:
-            if (grown := self._allocate(place)) is not NOTHING:
-                return lambda: grown.to(tensor.device)
+        if is_subclass_at(place) and hasattr(local_of(tensor), "__tensor_flatten__"):
+            fill = load_subclass(tensor, place)
+            return lambda: (fill and fill(), tensor)[1]
+        local, entry = self.describer.describe(tensor, place.key), self.saved.manifest.tensors.get(key)
+        if (
+            place.owner == "object"
+            and not local.sharded
+            and (entry is None or entry.shape != local.shape or not local.pieces)
+            and not self.items.may_resize(key)
+        ):
+            if (grown := growth.allocate(place)) is not NOTHING:
+                return partial(on_devices_of, tensor, grown)
         elif place.owner == "object" and not local.is_small:
             self.items.watch(key, local)
         elif place.owner == "object":
@@ -232,6 +292,9 @@ class LoadWalk:
             restore = self.visit(old, place)
             return lambda: (setattr(marker, "value", restore()), marker)[1]  # type: ignore[func-returns-value]
         loaded = place.value()
+        for item in old.state_dict().values() if isinstance(old, torch.nn.Module) else [old]:
+            if type(item) in (torch.Tensor, torch.nn.Parameter) and is_tensor(item):
+                memory(item, place.key)  # Raises unless it can be filled.
         if isinstance(old, torch.nn.Module) and isinstance(loaded, dict):
             for name, tensor in old.state_dict().items():
                 if name not in loaded:
@@ -248,24 +311,10 @@ class LoadWalk:
                 else:
                     marker.value = loaded.to(old.device)
             else:
-                marker.value = self._refill(old, self._moved(old, loaded))
+                marker.value = self._refiller.fill(old, self._moved(old, loaded))
             return marker
 
         return put_back
-
-    def _allocate(self, place: LoadContext) -> Any:
-        """Make the saved tensors that the program has not, and for which it holds a placeholder such as None or []."""
-        tensors = self.saved.manifest.tensors
-        keys = list(self.saved.keys_under(place.path))
-        if not keys or any(tensors[key].sharded for key in keys if key in tensors):
-            return NOTHING
-
-        def tensor(key: str, entry: TensorEntry) -> torch.Tensor:
-            data = torch.empty(entry.shape, dtype=TORCH_DTYPE[entry.dtype], device="cpu")
-            place.want(data, key)
-            return data
-
-        return self.saved.build(place.path, tensor, self.read_value)
 
     def key_of(self, place: LoadContext) -> str:
         """The saved key for a place: by its path, or else by its dotted name, so that nesting need not match."""
@@ -280,34 +329,5 @@ class LoadWalk:
         paths = takewhile(self.saved.has, ((*place.path, index) for index in count(length)))
         return all(self.saved.key_at.get(path) in self.saved.manifest.values for path in paths)
 
-    def _first_fill(self, container: object) -> bool:
-        """Whether to fill this container. One that stands at two places is replaced at the second."""
-        first = id(container) not in self._filled
-        self._filled.add(id(container))
-        return first
-
     def _moved(self, old: Any, new: Any) -> Any:
         return on_devices_of(old, new) if self._has_devices else new
-
-    def _refill(self, old: Any, new: Any) -> Any:
-        """`new`, in `old`'s own container if it can be, so that other references to it see the change."""
-        if type(old) is not type(new) or old is new or not self._first_fill(old):
-            return new
-        if any(getattr(old, name, None) != getattr(new, name, None) for name in _CONTAINER_TRAITS):
-            return new
-        if isinstance(old, dict | set):
-            old.clear()
-            old.update(new)
-        elif isinstance(old, list | deque):
-            old.clear()
-            old.extend(new)
-        elif isinstance(old, np.ndarray) and old.flags.writeable and old.flags.owndata:
-            old[...] = new
-        else:
-            return new
-        return old
-
-
-def _is_placeholder(value: Any, place: LoadContext) -> bool:
-    """Whether a value may stand for tensors. An empty "state" is a new optimizer's, which filling would not reach."""
-    return not is_container(value) or (not value and place.path[-1] != "state")

@@ -9,12 +9,16 @@ from ckpt.core.errors import CheckpointError, enumerate_some
 from ckpt.core.manifest import Manifest
 from ckpt.core.memory import DTYPE_NAME, as_integers, copy, sample
 from ckpt.core.shard import ShardedTensor, deliver
+from ckpt.state.selection import Selection
 from ckpt.state.tensors import LocalTensor
 
 
 class ReadItems:
-    def __init__(self, manifest: Manifest) -> None:
+    def __init__(self, manifest: Manifest, resize: Selection | None) -> None:
         self._stored = manifest.tensors
+        named = (entry.tied_to or key for key, entry in self._stored.items() if resize and resize.covers(key))
+        self._resizable = set(named) if resize else set()
+        self.resized: dict[str, tuple[Shape, Shape]] = {}
         self.shards: list[ShardedTensor] = []
         self.casts: dict[str, tuple[str, str]] = {}
         self.wrong_shapes: dict[str, tuple[Shape, Shape]] = {}
@@ -30,6 +34,11 @@ class ReadItems:
         if entry is None:
             self._absent.append((key, local))
             return
+        if entry.shape != local.shape and len(entry.shape) == len(local.shape) and self.may_resize(key):
+            self.resized[key] = entry.shape, local.shape
+            overlaps = ((box.intersect(Box.whole(entry.shape)), box, data) for box, data in local.pieces)
+            pieces = [(common, data[common.slices(box)]) for common, box, data in overlaps if common]
+            local = LocalTensor(local.dtype, entry.shape, pieces)
         if not self._fits(key, local, entry.dtype, entry.shape) or not local.pieces:
             return
         source = entry.tied_to or key
@@ -37,6 +46,13 @@ class ReadItems:
         if not same_start or source not in self._sources_of(local):
             same_start.append((source, local))
             self.shards += local.shards(source)
+
+    def may_resize(self, key: str) -> bool:
+        """One name of a tied tensor speaks for all."""
+        return key in self._stored and (self._stored[key].tied_to or key) in self._resizable
+
+    def allow_resizing(self, key: str) -> None:
+        self._resizable.add(self._stored[key].tied_to or key)
 
     def add_padding(self, padding: torch.Tensor) -> None:
         """Add memory for which the checkpoint has no values, and which is to be zeroed."""

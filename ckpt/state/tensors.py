@@ -15,7 +15,7 @@ from ckpt.core.box import Box, Shape
 from ckpt.core.compat import tensors as compat
 from ckpt.core.compat.tensors import TorchShardedTensor
 from ckpt.core.errors import CheckpointError
-from ckpt.core.memory import DTYPE_NAME, TORCH_DTYPE
+from ckpt.core.memory import DTYPE_NAME, TORCH_DTYPE, is_freed
 from ckpt.core.mesh import Cut, local_layout
 from ckpt.core.shard import ShardedTensor
 from ckpt.core.weight_map import Segment, WeightMap
@@ -111,6 +111,11 @@ class TensorDescriber:
         dtype = data.dtype
         metadata = _plain_layout(data.shape, DTYPE_NAME[dtype], dtype.itemsize)
         pieces = [(metadata.pieces[0][0], data)] if metadata.pieces else []
+        if not pieces and compat.is_placeholder(tensor):
+            raise CheckpointError(
+                f"{key!r} is an empty placeholder for a parameter that is partitioned elsewhere. Pass the wrapper that "
+                "holds its parts, or gather it first."
+            )
         return LocalTensor(dtype, metadata.shape, pieces, False, metadata, None)
 
     def _describe_dtensor(self, tensor: DTensor, key: str) -> LocalTensor:
@@ -225,10 +230,60 @@ def memory(tensor: torch.Tensor, key: str) -> torch.Tensor:
     if type(tensor) not in _UNSHARDED:
         if torch.nn.parameter.is_lazy(tensor):
             raise CheckpointError(f"{key!r} belongs to a lazy module that has not run yet. Run one forward pass first.")
+        if (inner := _only_inner(tensor)) is not None:
+            return memory(inner, key)
         if compat.has_own_storage_format(tensor):
             raise CheckpointError(f"{key!r} is a {type(tensor).__name__}, whose memory ckpt cannot read. Convert it.")
     if tensor.is_meta:
         raise CheckpointError(f"{key!r} is on the meta device and has no memory. Call to_empty(device=...) first.")
     if tensor.dtype not in DTYPE_NAME or tensor.is_nested:
         raise CheckpointError(f"{key!r} is nested or has the unknown dtype {tensor.dtype}. Convert it.")
+    if is_freed(tensor):
+        raise CheckpointError(
+            f"The storage of {key!r} has been freed, as offloading does. Bring it back before a save or a load."
+        )
     return tensor.detach() if tensor.requires_grad else tensor
+
+
+def has_inner_tensors(value: object) -> bool:
+    """Whether this is a subclass, or a DTensor of one, whose values are not simply those of one inner tensor."""
+    local = compat.local_tensor(value) if isinstance(value, DTensor) else value
+    return type(local) not in _UNSHARDED and _is_wrapper(local) and _only_inner(local) is None
+
+
+def plain_like(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """`empty_like`, which gives plain memory for a subclass too."""
+    local = compat.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
+    if not _is_wrapper(local):
+        return torch.empty_like(tensor, dtype=dtype, requires_grad=False)
+    return sharded_like(tensor, torch.empty(local.shape, dtype=dtype or local.dtype, device=local.device))
+
+
+def sharded_like(like: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
+    """`local`, as this rank's shard of a tensor that is laid out like `like`."""
+    if not isinstance(like, DTensor):
+        return local
+    with torch.no_grad():
+        return DTensor.from_local(local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+
+
+def _is_wrapper(value: object) -> bool:
+    is_subclass = isinstance(value, torch.Tensor) and compat.has_own_storage_format(value)
+    return is_subclass and hasattr(value, "__tensor_flatten__") and not isinstance(value, DTensor)
+
+
+def _only_inner(tensor: Any) -> torch.Tensor | None:
+    """The tensor that a subclass only wraps, as float8 training's weights do. A float beside it may be a scale."""
+    if not _is_wrapper(tensor):
+        return None
+    inner, context = compat.inner_tensors(tensor)
+    if len(inner) != 1 or any(isinstance(leaf, float) for leaf in _items_in(context)):
+        return None
+    (only,) = inner.values()
+    return only if (only.shape, only.dtype) == (tensor.shape, tensor.dtype) else None
+
+
+def _items_in(context: object) -> Iterable[object]:
+    return (
+        context.values() if isinstance(context, dict) else context if isinstance(context, list | tuple) else [context]
+    )

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import torch
 
-from ckpt.core.errors import CheckpointError, CorruptCheckpointError
+from ckpt.core.errors import CorruptCheckpointError
 from ckpt.core.manifest import Name, Path
 from ckpt.core.values import MAX_DEPTH, Encoded, decode_value, encode_value, has_codec
 
@@ -31,6 +31,13 @@ class Whole:
     """Marks what is to be stored as one plain value, although there may be tensors inside."""
 
     value: object
+
+
+@dataclass(frozen=True, slots=True)
+class OwnSize:
+    """Marks, for a load, an item of a module's state that may have been saved in another size."""
+
+    value: Any
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,25 +109,5 @@ def index_of(name: Name) -> Any:
     return index
 
 
-class Selection:
-    """The `select` argument: names, each of which stands for everything under it."""
-
-    def __init__(self, select: str | Sequence[str] | None, aliases: Sequence[str] = ()) -> None:
-        """`aliases` are further names that it covers, under which the checkpoint has what was selected."""
-        names = [select] if isinstance(select, str) else select
-        if names is not None and not (
-            isinstance(names, list | tuple | set | frozenset) and names and all(isinstance(n, str) and n for n in names)
-        ):
-            raise CheckpointError(f"select must be a name such as 'model', or a list of names, not {select!r}.")
-        self.names = None if names is None else tuple(sorted(names))
-        self._prefixes = tuple(f"{name}." for name in (*(self.names or ()), *aliases))
-
-    def covers(self, key: str) -> bool:
-        return self.names is None or f"{key}.".startswith(self._prefixes)
-
-    def reaches_into(self, key: str) -> bool:
-        """Whether a name lies strictly below this key."""
-        return any(name.startswith(f"{key}.") for name in self.names or ())
-
-    def matching(self, key: str) -> list[str]:
-        return [name for name in self.names or () if f"{key}.".startswith(f"{name}.")]
+def key_of_path(path: Path) -> str:
+    return ".".join(str(index_of(name)) for name in path)

@@ -34,9 +34,10 @@ def test_one_list_under_two_keys_gets_each_keys_own_value(tmp_path):
 
 
 def test_a_value_never_takes_the_index_of_a_tensor_that_was_left_out(tmp_path):
-    ckpt.save({"x": [torch.ones(1), torch.ones(1), 5]}, tmp_path)
-    state = {"x": [torch.zeros(1)]}
-    assert ckpt.load(state, tmp_path, strict=False).unexpected == ("x.1", "x.2")
+    ckpt.save({"x": [torch.nn.PReLU(), torch.ones(1), 5]}, tmp_path)
+    state = {"x": [torch.nn.PReLU()]}
+    with pytest.warns(ckpt.CheckpointWarning, match="not loaded"):
+        assert ckpt.load(state, tmp_path, strict=False).unexpected == ("x.1", "x.2")
     assert len(state["x"]) == 1
 
 

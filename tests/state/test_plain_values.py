@@ -1,4 +1,3 @@
-import enum
 import math
 from collections import Counter, OrderedDict, defaultdict
 from dataclasses import dataclass
@@ -104,18 +103,10 @@ def test_two_tensors_whose_paths_join_to_one_key_stay_apart(path):
     assert_same(target, saved)
 
 
-class Phase(enum.IntEnum):
-    WARMUP = 1
-
-
-class Label(str):
-    pass
-
-
 @pytest.mark.parametrize(
     "value",
-    [object(), print, Fraction(1, 3), Phase.WARMUP, Label("x"), np.array([object()]), [1, {"deep": object()}]],
-    ids=["object", "function", "fraction", "int subclass", "str subclass", "object array", "nested"],
+    [object(), print, Fraction(1, 3), np.array([object()]), [1, {"deep": object()}]],
+    ids=["object", "function", "fraction", "object array", "nested"],
 )
 def test_any_other_type_is_refused_by_key_with_the_remedy(path, value):
     with pytest.raises(ckpt.CheckpointError, match=r"(?s)config\.odd.*register_codec"):

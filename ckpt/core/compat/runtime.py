@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from collections.abc import Callable, Sequence
 
 import torch
@@ -28,6 +29,13 @@ def before_step_hooks(optimizers: Sequence[torch.optim.Optimizer], hook: Callabl
         handles.append(module.register_optimizer_step_pre_hook(lambda one, *_: hook() if one in optimizers else None))
         module._global_optimizer_pre_hooks.move_to_end(handles[-1].id, last=False)
     return handles
+
+
+def local_optimizer(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    """The optimizer of this rank's parameters inside a ZeroRedundancyOptimizer, and any other one itself."""
+    zero = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ())
+    inner = getattr(optimizer, "optim", None) if isinstance(optimizer, zero) else None
+    return inner if isinstance(inner, torch.optim.Optimizer) else optimizer
 
 
 def accelerator() -> str | None:

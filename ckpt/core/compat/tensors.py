@@ -16,8 +16,8 @@ StridedShard = optional_class("torch.distributed.tensor.placement_types:_Strided
 HAS_TWO_STRIDED_RULES = issubclass(StridedShard, Shard)
 """True before torch 2.10, where FSDP2 cuts an uneven strided shard in one way and `distribute_tensor` in another."""
 
-WRAPPER_ATTRIBUTES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
-"""Where torch.compile, activation checkpointing and FSDP1 keep the module that they wrap."""
+WRAPPER_ATTRIBUTES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_trainable_module"})
+"""Where torch.compile, activation checkpointing, FSDP1 and `ckpt.Trainable` keep the module that they wrap."""
 
 
 def without_wrappers(name: str) -> str:
@@ -95,6 +95,31 @@ def parameters_by_name(module: torch.nn.Module) -> dict[str, Any]:
 def has_own_storage_format(tensor: torch.Tensor) -> bool:
     """Whether this is a subclass that intercepts operations, so that its memory need not be its values."""
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def inner_tensors(tensor: Any) -> tuple[dict[str, torch.Tensor], Any]:
+    """The tensors that a subclass is made of, by name, and what else it needs to be made again."""
+    names, context = tensor.__tensor_flatten__()
+    return {name: getattr(tensor, name) for name in names}, context
+
+
+def is_placeholder(tensor: torch.Tensor) -> bool:
+    """Whether this empty tensor stands for a parameter that DeepSpeed's ZeRO-3 or FSDP1 keeps elsewhere."""
+    return bool(getattr(tensor, "ds_numel", 0) or getattr(tensor, "_fsdp_flattened", False))
+
+
+@private("A module")
+def unsaved_buffers(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
+    """A module's own buffers that are not persistent."""
+    names = module._non_persistent_buffers_set
+    return [(name, item) for name, item in module._buffers.items() if name in names and item is not None]
+
+
+@private("A module")
+def resizes_on_load(module: torch.nn.Module) -> bool:
+    """Whether a module has a say in how it is loaded, as an observer does that takes buffers of any size."""
+    is_usual = type(module)._load_from_state_dict is torch.nn.Module._load_from_state_dict
+    return not is_usual or bool(module._load_state_dict_pre_hooks)
 
 
 @private("A quantized tensor")

@@ -137,7 +137,9 @@ class LoadStrategy:
         self, *, group: dist.ProcessGroup | None = None, timeout: Timeout = DEFAULT_TIMEOUT, allow_pickle: bool = False
     ) -> None:
         # Not strict, since it is for Megatron's `strict=` to judge the keys that nobody asks for.
-        self._options = LoadOptions(strict=False, group=group, timeout=seconds(timeout), allow_pickle=allow_pickle)
+        self._options = LoadOptions(
+            strict=False, caller_judges=True, group=group, timeout=seconds(timeout), allow_pickle=allow_pickle
+        )
 
     def load(self, sharded_state_dict: dict[Any, Any], checkpoint_dir: Location) -> Any:
         trees = _megatron("dict_utils")

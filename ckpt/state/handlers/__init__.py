@@ -5,8 +5,10 @@ from ckpt.state.handlers.modules import ModuleHandler
 from ckpt.state.handlers.optimizers import OptimizerHandler
 from ckpt.state.handlers.schedulers import SchedulerHandler
 from ckpt.state.handlers.stateful import StatefulHandler
+from ckpt.state.subclasses import SubclassHandler
 
 register_handler(StatefulHandler())
+register_handler(SubclassHandler())
 register_handler(SchedulerHandler())
 register_handler(OptimizerHandler())
 register_handler(ModuleHandler())

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,17 +13,20 @@ from torch import nn
 
 from ckpt.core.box import Shape
 from ckpt.core.compat.fsdp1 import FullyShardedDataParallel
-from ckpt.core.compat.tensors import parameters_by_name, without_wrappers
-from ckpt.core.errors import CheckpointError
+from ckpt.core.compat.tensors import parameters_by_name, resizes_on_load, unsaved_buffers, without_wrappers
+from ckpt.core.errors import CheckpointError, enumerate_some
 from ckpt.state.handler import Restore
 from ckpt.state.handlers.fsdp1 import FlatModule
 from ckpt.state.handlers.parameters import FlatRange, ParamInfo
 from ckpt.state.handlers.stateful import stages_of
+from ckpt.state.handlers.unsaved import check_buffers, check_ties, digests_of
 from ckpt.state.live import StateContext
 from ckpt.state.load_context import LoadContext
-from ckpt.state.tree import Branch
+from ckpt.state.trainable import Trainable, fingerprints, left_out, rebase
+from ckpt.state.tree import Branch, OwnSize
 
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel, FullyShardedDataParallel)
+_LAZY = frozenset({nn.UninitializedParameter, nn.UninitializedBuffer})
 
 
 class Stages:
@@ -31,6 +35,7 @@ class Stages:
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self._modules: list[tuple[nn.Module | FlatModule, Callable[[str], str]]] = []
         self._children = [list(module.named_modules(remove_duplicate=False)) for module in modules]
+        self._trainable = next((module for module in modules if isinstance(module, Trainable)), None)
         for module, children in zip(modules, self._children, strict=True):
             wrappers = {name: child for name, child in children if isinstance(child, _WRAPPERS)}
             is_flat = any(isinstance(wrapper, FullyShardedDataParallel) for wrapper in wrappers.values())
@@ -45,10 +50,10 @@ class Stages:
                 for prefix, child in children:  # The same names, without another walk.
                     for name, parameter in parameters_by_name(child).items():
                         if parameter is not None:
-                            yield bare(f"{prefix}.{name}" if prefix else name), parameter, tuple(parameter.shape), None
+                            yield bare(f"{prefix}.{name}" if prefix else name), parameter, _shape(parameter), None
             else:
                 for name, parameter in module.named_parameters(remove_duplicate=False):
-                    yield bare(name), parameter, tuple(parameter.shape), None
+                    yield bare(name), parameter, _shape(parameter), None
 
     def names_are_distinct(self) -> bool:
         if len(self._modules) == 1:
@@ -60,24 +65,77 @@ class Stages:
     def state_dict(self) -> Branch:
         return Branch({bare(name): item for module, bare in self._modules for name, item in _state(module).items()})
 
+    def export(self, context: StateContext) -> Branch:
+        """A lazy module that has not run has None in place of its tensors."""
+        context.hints.buffers.update(digests_of(self._unsaved_buffers(context)))
+        state = self.state_dict()
+        state.update({name: None for name, item in state.items() if type(item) in _LAZY})
+        if self._trainable is not None:
+            base = left_out(self._trainable, {name: state[name] for name in self._frozen(state)}, context)
+            context.hints.frozen.update({_prefix(context) + name: base[name] for name in base if context.rank == 0})
+            state = Branch({name: item for name, item in state.items() if name not in base})
+        return state
+
     def prepare(self, context: LoadContext) -> Restore:
         for module, _ in self._modules:
             if isinstance(module, FlatModule):
                 module.reshard()
         states = [_state(module) for module, _ in self._modules]
-        restorers = [
-            context.load(Branch((bare(name), item) for name, item in state.items()), is_fixed=True)
-            for state, (_, bare) in zip(states, self._modules, strict=True)
-        ]
+        restorers, base = [], self._check_base(states, context) if self._trainable is not None else {}
+        for state, (_, bare), children in zip(states, self._modules, self._children, strict=True):
+            resizing = {name for name, child in children if resizes_on_load(child)}
+            template = Branch(
+                {bare(name): _marked(name, item, resizing) for name, item in state.items() if bare(name) not in base}
+            )
+            check_ties(template, context)
+            restorers.append(context.load(template, is_fixed=True))
 
         def restore() -> None:
             # The tensors are already filled. This is for hooks, extra state, and entries that are computed copies.
             for state, (module, bare), restorer in zip(states, self._modules, restorers, strict=True):
                 loaded = restorer()
-                state.update({name: loaded[bare(name)] for name in state})
+                state.update({name: loaded[bare(name)] for name in state if bare(name) not in base})
                 module.load_state_dict(state)
+            if self._trainable is not None:
+                rebase(self._trainable, base)
+            if context.is_selected:
+                check_buffers(self._unsaved_buffers(context), context)
 
         return restore
+
+    def _frozen(self, state: Mapping[str, Any]) -> list[str]:
+        """The frozen parameters in a state, and the items below them, such as a quantized weight's scales."""
+        frozen = {name for name, tensor, _, _ in self.named_parameters() if not tensor.requires_grad}
+        below = re.compile(r"\.(?:[^.]+|quant_state\.[^.]+)$")
+        return [
+            name
+            for name, item in state.items()
+            if item is not None and not frozen.isdisjoint((name, below.sub("", name)))
+        ]
+
+    def _check_base(self, states: Sequence[Mapping[str, Any]], context: LoadContext) -> dict[str, str]:
+        """The fingerprints of what the save left out. Raises unless that has the values here that it had then."""
+        prefix, saved = _prefix(context), context.saved.manifest.hints.frozen
+        base = {key.removeprefix(prefix): own for key, own in saved.items() if key.startswith(prefix)}
+        items = (
+            (bare(name), item)
+            for own, (_, bare) in zip(states, self._modules, strict=True)
+            for name, item in own.items()
+        )
+        here = fingerprints({name: item for name, item in items if name in base}, context)
+        if differing := [prefix + name for name in base if here.get(name) != base[name]]:
+            raise CheckpointError(
+                f"The checkpoint holds only what trained, and its frozen base is not this one: "
+                f"{enumerate_some(differing)} had other values. Load the same base first. To use another all the same, "
+                "pass the model itself in place of ckpt.Trainable, with strict=False."
+            )
+        return base
+
+    def _unsaved_buffers(self, context: StateContext) -> Iterator[tuple[str, torch.Tensor]]:
+        for (_, bare), children in zip(self._modules, self._children, strict=True):
+            for prefix, child in children:
+                for name, buffer in unsaved_buffers(child):
+                    yield _prefix(context) + bare(f"{prefix}.{name}" if prefix else name), buffer
 
 
 class ModuleHandler:
@@ -87,7 +145,7 @@ class ModuleHandler:
         return isinstance(obj, nn.Module) or context.shared(Models).of(obj).names_are_distinct()
 
     def export(self, obj: Any, context: StateContext) -> Branch:
-        return context.shared(Models).of(obj).state_dict()
+        return context.shared(Models).of(obj).export(context)
 
     def prepare(self, obj: Any, context: LoadContext) -> Restore:
         return context.shared(Models).of(obj).prepare(context)
@@ -107,6 +165,9 @@ class Models:
 
     def params_in(self, tensor: torch.Tensor) -> list[ParamInfo]:
         return self._params.get(id(tensor), [])
+
+    def by_name(self) -> dict[str, torch.Tensor]:
+        return {name: tensor for tensor, param in self._named_parameters() for name in param.keys}
 
     @cached_property
     def _params(self) -> dict[int, list[ParamInfo]]:
@@ -149,6 +210,21 @@ def bare_namer(module: nn.Module, wrappers: dict[str, nn.Module] | None = None) 
         return name
 
     return bare if parents else without_wrappers
+
+
+def _prefix(context: StateContext) -> str:
+    return f"{context.key}." if context.path else ""
+
+
+def _marked(name: str, item: Any, resizing: set[str]) -> Any:
+    """An item of a state dict, marked if its module decides its size."""
+    if type(item) in _LAZY or name.endswith("_extra_state"):
+        return OwnSize(item)
+    return OwnSize(item) if resizing and type(item) is torch.Tensor and name.rpartition(".")[0] in resizing else item
+
+
+def _shape(parameter: torch.Tensor) -> Shape:
+    return () if type(parameter) in _LAZY else tuple(parameter.shape)
 
 
 def _wrappers_in(module: nn.Module) -> dict[str, nn.Module]:

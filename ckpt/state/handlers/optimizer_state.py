@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from ckpt.core.box import Shape
 from ckpt.core.devices import on_devices_of
 from ckpt.core.errors import CheckpointError
 from ckpt.core.manifest import TensorEntry
 from ckpt.core.memory import TORCH_DTYPE
 from ckpt.state.handlers.parameters import ParamInfo
 from ckpt.state.load_context import LoadContext
-from ckpt.state.tensors import TensorDescriber, is_tensor
+from ckpt.state.subclasses import build
+from ckpt.state.tensors import TensorDescriber, has_inner_tensors, is_tensor, plain_like
 from ckpt.state.tree import Branch, PerRank, is_container, items_of
 
 Fields = dict[str, Any]
@@ -65,8 +67,12 @@ class StateLoader:
         places = [self._place(self._state_at, param) for param in params]
         if not all(place.is_selected for place in places):
             return None
+        if torch.nn.parameter.is_lazy(parameter):  # The load gives it the saved shape.
+            entry = self._saved.manifest.tensors.get(params[0].keys[params[0].name])
+            stand_in = torch.empty(entry.shape if entry else (), dtype=parameter.dtype, device=parameter.device)
+            return self._whole(stand_in, places[0], entry, {})
         saved = [self._saved_parameter(param) for param in params]
-        if any(entry and entry.shape != param.shape for param, entry in zip(params, saved, strict=True)):
+        if not all(map(self._fits, params, saved)):
             return {}
         for param in params:
             if self._saved.has((local := self._place(self._local_at, param)).path):
@@ -82,27 +88,62 @@ class StateLoader:
     def _saved_parameter(self, param: ParamInfo) -> TensorEntry | None:
         key = param.keys[param.name]
         entry = self._saved.manifest.tensors.get(key)
-        if entry is not None and entry.shape != param.shape:
+        if entry is not None and not self._fits(param, entry):
             self._context.report_wrong_shape(key, entry.shape, param.shape)
         return entry
 
+    def _fits(self, param: ParamInfo, entry: TensorEntry | None) -> bool:
+        if entry is None or entry.shape == param.shape:
+            return True
+        return len(entry.shape) == len(param.shape) and self._context.may_resize(param.keys[param.name])
+
+    def _resized(self, key: str, entry: TensorEntry, saved: TensorEntry, parameter: torch.Tensor) -> torch.Tensor:
+        """Zeros for the state of a parameter whose shape has changed. It may have sums along some dimensions."""
+        if len(entry.shape) != parameter.ndim or any(
+            own not in (1, old) for own, old in zip(entry.shape, saved.shape, strict=True)
+        ):
+            raise self._refusal(key, "is not shaped like its parameter, which resize= changes")
+        self._context.allow_resizing(key)
+        dtype = _dtype(entry, saved, parameter)
+        if entry.shape == saved.shape:
+            return plain_like(parameter, dtype).zero_()
+        sizes = zip(entry.shape, saved.shape, parameter.shape, strict=True)
+        return parameter.new_zeros([new if own == old else own for own, old, new in sizes], dtype=dtype)
+
     def _whole(self, parameter: torch.Tensor, at: LoadContext, saved: TensorEntry | None, existing: Fields) -> Fields:
+        def has_own_order(key: str, shape: Shape) -> bool:
+            """State that lay in memory like its parameter follows the parameter into another memory format."""
+            orders = self._saved.manifest.hints.orders
+            return shape != parameter.shape or (
+                saved is not None and orders.get(key) != orders.get(self._saved.key_at[saved.path])
+            )
+
+        def value(key: str) -> object:
+            # Any rank's own state fits a parameter that is whole on each, so that follows the rule for plain values.
+            item = self._value(key) if isinstance(parameter, DTensor) else self._context.read_value(key)
+            if not isinstance(item, torch.Tensor) or key not in self._saved.manifest.hints.orders:
+                return item
+            return torch.empty_permuted(item.shape, self._saved.order(key, item.ndim), dtype=item.dtype).copy_(item)
+
         def tensor(key: str, entry: TensorEntry) -> torch.Tensor:
             dtype, field = _dtype(entry, saved, parameter), entry.path[-1]
             if not entry.shape and (field == "step" or parameter.ndim or not isinstance(parameter, DTensor)):
                 result = _scalar(entry, parameter)
+            elif saved is not None and saved.shape != parameter.shape:
+                result = self._resized(key, entry, saved, parameter)
+            elif not isinstance(parameter, DTensor) and has_own_order(key, entry.shape):
+                order = self._saved.order(key, len(entry.shape))
+                result = torch.empty_permuted(entry.shape, order, dtype=dtype, device=parameter.device)
             elif entry.shape == parameter.shape:
                 old: Any = existing.get(str(field)) if len(entry.path) == len(at.path) + 1 else None
                 reusable = isinstance(old, torch.Tensor) and (old.shape, old.dtype) == (entry.shape, dtype)
-                result = old if reusable else torch.empty_like(parameter, dtype=dtype, requires_grad=False)
+                result = old if reusable and not has_inner_tensors(old) else plain_like(parameter, dtype)
             else:
                 result = parameter.new_empty(entry.shape, dtype=dtype)
             self._context.want(result, key)
             return result
 
-        # Any rank's own state fits a parameter that is whole on each, so that follows the rule for plain values.
-        value = self._value if isinstance(parameter, DTensor) else self._context.read_value
-        fields: Fields = self._saved.build(at.path, tensor, value) if self._saved.has(at.path) else {}
+        fields: Fields = build(at, tensor, value, parameter) if self._saved.has(at.path) else {}
         return fields
 
     def _flat(
@@ -120,7 +161,10 @@ class StateLoader:
             def tensor(key: str, entry: TensorEntry, param: ParamInfo = param, at: LoadContext = at) -> object:
                 if not entry.shape and (param.shape or entry.path[-1] == "step"):
                     return self._context.read_scalar(key, _scalar(entry, parameter))
-                if entry.shape != param.shape or len(entry.path) != len(at.path) + 1 or param.range is None:
+                own = self._saved_parameter(param)
+                if own is not None and entry.shape == own.shape != param.shape:
+                    self._context.allow_resizing(key)
+                if entry.shape != (own or param).shape or len(entry.path) != len(at.path) + 1 or param.range is None:
                     raise self._refusal(key, "does not have one element for each of its parameter's, as FSDP1 needs")
                 if (field := entry.path[-1]) not in flats:
                     dtype = _dtype(entry, saved, parameter)
@@ -176,6 +220,7 @@ def _is_alike(old: Any, new: Any) -> bool:
         type(old) is type(new) is torch.Tensor
         and (old.shape, old.dtype, old.device, old.layout) == (new.shape, new.dtype, new.device, torch.strided)
         and old.is_contiguous()
+        and new.is_contiguous()
         and not old.is_inference()
     )
 

@@ -10,8 +10,10 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.optim import LBFGS, Optimizer
 
+from ckpt.core.compat.runtime import local_optimizer
 from ckpt.core.errors import CheckpointError, enumerate_some
 from ckpt.state.handler import Restore
+from ckpt.state.handlers import own_layout
 from ckpt.state.handlers.modules import Models
 from ckpt.state.handlers.optimizer_state import StateLoader, export_state, settle_fields
 from ckpt.state.handlers.parameters import ParamInfo
@@ -48,26 +50,48 @@ class OptimizerHandler:
     def matches(self, obj: Any, context: StateContext) -> bool:
         return bool(stages_of(obj, context, "optimizer", Optimizer))
 
-    def export(self, obj: Any, context: StateContext) -> Branch:
-        return _Optimizers(obj, context).export()
+    def export(self, obj: Any, context: StateContext) -> object:
+        optimizers, natives = _with_state_dicts(obj, context)
+        if not any(map(own_layout.has_own_layout, optimizers, natives)):
+            return _Optimizers(obj, optimizers, context).export(natives, context)
+        tree = natives[0] if len(natives) == 1 else natives
+        own_layout.note_sharding(tree, context, context.shared(Models).by_name)
+        return tree
 
     def prepare(self, obj: Any, context: LoadContext) -> Restore | None:
-        return _Optimizers(obj, context).prepare(context)
+        optimizers, natives = _with_state_dicts(obj, context)
+        if not any(map(own_layout.has_own_layout, optimizers, natives)):
+            return _Optimizers(obj, optimizers, context).prepare(natives, context)
+        places = [context] if len(natives) == 1 else [context.child(n, natives) for n in range(len(natives))]
+        parameters = context.shared(Models).by_name
+        restorers = [own_layout.prepare(*each, parameters) for each in zip(optimizers, natives, places, strict=True)]
+        return lambda: [restore() for restore in restorers if restore]
+
+
+def _with_state_dicts(obj: Any, context: StateContext) -> tuple[list[Any], list[Any]]:
+    """The optimizers that hold the state: of a ZeroRedundancyOptimizer, this rank's own."""
+    optimizers = [local_optimizer(part) for part in stages_of(obj, context, "optimizer", Optimizer)]
+    return optimizers, [optimizer.state_dict() for optimizer in optimizers]
 
 
 class _Optimizers:
     """One optimizer, or those of a rank's stages. Building it checks that all their parameters have names."""
 
-    def __init__(self, obj: Any, context: StateContext) -> None:
-        self._optimizers = stages_of(obj, context, "optimizer", Optimizer)
-        self._params_in = context.shared(Models).params_in
+    def __init__(self, obj: Any, optimizers: list[Any], context: StateContext) -> None:
+        self._optimizers, self._models = optimizers, context.shared(Models)
+        self._outer = dict(zip(optimizers, stages_of(obj, context, "optimizer", Optimizer), strict=True))
+        """For each, the one whose groups the program sees."""
+        self._params_in = self._models.params_in
         self._check_names()
 
-    def export(self) -> Branch:
+    def export(self, natives: list[Any], context: StateContext) -> Branch:
         tree, groups, rests = Branch(state=Branch()), [], []
-        for optimizer in self._optimizers:
-            native = optimizer.state_dict()
-            for group, packed in zip(optimizer.param_groups, native["param_groups"], strict=True):
+        for optimizer, native in zip(self._optimizers, natives, strict=True):
+            outer = self._outer[optimizer]
+            for group, packed, seen in zip(
+                optimizer.param_groups, native["param_groups"], outer.param_groups, strict=True
+            ):
+                packed = packed if outer is optimizer else packed | _settings(seen)
                 groups.append({**_settings(packed), "params": [param.name for param in self._params(group)]})
                 for parameter, index in zip(group["params"], packed["params"], strict=True):
                     if not (fields := native["state"].get(index)):
@@ -78,18 +102,30 @@ class _Optimizers:
                     else:
                         export_state(parameter, params, fields, tree)
             rests.append(_rest(native))
-        return Branch(tree, param_groups=Whole(groups), **({"rest": rests} if any(rests) else {}))
+        if any(rests):
+            tree["rest"] = rests
+            place = context.below("rest")
+            own_layout.note_sharding(rests, place, self._models.by_name)
+        return Branch(tree, param_groups=Whole(groups))
 
-    def prepare(self, context: LoadContext) -> Restore | None:
+    def prepare(self, natives: list[Any], context: LoadContext) -> Restore | None:
         groups_at = context.child("param_groups")
         if not groups_at.has_value():
             context.report_missing()
             return None
         context.ignore(context.saved.keys_under(context.path))
         saved = self._saved_groups(groups_at)
-        natives = [optimizer.state_dict() for optimizer in self._optimizers]
-        rests = [_rest(native) for native in natives]
-        restore_rest = context.child("rest").load(rests) if any(rests) else lambda: rests
+        self._check_dropped(groups_at)
+        rests, rest_at = [_rest(native) for native in natives], context.child("rest")
+        if rest_at.is_selected and context.saved.has(rest_at.path):
+            rests = own_layout.allocate(rest_at, self._models.by_name, rests)
+            if len(rests) != len(natives):
+                raise CheckpointError(
+                    f"{rest_at.key!r} cannot be resharded: it was saved for {len(rests)} optimizers on a rank. Load it "
+                    f"with the set-up that saved it, or leave {context.key!r} out with select=."
+                )
+        elif rest_at.is_selected and any(rest.keys() - {"state"} for rest in rests):
+            rest_at.report_missing()
 
         loader = StateLoader(context)
         states: dict[torch.Tensor, Any] = {}
@@ -103,7 +139,7 @@ class _Optimizers:
                     if position < len(own) and not own[position]["params"]:
                         sources[position] = _SavedGroup(own[position], (rank, position, len(own)))
             if all(sources):
-                origins[optimizer] = [source.origin for source in sources if source]
+                origins[self._outer[optimizer]] = [source.origin for source in sources if source]
             for group, source in zip(optimizer.param_groups, sources, strict=True):
                 if source and groups_at.is_selected:
                     settings[id(group)] = _settings(source.group)
@@ -121,8 +157,13 @@ class _Optimizers:
                         states |= {} if fields is None else {parameter: fields}
 
         def restore() -> None:
-            for optimizer, native, rest in zip(self._optimizers, natives, restore_rest(), strict=True):
-                _apply(optimizer, {**native, **rest}, states, settings)
+            for optimizer, native, rest in zip(self._optimizers, natives, rests, strict=True):
+                _apply(
+                    optimizer, {**native, **rest, "state": native["state"] | rest.get("state", {})}, states, settings
+                )
+                if (outer := self._outer[optimizer]) is not optimizer:
+                    for seen, group in zip(outer.param_groups, optimizer.param_groups, strict=True):
+                        seen.update(_settings(group) if groups_at.is_selected else {})
 
         return OptimizerRestore(restore, origins)
 
@@ -168,6 +209,21 @@ class _Optimizers:
         at.warn(f"The saved optimizer did not train {listed}, so no state was loaded for them.")
         return found
 
+    def _check_dropped(self, at: LoadContext) -> None:
+        """Warn of the parameters that the saved optimizer trained, that are here, and that this one does not train."""
+        if len(at.savers()) > 1 and not at.same_ranks:  # Another rank may have taken them over.
+            return
+        trained = {name for group in self._groups() for param in self._params(group) for name in param.keys}
+        if others := [name for group in at.value_of() for name in group["params"] if name not in trained]:
+            outer = (group for outer in self._outer.values() for group in outer.param_groups)
+            trained |= {name for group in outer for param in self._params(group) for name in param.keys}
+            present = self._models.by_name().keys() - trained
+            if dropped := [name for name in others if name in present]:
+                at.warn(
+                    f"The saved optimizer also trained {enumerate_some(dropped)}, and this one does not, so their "
+                    "state and settings were not loaded. If their group is added in mid-run, add it before loading."
+                )
+
     def _source_of(self, group: dict[str, Any], saved: dict[str, _SavedGroup], at: LoadContext) -> _SavedGroup | None:
         names = [name for param in self._params(group) for name in param.keys if name in saved]
         candidates = list({saved[name].origin: name for name in names}.values())
@@ -191,8 +247,10 @@ def _is_usual(fields: dict[str, Any], parameter: torch.Tensor) -> bool:
 
 
 def _rest(native: dict[str, Any]) -> dict[str, Any]:
-    """What a subclass adds to the usual two entries."""
-    return {name: item for name, item in native.items() if name not in ("state", "param_groups")}
+    """What a subclass adds to the usual two entries, and under "state" what belongs to no parameter."""
+    rest = {name: item for name, item in native.items() if name not in ("state", "param_groups")}
+    loose = native["state"].keys() - {index for group in native["param_groups"] for index in group["params"]}
+    return rest | {"state": {name: item for name, item in native["state"].items() if name in loose}} if loose else rest
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from ckpt.state.load_context import LoadContext
 from ckpt.state.tree import Whole, parts_of
 
 _PER_GROUP = frozenset({"base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums"})
-_NESTED = "_schedulers"
+_NESTED, _HELD = "_schedulers", "#scheduler"
 
 State = dict[str, Any]
 
@@ -28,7 +28,7 @@ class SchedulerHandler:
         return bool(context.path and stages_of(obj, context, "lr_scheduler", LRScheduler))
 
     def export(self, obj: Any, context: StateContext) -> Whole:
-        states = [scheduler.state_dict() for scheduler in parts_of(obj)]
+        states = [_state_of(scheduler) for scheduler in parts_of(obj)]
         return Whole(_joined(states) or states)
 
     def prepare(self, obj: Any, context: LoadContext) -> Restore | None:
@@ -63,10 +63,33 @@ class SchedulerHandler:
                             "the groups here. Build the same groups, or leave it out with select=."
                         )
                     state = _regrouped([(own, position) for position in range(taken, taken + count)])
-                scheduler.load_state_dict(state)
+                _load(scheduler, state)
                 taken += count
 
         return restore
+
+
+def _state_of(scheduler: LRScheduler) -> State:
+    """Its state dict, with a state dict in place of each scheduler that it holds."""
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, LRScheduler):
+            return {_HELD: _state_of(item)}
+        return type(item)(map(plain, item)) if type(item) in (list, tuple) else item
+
+    return {name: plain(item) for name, item in scheduler.state_dict().items()}
+
+
+def _load(scheduler: LRScheduler, state: State) -> None:
+    def refilled(own: Any, item: Any) -> Any:
+        if isinstance(own, LRScheduler) and isinstance(item, dict) and _HELD in item:
+            _load(own, item[_HELD])
+            return own
+        is_alike = type(own) is type(item) and type(item) in (list, tuple) and len(own) == len(item)
+        return type(item)(map(refilled, own, item)) if is_alike else item
+
+    own = scheduler.state_dict()
+    scheduler.load_state_dict({name: refilled(own.get(name), item) for name, item in state.items()})
 
 
 def _check_kind(scheduler: LRScheduler, saved: object, key: str) -> None:

@@ -22,7 +22,11 @@ class StatefulHandler:
         loaded = context.load(None if context.is_selected and context.has_value() else self.export(obj, context))
 
         def restore() -> None:
-            if context.has_value() or any(map(context.is_loaded, context.saved.keys_under(context.path))):
+            saved = context.saved
+            was_read = context.has_value() or any(map(context.is_loaded, saved.keys_under(context.path)))
+            if was_read or (
+                context.is_selected and any(at[: len(context.path)] == context.path for at in saved.emptied)
+            ):
                 self.set_state(obj, loaded())
 
         return restore

@@ -1,0 +1,103 @@
+"""Values that `torch.save` takes without being asked, stored with no pickle and loaded with no import."""
+
+import argparse
+import dataclasses
+import datetime
+import decimal
+import enum
+import pathlib
+import sys
+import types
+import typing
+import uuid
+from unittest import mock
+
+import pytest
+import torch
+
+import ckpt
+from ckpt.core import instances
+
+
+class Mode(enum.Enum):
+    FAST = (1, 2)
+    SLOW = "slow"
+
+
+class Level(enum.IntFlag):
+    READ, WRITE = 1, 2
+
+
+class Name(str):
+    pass
+
+
+class Point(typing.NamedTuple):
+    x: int
+    mode: Mode
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Frozen:
+    point: Point
+
+
+@dataclasses.dataclass
+class Config:
+    widths: list
+    inner: Frozen | None = None
+
+
+VALUES = [
+    pathlib.Path("/a/ü b"),
+    pathlib.PureWindowsPath("c:/a"),
+    datetime.timedelta(3, 2, 1),
+    datetime.date(2026, 1, 2),
+    datetime.time(1, 2, fold=1),
+    datetime.datetime(2026, 1, 2, 3, tzinfo=datetime.timezone(datetime.timedelta(hours=-3))),
+    decimal.Decimal("1.10"),
+    uuid.UUID(int=5),
+    slice(1, None, 2),
+    torch.__version__,
+    Name("a"),
+    argparse.Namespace(lr=0.1, out=pathlib.Path("a")),
+    types.SimpleNamespace(a=[1]),
+    Mode.FAST,
+    Level.READ | Level.WRITE,
+    Point(1, Mode.SLOW),
+    Config([1, 2], Frozen(Point(2, Mode.FAST))),
+    {Mode.FAST: {Point(1, Mode.SLOW)}},
+]
+
+
+@pytest.mark.parametrize("value", VALUES, ids=repr)
+def test_it_comes_back_equal_in_value_and_type(path, value):
+    ckpt.save({"v": value}, path)
+    ckpt.load(state := {"v": None}, path)
+    for found in (state["v"], ckpt.read(path)["v"]):
+        assert (found, type(found), repr(found)) == (value, type(value), repr(value))
+
+
+def test_a_dataclass_and_a_namespace_are_filled_in_place(path):
+    ckpt.save({"config": Config([1, torch.ones(2)]), "args": argparse.Namespace(a=1)}, path)
+    config, args = Config(widths := [0, tensor := torch.zeros(2)]), argparse.Namespace(a=0)
+    ckpt.load({"config": config, "args": args}, path)
+    assert config.widths is widths and widths[0] == args.a == tensor[0] == 1
+
+
+def test_a_class_of_a_function_is_found_and_a_new_field_keeps_its_value(path):
+    def make(*fields):
+        return dataclasses.make_dataclass("Local", fields)(*range(len(fields), 0, -1))
+
+    ckpt.save({"v": make("a")}, path)
+    ckpt.load(state := {"v": (fresh := make("a", "b", "c"))}, path)
+    assert state["v"] is fresh and dataclasses.asdict(fresh) == {"a": 1, "b": 2, "c": 1}
+
+
+@pytest.mark.parametrize("name", ["this:Zen", "os:system", "subprocess:Popen"])
+def test_a_file_can_name_neither_an_import_nor_any_other_class(path, name):
+    with mock.patch.object(instances, "name_of", return_value=name):
+        ckpt.save({"v": Config([1])}, path)
+    with pytest.warns(ckpt.CheckpointWarning, match="no such class"):
+        assert ckpt.read(path)["v"] == {"widths": [1], "inner": None}
+    assert "this" not in sys.modules
