@@ -92,7 +92,7 @@ class ForeignCheckpoint(Checkpoint):
         except CheckpointError:
             raise CheckpointError(
                 f"{key!r} in {self.storage.url} is not a plain value, so it can be neither compared nor converted. "
-                "Leave it out with --match, or use ckpt.read and ckpt.save, which take codecs."
+                "Name the rest with --match, or use ckpt.read and ckpt.save, which take codecs."
             ) from None
 
     def verify(self) -> None:

@@ -26,7 +26,8 @@ from ckpt.strategies.base import LoadShardedStrategy, SaveShardedStrategy, Shard
 from ckpt.strategies.checkpoint import Checkpoint, ShardReader
 from ckpt.strategies.folder import data_in, manifest_bytes, markers_in
 from ckpt.strategies.foreign import Found, parsing
-from ckpt.strategies.source import Source, open_source
+from ckpt.strategies.huggingface import PICKLED_WEIGHTS
+from ckpt.strategies.source import TORCH_SUFFIXES, Source, open_source
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +101,7 @@ def open_checkpoint(
             return manifest_bytes(storage)
         except NoCheckpointError:
             if (recognised := _recognise(source)) is None:
+                _point_at_files(storage)
                 raise
             return recognised
 
@@ -156,6 +158,8 @@ def _recognise(source: Source) -> _Recognised | None:
     if one_file := not files and source.parent is not None:
         named = source.storage.url.rpartition("/")[2]
         files = {name: info for name, info in (source.parent or source.storage).files().items() if name == named}
+        if files and named.endswith(TORCH_SUFFIXES):  # Even if it is named like a part of another format.
+            return _Recognised("torch_save", files, one_file)
     elif any(name.endswith(".claim.json") for name in markers_in(files)):  # One of our backends is still writing these.
         return None
     else:
@@ -165,6 +169,18 @@ def _recognise(source: Source) -> _Recognised | None:
         if any(map(known.telltale.fullmatch, files)) and (not known.confirm or known.confirm(source.storage, files)):
             return _Recognised(name, files, one_file)
     return None
+
+
+def _point_at_files(storage: Storage) -> None:
+    """Raise for a folder with files of `torch.save`. Even a single one may be a data position and not the model."""
+    with contextlib.suppress(NotADirectoryError):
+        files = storage.skim()
+        names = sorted(name for name in files if name.endswith(TORCH_SUFFIXES))
+        if names and not markers_in(files) and not any(name.startswith("step_") for name in storage.folders()):
+            raise NoCheckpointError(
+                f"There is no checkpoint at {storage.url}, but it holds {enumerate_some(names)}. To load such a file, "
+                f"pass its own path, such as {storage.describe(names[-1])}."
+            ) from None
 
 
 class CheckpointLoadStrategy(LoadShardedStrategy):
@@ -223,3 +239,4 @@ register_format(
 )
 register_format("dcp", _DCP_FILE, _built_in("torch_dist.load:DcpCheckpoint"))
 register_format("huggingface", r".*\.safetensors(\.index\.json)?", _built_in("huggingface.load:HuggingFaceCheckpoint"))
+register_format("torch_save", rf"{PICKLED_WEIGHTS}(\.index\.json)?", _built_in("torch_save.load:TorchSaveCheckpoint"))

@@ -1,4 +1,6 @@
-"""Hugging Face's safetensors folders, for reading."""
+"""Hugging Face's folders, for reading."""
 
 FOLDER = "huggingface"
 """Where a checkpoint keeps a model's config and tokenizer."""
+PICKLED_WEIGHTS = r"(.*pytorch_model.*|adapter_model)\.bin"
+"""The names of the files of weights that `torch.save` wrote, as opposed to `training_args.bin` and the like."""

@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from ckpt.core import limits
 from ckpt.core.box import Box, Shape
@@ -19,7 +19,9 @@ from ckpt.core.shard import ShardedTensor
 from ckpt.storage import Storage
 from ckpt.strategies.block_reads import BlockRead
 from ckpt.strategies.foreign import ForeignCheckpoint, Found, PlainFile, parsing, row_major_reads
-from ckpt.strategies.huggingface import FOLDER
+from ckpt.strategies.huggingface import FOLDER, PICKLED_WEIGHTS
+
+T = TypeVar("T")
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 DTYPE_OF_CODE = {code: name for name, code in SAFETENSORS_CODE.items()} | {
@@ -29,12 +31,69 @@ DTYPE_OF_CODE = {code: name for name, code in SAFETENSORS_CODE.items()} | {
     "C64": "complex64",
 }
 _COMPANION = re.compile(r".*\.(json|txt|model|model\.v\d+|spm|codes|vocab|jinja|tiktoken|py)")
-_TEMPLATES = "additional_chat_templates"
+_TEMPLATES, _INDEX_SUFFIX = "additional_chat_templates", ".index.json"
+
+
+class WeightFormat(NamedTuple):
+    """How a folder names its files of weights."""
+
+    single: str
+    """The file of a model that is not sharded. The index of one that is has this name before ".index.json"."""
+    adapter: str
+    names: re.Pattern[str]
+
+
+SAFETENSORS = WeightFormat(SINGLE, "adapter_model.safetensors", re.compile(r".*\.safetensors"))
+PICKLED = WeightFormat("pytorch_model.bin", "adapter_model.bin", re.compile(PICKLED_WEIGHTS))
+
+
+def weight_files(found: Found, kind: WeightFormat) -> tuple[list[str], dict[str, str]]:
+    """The files, and the file of each tensor if there is an index. The order of choice is transformers'."""
+    storage, files, index = found.storage, found.files, kind.single + _INDEX_SUFFIX
+    others = [n for n in files if n.endswith(_INDEX_SUFFIX) and kind.names.fullmatch(n.removesuffix(_INDEX_SUFFIX))]
+    indexes = [index] if index in files else others
+    weights = sorted(filter(kind.names.fullmatch, files))
+    if len(weights) > 1 and kind.adapter in weights:
+        raise CheckpointError(
+            f"{storage.url} holds a LoRA or other adapter beside the weights, and it would be dropped. Call "
+            f"merge_and_unload() on the model and save that, or pass one .{kind.single.rpartition('.')[2]} file."
+        )
+    if kind.single in files:
+        return [kind.single], {}
+    if len(indexes) == 1:
+        with parsing(storage.describe(indexes[0])):
+            listed = {str(k): str(v) for k, v in json.loads(storage.get(indexes[0]))["weight_map"].items()}
+            if not listed:
+                raise ValueError("it lists no tensors")
+        for name in set(listed.values()) - files.keys():
+            raise CorruptCheckpointError(f"{storage.describe(name)} is missing, though {indexes[0]} lists it.")
+        return sorted(set(listed.values())), listed
+    if not found.one_file and (len(weights) != 1 or "-of-" in weights[0]):
+        raise CheckpointError(
+            f"{storage.url} holds {enumerate_some(weights, 3)} but no {index} to say which make up the model. "
+            "Restore the index, or pass one file."
+        )
+    return weights, {}
+
+
+def joined(storage: Storage, contents: Mapping[str, Mapping[str, T]], listed: Mapping[str, str]) -> dict[str, T]:
+    """The tensors of all files by name, each from the file that the index lists for it."""
+    tensors: dict[str, T] = {}
+    for name, held in contents.items():
+        for tensor, item in held.items():
+            if listed.get(tensor, name) == name:
+                if tensor in tensors:
+                    raise CorruptCheckpointError(f"{tensor!r} is in {storage.describe(name)} and in another file too.")
+                tensors[tensor] = item
+    for tensor, name in listed.items():
+        if tensor not in tensors:
+            raise CorruptCheckpointError(f"{storage.describe(name)} lacks {tensor!r}, which its index lists.")
+    return tensors
 
 
 def companions_in(storage: Storage, names: Iterable[str]) -> list[str]:
     """Of a model's files, those that go with its weights: the config, the tokenizer, the chat templates."""
-    found = [name for name in names if _COMPANION.fullmatch(name) and not name.endswith(".index.json")]
+    found = [name for name in names if _COMPANION.fullmatch(name) and not name.endswith(_INDEX_SUFFIX)]
     templates = storage.child(_TEMPLATES).files() if _TEMPLATES in storage.folders() else ()
     return sorted([*found, *(f"{_TEMPLATES}/{name}" for name in templates)])
 
@@ -42,20 +101,14 @@ def companions_in(storage: Storage, names: Iterable[str]) -> list[str]:
 class HuggingFaceCheckpoint(ForeignCheckpoint):
     def __init__(self, found: Found) -> None:
         self._found = found
-        names, listed = self._weight_files()
+        names, listed = weight_files(found, SAFETENSORS)
         self._places: dict[str, tuple[PlainFile, int]] = {}
         tensors: dict[str, TensorEntry] = {}
         with ThreadPoolExecutor(found.storage.read_threads) as pool:
-            for name, (file, entries) in zip(names, pool.map(self._header, names), strict=True):
-                for tensor, (dtype, shape, offset) in entries.items():
-                    if listed.get(tensor, name) == name:
-                        if f"model.{tensor}" in tensors:
-                            raise CorruptCheckpointError(f"{tensor!r} is in {file.url} and in another file too.")
-                        tensors[f"model.{tensor}"] = TensorEntry(("model", tensor), dtype, shape)
-                        self._places[f"model.{tensor}"] = file, offset
-        for tensor, name in listed.items():
-            if f"model.{tensor}" not in tensors:
-                raise CorruptCheckpointError(f"{found.storage.describe(name)} lacks {tensor!r}, which its index lists.")
+            headers = dict(zip(names, pool.map(self._header, names), strict=True))
+        for tensor, (dtype, shape, file, offset) in joined(found.storage, headers, listed).items():
+            tensors[f"model.{tensor}"] = TensorEntry(("model", tensor), dtype, shape)
+            self._places[f"model.{tensor}"] = file, offset
         attachments = tuple(f"{FOLDER}/{name}" for name in companions_in(found.storage, found.storage.files()))
         super().__init__(found.storage, Manifest(backend="huggingface", tensors=tensors, attachments=attachments))
 
@@ -72,34 +125,7 @@ class HuggingFaceCheckpoint(ForeignCheckpoint):
     def attachment(self, name: str) -> bytes:
         return self.storage.get(name.removeprefix(f"{FOLDER}/"))
 
-    def _weight_files(self) -> tuple[list[str], dict[str, str]]:
-        """The files, and the file of each tensor if there is an index. The order of choice is transformers'."""
-        storage, files = self._found.storage, self._found.files
-        indexes = [INDEX] if INDEX in files else [name for name in files if name.endswith(".safetensors.index.json")]
-        weights = sorted(name for name in files if name.endswith(".safetensors"))
-        if len(weights) > 1 and "adapter_model.safetensors" in weights:
-            raise CheckpointError(
-                f"{storage.url} holds a LoRA or other adapter beside the weights, and it would be dropped. Call "
-                "merge_and_unload() on the model and save that, or pass one .safetensors file."
-            )
-        if SINGLE in files:
-            return [SINGLE], {}
-        if len(indexes) == 1:
-            with parsing(storage.describe(indexes[0])):
-                listed = {str(k): str(v) for k, v in json.loads(storage.get(indexes[0]))["weight_map"].items()}
-                if not listed:
-                    raise ValueError("it lists no tensors")
-            for name in set(listed.values()) - files.keys():
-                raise CorruptCheckpointError(f"{storage.describe(name)} is missing, though {indexes[0]} lists it.")
-            return sorted(set(listed.values())), listed
-        if not self._found.one_file and (len(weights) != 1 or "-of-" in weights[0]):
-            raise CheckpointError(
-                f"{storage.url} holds {enumerate_some(weights, 3)} but no {INDEX} to say which make up the model. "
-                "Restore the index, or pass one file."
-            )
-        return weights, {}
-
-    def _header(self, name: str) -> tuple[PlainFile, dict[str, tuple[str, Shape, int]]]:
+    def _header(self, name: str) -> dict[str, tuple[str, Shape, PlainFile, int]]:
         file, size = PlainFile(self._found.storage, name), self._found.files[name].size
         prefix = bytearray(8)
         file.read_into(0, [memoryview(prefix)])
@@ -124,7 +150,7 @@ class HuggingFaceCheckpoint(ForeignCheckpoint):
                 sound = all(type(n) is int and n >= 0 for n in (start, stop))
                 if not sound or start != end or stop - start != math.prod(shape) * ITEMSIZE[dtype]:
                     raise ValueError(f"the place of {tensor!r} does not match its shape")
-                entries[tensor], end = (dtype, shape, 8 + length + start), stop
+                entries[tensor], end = (dtype, shape, file, 8 + length + start), stop
         if 8 + length + end > size:
             raise CorruptCheckpointError(f"{file.url} is cut short.")
-        return file, entries
+        return entries

@@ -17,7 +17,9 @@ from ckpt.strategies.foreign import ForeignCheckpoint, Found, PlainFile, parsing
 from ckpt.strategies.torch_dist.file import METADATA
 from ckpt.strategies.torch_dist.joins import find_wholes, join, nest_flat_optimizers
 from ckpt.strategies.torch_dist.metadata import ArchiveRange, read_items
-from ckpt.strategies.torch_save.pickles import StandIn, StoredTensor, materialize, open_archive
+from ckpt.strategies.torch_save.pickles import materialize, open_archive
+from ckpt.strategies.torch_save.rebuilt import StandIn
+from ckpt.strategies.torch_save.stored_tensor import StoredTensor
 
 _RANK = re.compile(r"__(\d+)_\d+\.distcp")
 

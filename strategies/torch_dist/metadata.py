@@ -10,7 +10,8 @@ from ckpt.core.box import Box, Shape
 from ckpt.core.errors import CheckpointError
 from ckpt.core.memory import DTYPE_NAME
 from ckpt.strategies.foreign import parsing
-from ckpt.strategies.torch_save.pickles import StandIn, restricted_loads, stand_in
+from ckpt.strategies.torch_save.pickles import restricted_loads
+from ckpt.strategies.torch_save.rebuilt import StandIn, stand_in
 
 DcpPath = tuple[str | int, ...]
 

@@ -1,1 +1,4 @@
 """The files of `torch.save`, read through an allow-list and without loading them whole."""
+
+MODEL_NAMES = ("model", "state_dict", "model_state_dict")
+"""What training scripts call the model in the dict that they save, in the order in which it is looked for."""

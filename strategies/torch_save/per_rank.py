@@ -21,7 +21,8 @@ from ckpt.strategies.foreign import ForeignCheckpoint, Found, PlainFile, parsing
 from ckpt.strategies.huggingface import FOLDER
 from ckpt.strategies.huggingface.load import companions_in
 from ckpt.strategies.torch_save.pickled_shards import Assembled, Wrapper, assemble, stand_ins
-from ckpt.strategies.torch_save.pickles import StoredTensor, materialize, open_archive
+from ckpt.strategies.torch_save.pickles import materialize, open_archive
+from ckpt.strategies.torch_save.stored_tensor import StoredTensor
 
 _NAME = re.compile(r"(model|optim|extra_state)_world_size_([1-9]\d*)_rank_(0|[1-9]\d*)\.pt")
 _GROUPS: Path = ("optimizer", "param_groups")

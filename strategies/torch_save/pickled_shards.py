@@ -11,7 +11,9 @@ import torch
 from ckpt.core.box import Box, Shape, tiling_fault
 from ckpt.core.errors import CheckpointError, CorruptCheckpointError
 from ckpt.core.mesh import Cut, local_layout
-from ckpt.strategies.torch_save.pickles import Allowed, StandIn, StoredTensor, not_allowed, stand_in
+from ckpt.strategies.torch_save.pickles import Allowed, not_allowed, refusal
+from ckpt.strategies.torch_save.rebuilt import StandIn, stand_in
+from ckpt.strategies.torch_save.stored_tensor import StoredTensor
 
 _CLASSES = {
     "tensor": "DTensor",
@@ -36,14 +38,16 @@ class Wrapper(StandIn):
     """A tensor subclass that has no memory of its own. Its arguments begin with its class, dtype and global shape."""
 
 
-def stand_ins(where: str, allow_pickle: bool) -> Allowed:
+def stand_ins(where: str, allow_pickle: bool, defer_refusals: bool = False) -> Allowed:
     def nested_class(owner: object, name: str) -> object:
         """Pickle protocol 2 reaches a nested class through `getattr`, and that is all that it may be used for."""
         if name == "ProcessGroupState":
             return _STAND_INS["torch.distributed._shard.sharded_tensor.api", "ShardedTensor.ProcessGroupState"]
-        if not allow_pickle:
-            raise not_allowed(where, "builtins.getattr")
-        return getattr(owner, name)
+        if allow_pickle:
+            return getattr(owner, name)
+        if defer_refusals:
+            return refusal("builtins.getattr")
+        raise not_allowed(where, "builtins.getattr")
 
     return {**_STAND_INS, ("builtins", "getattr"): nested_class}
 

@@ -21,52 +21,28 @@ import torch
 
 from ckpt.core import limits
 from ckpt.core.errors import CheckpointError, CorruptCheckpointError
-from ckpt.core.memory import TORCH_DTYPE
+from ckpt.core.memory import DTYPE_NAME, TORCH_DTYPE
 from ckpt.strategies.foreign import PlainFile, parsing
-from ckpt.strategies.torch_save.pickle_scan import check_claims
+from ckpt.strategies.torch_save.pickle_scan import scan
+from ckpt.strategies.torch_save.rebuilt import (
+    Array,
+    Dtype,
+    QuantizedTensor,
+    Range,
+    Rebuilt,
+    SparseTensor,
+    StandIn,
+    stand_in,
+)
 from ckpt.strategies.torch_save.stored_tensor import StoredTensor
-
-__all__ = [
-    "Allowed",
-    "StandIn",
-    "StoredTensor",
-    "materialize",
-    "not_allowed",
-    "open_archive",
-    "refused_in",
-    "restricted_loads",
-    "stand_in",
-]
 
 Allowed = Mapping[tuple[str, str], object]
 """What to hand a pickle that asks for a module's name."""
 
+VIEWS = 64
+"""How many times over the tensors that are read whole may cover their storages."""
+
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # A zip record's signature, and the lengths of its name and its padding.
-
-
-class StandIn:
-    """Takes the place of a pickled class or function, and only records what it is given."""
-
-    args: tuple[Any, ...]
-    state: Any = None
-
-    def __new__(cls, *args: Any) -> StandIn:
-        self = super().__new__(cls)
-        self.args = args
-        return self
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-    @property
-    def fields(self) -> dict[str, Any]:
-        """The attributes of an object that was pickled in the default way, with or without slots."""
-        parts = self.state if isinstance(self.state, tuple) else (self.state,)
-        return {name: item for part in parts for name, item in (part or {}).items()}
-
-
-def stand_in(name: str) -> type[StandIn]:
-    return type(name, (StandIn,), {})
 
 
 class _Refused(StandIn):
@@ -81,25 +57,39 @@ class _Refused(StandIn):
     __setitem__ = append = extend = add = __call__
 
 
-def refused_in(tree: Any) -> str | None:
-    """A name outside the allow-list that this part of an archive needs, if it was opened with `defer_refusals`."""
+def refusal(name: str) -> type[StandIn]:
+    """What a pickle gets for a name outside the allow-list, if its refusal is deferred."""
+    return type(name, (_Refused,), {})
+
+
+def parts_in(tree: Any) -> Iterator[Any]:
+    """An unpickled tree, and all that its containers hold."""
     pending, seen = [tree], set()
     while pending:
-        item = pending.pop()
-        if issubclass(kind := item if isinstance(item, type) else type(item), _Refused):
-            return kind.__name__
+        yield (item := pending.pop())
         if isinstance(item, dict | list | tuple | set | frozenset | deque) and id(item) not in seen:
             seen.add(id(item))
             pending += item
             if isinstance(item, dict):
                 pending += [*item.values(), getattr(item, "default_factory", None)]
-    return None
+
+
+def tensors_in(tree: Any) -> list[StoredTensor]:
+    """What `materialize` reads for an unpickled tree."""
+    parts = {id(part): part for part in parts_in(tree) if isinstance(part, StoredTensor | Rebuilt)}.values()
+    return [tensor for part in parts for tensor in (part.tensors() if isinstance(part, Rebuilt) else [part])]
+
+
+def refused_in(tree: Any) -> str | None:
+    """A name outside the allow-list that this part of an archive needs, if it was opened with `defer_refusals`."""
+    kinds = (item if isinstance(item, type) else type(item) for item in parts_in(tree))
+    return next((kind.__name__ for kind in kinds if issubclass(kind, _Refused)), None)
 
 
 def restricted_loads(data: bytes, where: str, allowed: Allowed | None = None, allow_pickle: bool = False) -> Any:
     """Unpickle plain values, and the names in `allowed`. Any other name is refused, or imported if `allow_pickle`."""
-    with _unpickling(where):
-        return _Unpickler(data, where, allowed or {}, allow_pickle).load()
+    with unpickling(where):
+        return Unpickler(data, where, allowed or {}, allow_pickle).load()
 
 
 def open_archive(
@@ -116,9 +106,19 @@ def open_archive(
     With `defer_refusals`, a name outside the allow-list spoils only the parts that hold it: see `refused_in`.
     """
     window = _Window(file, offset, size)
-    with _unpickling(file.url):
+
+    def persistent_load(pid: Any) -> tuple[Record, torch.dtype]:
+        _, dtype, key, _, _ = pid
+        return records[f"data/{key}"], dtype
+
+    with unpickling(file.url):
         with zipfile.ZipFile(window) as archive:
-            records = {info.filename.partition("/")[2]: _Record(window, info) for info in archive.infolist()}
+            records = {info.filename.partition("/")[2]: _ZipRecord(window, info) for info in archive.infolist()}
+        if "constants.pkl" in records:
+            raise CheckpointError(
+                f"{file.url} is a TorchScript program. Pass torch.jit.load(path).state_dict() to torch.save, and load "
+                "that file."
+            )
         # The byte order is only ever "little" or "big", so its length tells which, and saves a request.
         if "byteorder" in records and records["byteorder"].nbytes != len(sys.byteorder):
             raise CheckpointError(f"{file.url} has another byte order than this machine. Save it again with torch.")
@@ -126,10 +126,10 @@ def open_archive(
         start = records["data.pkl"].offset  # Finding it shows that the file holds so many bytes.
         data = bytearray(records["data.pkl"].nbytes)
         file.read_into(start, [memoryview(data)])
-        return _Unpickler(data, file.url, allowed or {}, allow_pickle, records, defer_refusals).load()
+        return Unpickler(data, file.url, allowed or {}, allow_pickle, persistent_load, defer_refusals).load()
 
 
-def materialize(tree: Any) -> Any:
+def materialize(tree: Any, what: str = "A pickled value") -> Any:
     """An unpickled tree as the value that was saved: its tensors read, and its NumPy arrays made plain ones."""
     made: dict[int, Any] = {}
 
@@ -138,17 +138,21 @@ def materialize(tree: Any) -> Any:
             made[id(item)] = item, _made(item, make)
         return made[id(item)][1]
 
-    with parsing("A pickled value"):
+    with parsing(what):
+        tensors = tensors_in(tree)
+        stored = sum(storage.nbytes for storage in {tensor.storage for tensor in tensors})
+        limits.check(sum(t.nbytes for t in tensors), max(limits.UNBACKED_BYTES, VIEWS * stored), what, "bytes of views")
         return make(tree)
 
 
 def _made(tree: Any, make: Callable[[Any], Any]) -> Any:
     if isinstance(tree, StoredTensor):
         return tree.load()
-    if isinstance(tree, _Array):
-        return np.array(tree)
-    if isinstance(tree, _Dtype | _Range):
-        return tree.resolve()
+    if isinstance(tree, Rebuilt):
+        try:
+            return tree.resolve()
+        except (RuntimeError, SyntaxError) as error:  # This is how torch and NumPy refuse some bad arguments.
+            raise ValueError(error) from error
     if isinstance(tree, dict):
         result = tree.copy()
         for name, item in tree.items():
@@ -172,7 +176,7 @@ def not_allowed(where: str, name: str) -> CheckpointError:
 
 
 @contextlib.contextmanager
-def _unpickling(where: str) -> Iterator[None]:
+def unpickling(where: str) -> Iterator[None]:
     try:
         yield
     except CheckpointError:
@@ -183,20 +187,22 @@ def _unpickling(where: str) -> Iterator[None]:
         raise CorruptCheckpointError(f"{where} is malformed or cut short ({type(error).__name__}: {error}).") from error
 
 
-class _Unpickler(pickle.Unpickler):
+class Unpickler(pickle.Unpickler):
+    """Scans its pickle first, and hands it only the names on the allow-list."""
+
     def __init__(
         self,
         data: bytes | bytearray,
         where: str,
         allowed: Allowed,
         allow_pickle: bool,
-        records: Mapping[str, _Record] | None = None,
+        storage_of: Callable[[Any], object] | None = None,
         defer_refusals: bool = False,
     ) -> None:
-        check_claims(data)
-        super().__init__(io.BytesIO(data))
+        scan(data, where, is_trusted=allow_pickle)
+        super().__init__(io.BytesIO(data), encoding="utf-8")  # For the strings of Python 2, as in torch.load.
         self._defer_refusals = defer_refusals
-        self._where, self._allow_pickle, self._records = where, allow_pickle, records or {}
+        self._where, self._allow_pickle, self._storage_of = where, allow_pickle, storage_of
         real_ranges = {("builtins", "range"): range, ("builtins", "xrange"): range} if allow_pickle else {}
         self._allowed = {**_COMMON, **real_ranges, **allowed}
 
@@ -209,12 +215,20 @@ class _Unpickler(pickle.Unpickler):
         if self._allow_pickle:
             return super().find_class(module, name)
         if self._defer_refusals:
-            return type(".".join(known), (_Refused,), {})
+            return refusal(".".join(known))
         raise not_allowed(self._where, ".".join(known))
 
-    def persistent_load(self, pid: Any) -> tuple[_Record, torch.dtype]:
-        _, dtype, key, _, _ = pid
-        return self._records[f"data/{key}"], dtype
+    def persistent_load(self, pid: Any) -> object:
+        if self._storage_of is None:
+            raise ValueError("it refers to a storage, and has none")
+        return self._storage_of(pid)
+
+
+class Record:
+    """The bytes of a storage, as a pickle is handed them. It cannot change them."""
+
+    def __setstate__(self, state: object) -> None:
+        raise ValueError("a storage has no state")
 
 
 class _Window(io.RawIOBase):
@@ -239,14 +253,11 @@ class _Window(io.RawIOBase):
 
 
 @dataclass(frozen=True, eq=False)
-class _Record:
+class _ZipRecord(Record):
     """One member of an archive."""
 
     window: _Window
     info: zipfile.ZipInfo
-
-    def __setstate__(self, state: object) -> None:
-        raise ValueError("a storage has no state")
 
     @property
     def file(self) -> PlainFile:
@@ -279,39 +290,16 @@ class _Record:
         return int(self.window.offset + start)
 
 
-class _Dtype(StandIn):
-    """NumPy's own would take its flags from the pickle, and could be made to treat bytes as pointers."""
-
-    def resolve(self) -> np.dtype[Any]:
-        dtype = np.dtype(str(self.args[0]))
-        if dtype.kind not in "biufcSU":
-            raise CheckpointError(f"A pickled NumPy array has the dtype {dtype}. Only numbers and text can be read.")
-        return dtype.newbyteorder(self.state[1])
-
-
-class _Range(StandIn):
-    """A real one could be handed to `list`, which would fill the memory from a few bytes."""
-
-    __hash__ = None  # type: ignore[assignment]
-
-    def resolve(self) -> range:
-        return range(*self.args)
-
-
 def _bytes(data: Any = b"", encoding: Any = None) -> bytes:
     """Python's own also takes a length."""
     return bytes(memoryview(data)) if encoding is None else str.encode(data, "latin1")
 
 
-class _Array(np.ndarray[Any, Any]):
-    def __setstate__(self, state: Any) -> None:
-        version, shape, dtype, fortran, data = state
-        super().__setstate__((version, shape, _Dtype.resolve(dtype), fortran, data))
-
-
-def _tensor(storage: Any, start: int, shape: Any, strides: Any, _grad: bool, _hooks: Any, flags: Any = None) -> Any:
-    record, dtype = storage
-    if not isinstance(record, _Record) or not isinstance(dtype, torch.dtype):
+def _tensor(
+    storage: Any, start: int, shape: Any, strides: Any, _grad: bool = False, _hooks: Any = None, flags: Any = None
+) -> Any:
+    record: Any = storage[0] if isinstance(storage[0], Record) else None
+    if record is None or (dtype := storage[1]) not in DTYPE_NAME:
         raise ValueError("a tensor has no storage")
     if flags and any(flags.values()):
         raise CheckpointError(f"{record.file.url} holds a conjugate or negative view. Resolve it, and save again.")
@@ -320,6 +308,13 @@ def _tensor(storage: Any, start: int, shape: Any, strides: Any, _grad: bool, _ho
 
 def _tensor_with_dtype(storage: Any, *args: Any) -> Any:
     return _tensor((storage[0], args[5]), *args[:5], *args[6:])
+
+
+def _parameter(tensor: Any, *_: Any) -> Any:
+    """Giving back a container would let the pickle fill it under a second name, which the scan cannot follow."""
+    if not isinstance(tensor, StoredTensor | StandIn | torch.Tensor):
+        raise ValueError("a parameter holds no tensor")
+    return tensor
 
 
 def _subclass(rebuild: Callable[..., Any], _kind: object, args: Any, state: Any) -> Any:
@@ -344,34 +339,47 @@ _STORAGES = {
     "ComplexFloat": "complex64",
     "ComplexDouble": "complex128",
 }
+_QUANTIZATION = (
+    "qint8",
+    "quint8",
+    "qint32",
+    "per_tensor_affine",
+    "per_channel_affine",
+    "per_channel_affine_float_qparams",
+)
 _NUMPY = {
-    ("multiarray", "_reconstruct"): lambda *_: _Array(0, np.uint8),
-    ("multiarray", "scalar"): lambda dtype, data: np.frombuffer(data, _Dtype.resolve(dtype))[0],
+    ("multiarray", "_reconstruct"): Array,
+    ("multiarray", "scalar"): lambda dtype, data: np.frombuffer(data, Dtype.resolve(dtype))[0],
 }
 _COMMON: Allowed = {
     **{("builtins", kind.__name__): kind for kind in (bool, int, float, complex, list, tuple, dict, set, frozenset)},
     ("builtins", "slice"): slice,
     ("builtins", "bytes"): _bytes,
     ("builtins", "bytearray"): lambda *args: bytearray(_bytes(*args)),
-    ("builtins", "range"): _Range,
+    ("builtins", "range"): Range,
     ("builtins", "long"): int,  # Protocol 2 writes Python 2's names.
-    ("builtins", "xrange"): _Range,
+    ("builtins", "xrange"): Range,
     ("_codecs", "encode"): lambda text, _encoding: str.encode(text, "latin1"),
     **{("collections", kind.__name__): kind for kind in (OrderedDict, defaultdict, deque)},
     ("collections", "Counter"): lambda counts: Counter(counts),
-    ("numpy", "dtype"): _Dtype,
+    ("numpy", "dtype"): Dtype,
     ("numpy", "ndarray"): stand_in("ndarray"),
     **{(f"numpy.{core}.{module}", name): f for core in ("core", "_core") for (module, name), f in _NUMPY.items()},
     **{("torch", name): dtype for name, dtype in TORCH_DTYPE.items()},
     **{("torch", f"{kind}Storage"): TORCH_DTYPE[name] for kind, name in _STORAGES.items()},
+    **{("torch", f"{kind}Storage"): getattr(torch, kind.lower()) for kind in ("QInt8", "QUInt8", "QInt32")},
+    **{("torch", name): getattr(torch, name) for name in _QUANTIZATION},
     ("torch.storage", "UntypedStorage"): torch.uint8,
     ("torch", "Size"): torch.Size,
     ("torch", "device"): torch.device,
     ("torch", "Tensor"): stand_in("Tensor"),
     ("torch.serialization", "_get_layout"): lambda name: str(name),
+    ("torch._utils", "_rebuild_qtensor"): QuantizedTensor,
+    ("torch._utils", "_rebuild_sparse_tensor"): SparseTensor,
+    ("torch._utils", "_rebuild_tensor"): _tensor,
     ("torch._utils", "_rebuild_tensor_v2"): _tensor,
     ("torch._utils", "_rebuild_tensor_v3"): _tensor_with_dtype,
-    ("torch._utils", "_rebuild_parameter"): lambda tensor, *_: tensor,
-    ("torch._utils", "_rebuild_parameter_with_state"): lambda tensor, *_: tensor,
+    ("torch._utils", "_rebuild_parameter"): _parameter,
+    ("torch._utils", "_rebuild_parameter_with_state"): _parameter,
     ("torch._tensor", "_rebuild_from_type_v2"): _subclass,
 }

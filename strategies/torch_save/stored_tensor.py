@@ -34,7 +34,7 @@ class StoredBytes(Protocol):
         """As the archive lists it, which is 0 if torch was told not to compute it."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class StoredTensor:
     """A strided view of stored bytes. Tied tensors are equal."""
 
@@ -53,6 +53,9 @@ class StoredTensor:
             raise ValueError(f"a tensor of shape {self.shape} reaches beyond its storage")
         if self.nbytes > max(self.storage.nbytes, limits.UNBACKED_BYTES):  # A stride of 0 repeats one element.
             raise ValueError(f"a tensor of shape {self.shape} claims more bytes than its storage holds")
+
+    def __setstate__(self, state: object) -> None:
+        raise ValueError("a tensor has no state")  # A pickle could otherwise get round the checks above.
 
     @property
     def nbytes(self) -> int:

@@ -7,6 +7,8 @@ import re
 import resource
 import subprocess
 import sys
+import zipfile
+from collections import deque
 from pathlib import Path
 
 import pytest
@@ -21,6 +23,8 @@ from ckpt.strategies.torch_save.pickles import materialize, restricted_loads
 from tests.promises.fuzz.forgery import edit_manifest, manifest_of, replace_file, seal, with_length
 
 HEADROOM = 512 << 20
+CPU_SECONDS = 60
+"""For all cases together. Without their checks, some would run for years."""
 HUGE = 1 << 30
 RANGE = {"range": [0, 2**40, 1]}
 
@@ -82,7 +86,69 @@ def long_value(folder):
     edit_manifest(folder, lambda m: m["files"][-1].update(size=2 * HUGE))
 
 
+def doubled(times):
+    """Opcodes that put the object on the stack twice into a tuple, again and again."""
+    return b"q\0h\0\x86" * times
+
+
+def filled_late(count):
+    """Each list is filled only after the one above it has taken it twice, so none is large when it is referred to."""
+    lists = b"".join(b"]q%c" % slot for slot in range(count))
+    return (
+        lists + b"".join(b"(h%ch%ce0" % (slot - 1, slot - 1) for slot in range(count - 1, 0, -1)) + b"h%c" % (count - 1)
+    )
+
+
+def archived(opcodes):
+    def make(folder):
+        folder.mkdir()
+        with zipfile.ZipFile(folder / "pytorch_model.bin", "w") as archive:
+            archive.writestr("archive/data.pkl", b"\x80\x02" + opcodes + b".")
+
+    return make
+
+
+def legacy(opcodes):
+    head = (torch.serialization.MAGIC_NUMBER, 1001, {"little_endian": True})
+    return only_file("pytorch_model.bin", b"".join(pickle.dumps(part, 2) for part in head) + opcodes + b".].")
+
+
+def views(container, name="pytorch_model.bin"):
+    def make(folder):
+        folder.mkdir()
+        base = torch.ones(1 << 18)
+        torch.save({"views": container(base[start:] for start in range(1000))}, folder / name)
+
+    return make
+
+
+PICKLES = {
+    "deep list": (b"]" * 10**6 + b"a" * (10**6 - 1), "levels of nesting"),
+    "deep key": (b"})" + b"\x85" * 10**6 + b"Ns", "levels of nesting"),
+    "deep slice": (b"cbuiltins\nslice\nq\0" + b"h\0" * 10**5 + b"N" + b"\x85R" * 10**5, "levels of nesting"),
+    "shared value": (b"}Vw\n)" + doubled(100) + b"s", "would multiply"),
+    "shared key": (b"})" + doubled(100) + b"Ns", "would multiply"),
+    "shared by DUP": (b"})" + b"2\x86" * 100 + b"Ns", "would multiply"),
+    "copied list": (
+        b"(cbuiltins\nlist\nq\0(" + b"N" * 10**5 + b"l\x85q\1" + b"h\0h\1R" * 10**4 + b"l",
+        "would multiply",
+    ),
+    "filled late": (filled_late(100), "contains itself"),
+    "hidden by a frame": (b"\x95" + (2).to_bytes(8, "little") + b"J\0\0\0\0", "beyond its frame"),
+}
+CONTAINERS = {"archive": archived, "legacy": legacy, "DCP": lambda opcodes: only_file(".metadata", opcodes + b".")}
+
 CASES = {
+    **{
+        f"{name} in {place}": (make(opcodes), reason)
+        for name, (opcodes, reason) in PICKLES.items()
+        for place, make in CONTAINERS.items()
+    },
+    "second name": (archived(b"ctorch._utils\n_rebuild_parameter\n]\x85R"), "holds no tensor"),
+    "views as tensors": (views(list), "files hold"),
+    "views in a value": (views(deque), "files hold"),
+    "views in many values": (views(lambda made: [torch.ones(1), *(deque([view]) for view in made)]), "files hold"),
+    "views in a rank's value": (views(deque, "model_world_size_1_rank_0.pt"), "bytes of views"),
     "manifest size": (
         forged(lambda folder: os.truncate(folder / "manifest.json", 3 * HUGE)),
         "bytes, and ckpt's limit",
@@ -125,6 +191,7 @@ def read_under_a_cap(root):
     """The subprocess. It prints how the read of each folder ended."""
     size = int(re.search(r"VmSize:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
     resource.setrlimit(resource.RLIMIT_AS, (size + HEADROOM,) * 2)
+    resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS,) * 2)
     endings = {}
     for folder in root.iterdir():
         try:
@@ -146,7 +213,7 @@ def endings(tmp_path_factory):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_it_is_refused_under_a_memory_cap(endings, case):
+def test_it_is_refused_under_a_cap_on_memory_and_time(endings, case):
     assert endings[case].startswith("CorruptCheckpointError") and "MemoryError" not in endings[case]
     assert CASES[case][1] in endings[case]
 
@@ -165,11 +232,11 @@ def test_real_sizes_are_within_the_limits(path):
     assert Checkpoint(open_storage(path), large).owners(0, entry.shape)[1] == list(range(ranks))
 
 
-def test_lists_that_share_their_items_are_not_multiplied_out():
+def test_trusted_lists_that_share_their_items_are_not_multiplied_out():
     nested = [range(10**12)]
     for _ in range(60):
         nested = [nested, nested]
-    result = materialize(restricted_loads(pickle.dumps(nested), "a pickle"))
+    result = materialize(restricted_loads(pickle.dumps(nested), "a pickle", allow_pickle=True))
     for _ in range(60):
         result = result[1]
     assert result == [range(10**12)]

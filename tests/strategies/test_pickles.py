@@ -3,6 +3,7 @@
 import os
 import pickle
 import random
+from argparse import Namespace
 from collections import Counter, OrderedDict, deque
 from fractions import Fraction
 
@@ -15,7 +16,8 @@ from ckpt.core.box import Box
 from ckpt.storage import open_storage
 from ckpt.strategies.block_reads import read_blocks
 from ckpt.strategies.foreign import PlainFile
-from ckpt.strategies.torch_save.pickles import materialize, open_archive, restricted_loads, stand_in
+from ckpt.strategies.torch_save.pickles import materialize, open_archive, restricted_loads
+from ckpt.strategies.torch_save.rebuilt import stand_in
 from tests.support.disk import before
 from tests.support.states import assert_same, noise
 
@@ -73,7 +75,27 @@ def test_a_stand_in_records_what_it_is_given():
 
 def test_an_array_of_objects_is_refused():
     with pytest.raises(ckpt.CheckpointError, match="dtype object"):
-        restricted_loads(pickle.dumps(np.array([{}])), "here")
+        materialize(restricted_loads(pickle.dumps(np.array([{}])), "here"))
+
+
+@pytest.mark.parametrize("protocol", range(6))
+def test_ordinary_sharing_and_nesting_are_read(protocol):
+    nested = {"rows": [[0.5] * 500] * 500, "text": "a\nb" * 30000, "keys": {(1, (2, 3)): 2**70}}
+    for _ in range(100):
+        nested = [nested]
+    assert restricted_loads(pickle.dumps(nested, protocol), "here") == nested
+
+
+def test_objects_may_point_back_to_their_parent():
+    parent = Namespace()
+    parent.children = [Namespace(parent=parent) for _ in range(3)]
+    found = restricted_loads(pickle.dumps(parent), "here", {("argparse", "Namespace"): stand_in("Namespace")})
+    assert [child.fields["parent"] for child in found.fields["children"]] == [found] * 3
+
+
+def test_a_damaged_dtype_is_damage():
+    with pytest.raises(ckpt.CorruptCheckpointError, match="malformed"):
+        materialize(restricted_loads(pickle.dumps(np.zeros(1)).replace(b"f8", b",8"), "here"))
 
 
 def test_a_cut_pickle_is_damage():

@@ -262,7 +262,7 @@ def test_the_writer_takes_a_block_at_a_time_and_writes_the_metadata_last(path):
 
 
 def test_version_1_is_read_without_a_pickle_and_also_as_plain_dcp(path):
-    with mock.patch("ckpt.strategies.torch_save.pickles._Unpickler", side_effect=AssertionError):
+    with mock.patch("ckpt.strategies.torch_save.pickles.Unpickler", side_effect=AssertionError):
         assert_same(ckpt.read(version_1.TORCH_DIST), version_1.tied_state("embed"))
 
     shutil.copytree(version_1.TORCH_DIST, path / "bare", ignore=shutil.ignore_patterns("*.json"))

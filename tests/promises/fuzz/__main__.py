@@ -19,6 +19,7 @@ with atheris.instrument_imports(include=["ckpt"], enable_loader_override=False):
     import ckpt.strategies.huggingface.load
     import ckpt.strategies.torch_dist.load
     import ckpt.strategies.torch_dist.verified
+    import ckpt.strategies.torch_save.load
     import ckpt.strategies.zarr.load
 
 from tests.promises.fuzz.harnesses import HARNESSES

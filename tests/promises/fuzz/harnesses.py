@@ -152,9 +152,24 @@ def archive(folder):
     return stream.getvalue(), run
 
 
+def _torch_file(is_zip):
+    def harness(folder):
+        folder.mkdir()
+        model, file = torch.nn.Linear(2, 2), folder / "pytorch_model.bin"
+        model(torch.ones(2)).sum().backward()
+        (optimizer := torch.optim.Adam(model.parameters())).step()
+        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "sparse": torch.eye(2).to_sparse()}
+        torch.save(state | _state(), file, _use_new_zipfile_serialization=is_zip)
+        return _reading(folder, file.read_bytes(), file.write_bytes)
+
+    return harness
+
+
 HARNESSES = {
     **{f.__name__: f for f in (manifest, placements, marker, values, data_file_index)},
     **{f.__name__: f for f in (huggingface_header, huggingface_index, dcp_metadata, unpickler, archive)},
+    "torch_file": _torch_file(True),
+    "legacy_torch_file": _torch_file(False),
     "zarr_group": _listed("zarr-zstd", "zarr.json"),
     "zarr_index": _listed("zarr-zstd", "*.chunks.json"),
     "torch_dist_index": _listed("torch_dist", "*.blocks.json"),

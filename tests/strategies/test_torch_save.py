@@ -1,0 +1,318 @@
+"""Single files that `torch.save` wrote, and Hugging Face folders of them. The oracle is `torch.load`."""
+
+import json
+import os
+import pickle
+from argparse import Namespace
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+
+import ckpt
+from ckpt.storage import open_storage
+from ckpt.tools.main import main
+from tests.support.disk import counting_reads
+from tests.support.language_models import logits, tiny_qwen
+from tests.support.ranks import run_ranks
+from tests.support.states import assert_same, distributed, mesh_of, noise
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*saved by position")
+both_layouts = pytest.mark.parametrize("is_zip", [True, False], ids=["zip", "legacy"])
+
+
+class Outer:
+    class Inner:
+        pass
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "saved.pt"
+
+
+def network(seed=0):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(5, 7), nn.BatchNorm1d(7), nn.Linear(7, 7), nn.Linear(7, 7), nn.Linear(7, 3))
+
+
+def train(model, optimizer, scheduler=None):
+    for step in range(2):
+        optimizer.zero_grad()
+        model(noise(4, 5, seed=step)).square().mean().backward()
+        optimizer.step()
+        if scheduler:
+            scheduler.step()
+
+
+def by_decay(model):
+    groups = [[p for p in model.parameters() if (p.ndim > 1) == is_matrix] for is_matrix in (True, False)]
+    return torch.optim.AdamW([{"params": groups[0]}, {"params": groups[1], "weight_decay": 0.0}])
+
+
+def with_a_frozen_layer(model):
+    model[2].requires_grad_(False)
+    return torch.optim.Adam(model.parameters())
+
+
+OPTIMIZERS = {
+    "one group": lambda model: torch.optim.AdamW(model.parameters()),
+    "by decay": by_decay,
+    "head first": lambda model: torch.optim.Adam(
+        [{"params": model[4].parameters()}, {"params": model[:4].parameters()}]
+    ),
+    "frozen layer": with_a_frozen_layer,
+    "no state": lambda model: torch.optim.SGD(model.parameters(), lr=0.1),
+    "factored": lambda model: torch.optim.Adafactor(model.parameters()),
+    "tensor rate": lambda model: torch.optim.Adam(model.parameters(), lr=torch.tensor(0.01)),
+    "named and reversed": lambda model: torch.optim.Adam(list(model.named_parameters())[::-1]),
+}
+
+
+@both_layouts
+@pytest.mark.parametrize("suffix", [".pt", ".pth", ".pth.tar", ".bin", ".ckpt"])
+def test_a_state_dict_loads_into_a_model(tmp_path, suffix, is_zip):
+    torch.save(network().state_dict(), file := tmp_path / f"weights{suffix}", _use_new_zipfile_serialization=is_zip)
+    ckpt.load({"model": (model := network(1))}, file)
+    assert_same(model.state_dict(), torch.load(file))
+
+
+@both_layouts
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_any_tree_is_read_as_torch_reads_it(file, is_zip, protocol):
+    base = noise(6, 8)
+    state = {
+        "views": [base, base.T, base[2:, ::3], (base[0, 0], "text")],
+        "by key": {7: noise(2).bfloat16(), "7": torch.zeros(0, 3), (1, None): nn.Parameter(noise(3))},
+        "a.b": torch.arange(3),
+        "a": {"b": torch.tensor(True), "empty": {}},
+        "plain": {"history": list(range(30000)), "array": np.arange(4.0), "set": {1, 2}},
+    }
+    torch.save(state, file, pickle_protocol=protocol, _use_new_zipfile_serialization=is_zip)
+    assert_same(ckpt.read(file), torch.load(file, weights_only=False))
+
+
+@pytest.mark.parametrize("saved", [noise(3), 5, [noise(2), 1], {"epoch": 3}], ids=["tensor", "int", "list", "dict"])
+def test_what_is_no_model_is_read_too(file, saved):
+    torch.save(saved, file)
+    assert_same(ckpt.read(file), saved if isinstance(saved, list | dict) else {"value": saved})
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_sparse_and_quantized_tensors_come_back(file):
+    scales, zeros = torch.tensor([0.1, 0.2]), torch.tensor([0, 1])
+    state = {
+        "sparse": torch.eye(3).to_sparse(),
+        "per tensor": torch.quantize_per_tensor(noise(2, 3), 0.1, 3, torch.quint8),
+        "per channel": torch.quantize_per_channel(noise(2, 3), scales, zeros, 0, torch.qint8),
+    }
+    torch.save(state, file)
+    read = ckpt.read(file)["model"]
+    assert_same(read.pop("sparse").to_dense(), torch.eye(3))
+    assert [torch.equal(tensor, state[name]) for name, tensor in read.items()] == [True, True]
+
+
+def test_tied_weights_are_read_once_and_stay_tied(file):
+    torch.save({"embedding": (weight := noise(300, 300)), "head": weight}, file)
+    with counting_reads() as sizes:
+        read = ckpt.read(file)["model"]
+    assert read["head"] is read["embedding"] and torch.equal(read["head"], weight)
+    assert sum(sizes) < 1.1 * weight.nbytes
+
+
+def test_the_names_of_wrappers_are_dropped(file):
+    torch.save(nn.DataParallel(torch.compile(network(), backend="eager")).state_dict(), file)
+    ckpt.load({"model": (model := network(1))}, file)
+    assert_same(model.state_dict(), network().state_dict())
+
+
+@pytest.mark.parametrize("name", ["model", "net"])
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_training_goes_on_exactly(file, kind, name):
+    def job(seed):
+        optimizer = OPTIMIZERS[kind](model := network(seed))
+        return {name: model, "opt": optimizer, "schedule": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)}
+
+    first, second = job(0), job(1)
+    train(*first.values())
+    torch.save({key: part.state_dict() for key, part in first.items()}, file)
+    ckpt.load(second, file)
+    for each in (first, second):
+        train(*each.values())
+    assert_same([part.state_dict() for part in second.values()], [part.state_dict() for part in first.values()])
+
+
+def test_naming_by_order_is_not_silent(file):
+    train(model := network(), optimizer := by_decay(model))
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, file)
+    with pytest.warns(ckpt.CheckpointWarning, match="saved by position"):
+        ckpt.load({"model": model, "optimizer": optimizer}, file)
+
+
+def test_an_optimizer_that_fits_in_two_ways_is_not_guessed(file):
+    train(model := network(), optimizer := torch.optim.Adam(model[3].parameters()))
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, file)
+    with pytest.raises(ckpt.CheckpointError, match="select="):
+        ckpt.load({"model": model, "optimizer": optimizer}, file)
+    ckpt.load({"model": (other := network(1)), "optimizer": torch.optim.Adam(other.parameters())}, file, select="model")
+    assert_same(other.state_dict(), model.state_dict())
+    assert_same(ckpt.read(file)["optimizer"], torch.load(file)["optimizer"])
+
+
+def test_ranks_start_a_run_from_a_file_and_each_reads_its_share(file, tmp_path):
+    train(model := network(), optimizer := by_decay(model))
+    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": 2, "args": Namespace()}
+    torch.save(state, file)
+    torch.save({"weight": noise(3000, 1024)}, wide := tmp_path / "wide.pt")
+
+    def start():
+        saved, mesh = torch.load(file, weights_only=False), mesh_of()
+        model = fully_shard(network(1), mesh=mesh)
+        with ckpt.CheckpointManager(model, optimizer := by_decay(model), root=tmp_path / "run") as manager:
+            assert manager.resume(start_from=file) == 2
+        assert_same(model.state_dict(), saved["model"])
+        assert_same(optimizer.state_dict(), saved["optimizer"])
+        torch.save(model.state_dict(), tmp_path / f"part{dist.get_rank()}.pt")
+        with counting_reads() as sizes:
+            ckpt.load({"model": {"weight": (weight := distributed(torch.zeros(3000, 1024), mesh))}}, wide)
+        assert_same(weight, noise(3000, 1024))
+        return sum(sizes)
+
+    assert max(run_ranks(3, start)) < 1.01 * wide.stat().st_size / 3
+    for rank in (0, 2):
+        with pytest.raises(ckpt.CheckpointError, match="one rank's part"):
+            ckpt.load({"model": network()}, tmp_path / f"part{rank}.pt")
+
+
+@both_layouts
+def test_an_entry_that_needs_code_runs_none_and_spoils_no_other(file, tmp_path, is_zip):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    config = Namespace(inner=Outer.Inner())
+    config.child = Namespace(parent=config)
+    others = {"hook": MakesAFolder(), "config": config, "callbacks": {Outer: {"best": noise(1)}}}
+    state = {"state_dict": network().state_dict(), "objects": np.array([{}]), **others}
+    torch.save(state, file, _use_new_zipfile_serialization=is_zip)
+
+    ckpt.load({"state_dict": (model := network(1))}, file, select="state_dict")
+    assert_same(model.state_dict(), network().state_dict())
+    for name in others:
+        with pytest.raises(ckpt.CheckpointError, match=rf"'{name}' in .*saved\.pt.*allow-list.*select="):
+            ckpt.read(file, select=name)
+    assert not (tmp_path / "ran").exists()
+
+
+@both_layouts
+def test_a_whole_module_needs_allow_pickle(file, is_zip):
+    def build():
+        return nn.ModuleDict({"rnn": nn.GRU(2, 3), "norm": nn.BatchNorm1d(3)})
+
+    torch.save(saved := build(), file, _use_new_zipfile_serialization=is_zip)
+    with pytest.raises(ckpt.CheckpointError, match=r"ModuleDict.*allow_pickle=True"):
+        ckpt.read(file)
+    ckpt.load({"model": (model := build())}, file, allow_pickle=True)
+    assert_same(model.state_dict(), saved.state_dict())
+
+
+def test_allow_pickle_gets_past_a_list_that_contains_itself(file):
+    (loop := []).append(loop)
+    torch.save({"model": network().state_dict(), "loop": loop}, file)
+    with pytest.raises(ckpt.CheckpointError, match=r"contains itself.*allow_pickle=True"):
+        ckpt.read(file, select="model")
+    assert_same(ckpt.read(file, select="model", allow_pickle=True)["model"], dict(network().state_dict()))
+
+
+@both_layouts
+@pytest.mark.parametrize("kept", [0, 0.01, 0.2, 0.999])
+def test_a_file_that_is_cut_short_is_named(file, is_zip, kept):
+    torch.save(network().state_dict(), file, _use_new_zipfile_serialization=is_zip)
+    os.truncate(file, int(file.stat().st_size * kept))
+    with pytest.raises(ckpt.CorruptCheckpointError, match=file.name):
+        ckpt.read(file)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_other_kinds_of_file_are_called_what_they_are(file):
+    file.write_bytes(pickle.dumps({}))
+    with pytest.raises(ckpt.CheckpointError, match=r"not written by torch\.save"):
+        ckpt.read(file)
+    torch.jit.trace(nn.Linear(2, 2), torch.ones(2)).save(file)
+    with pytest.raises(ckpt.CheckpointError, match="TorchScript"):
+        ckpt.read(file)
+
+
+def test_errors_name_the_file_and_a_folder_points_at_it(file, tmp_path):
+    with pytest.raises(ckpt.CheckpointError, match="no checkpoint at"):
+        ckpt.read(file)
+    torch.save(network().state_dict(), file)
+    with pytest.raises(ckpt.CheckpointError, match=f"does not match {file}"):
+        ckpt.load({"model": nn.Linear(2, 2)}, file)
+    with pytest.raises(ckpt.CheckpointError, match=f"such as {file}"):
+        ckpt.read(tmp_path)
+
+
+def test_a_folder_may_be_named_like_a_file_and_a_file_may_be_a_link(file, tmp_path):
+    ckpt.save({"n": 1}, tmp_path / "last.ckpt")
+    assert ckpt.read(tmp_path / "last.ckpt") == {"n": 1}
+    torch.save({"n": 2}, file)
+    (link := tmp_path / "last.ckpt" / "best.pt").symlink_to(file)
+    assert ckpt.read(link) == {"n": 2}
+
+
+def test_a_run_starts_from_a_file_on_s3(file, s3_url, tmp_path):
+    torch.save(network().state_dict(), file)
+    open_storage(s3_url).put("weights.pt", file.read_bytes())
+    with ckpt.CheckpointManager(model := network(1), root=tmp_path / "run") as manager:
+        assert manager.resume(start_from=f"{s3_url}/weights.pt", select="model") == 0
+    assert_same(model.state_dict(), torch.load(file))
+
+
+def pickled_folder(path, shards):
+    """As `save_pretrained` wrote it before transformers 5."""
+    model = tiny_qwen(tied=True)
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(path)
+    torch.save(Namespace(), path / "training_args.bin")
+    weights = model.state_dict()
+    names = (
+        [f"pytorch_model-{n + 1:05}-of-{shards:05}.bin" for n in range(shards)] if shards > 1 else ["pytorch_model.bin"]
+    )
+    listed = {key: names[number % shards] for number, key in enumerate(weights)}
+    for name in names:
+        torch.save({key: tensor for key, tensor in weights.items() if listed[key] == name}, path / name)
+    if shards > 1:
+        (path / "pytorch_model.bin.index.json").write_text(json.dumps({"metadata": {}, "weight_map": listed}))
+    return names
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+def test_a_hugging_face_folder_loads_and_exports_as_from_pretrained_reads_it(path, tmp_path, shards):
+    pickled_folder(path, shards)
+    ckpt.load({"model": (model := tiny_qwen(tied=True, seed=1))}, path)
+    assert torch.equal(logits(model), logits(type(model).from_pretrained(path)))
+    assert main(["export", path, tmp_path / "out"]) == 0
+    assert torch.equal(logits(model), logits(type(model).from_pretrained(tmp_path / "out")))
+
+
+def test_safetensors_come_before_pickles(path):
+    pickled_folder(path, 1)
+    tiny_qwen(seed=1).save_pretrained(path)
+    assert_same(ckpt.read(path)["model"], dict(tiny_qwen(seed=1).state_dict()))
+
+
+def test_a_folder_that_is_not_one_whole_model_is_refused(path):
+    names = pickled_folder(path, 3)
+    torch.save({"other": noise(1)}, path / names[1])
+    with pytest.raises(ckpt.CorruptCheckpointError, match=f"{names[1]} lacks"):
+        ckpt.read(path / "pytorch_model.bin.index.json")
+    (path / "pytorch_model.bin.index.json").unlink()
+    with pytest.raises(ckpt.CheckpointError, match="Restore the index"):
+        ckpt.read(path)
+    torch.save({"lora_A.weight": noise(1)}, path / "adapter_model.bin")
+    with pytest.raises(ckpt.CheckpointError, match="merge_and_unload"):
+        ckpt.read(path)
