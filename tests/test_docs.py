@@ -242,6 +242,22 @@ def test_per_rank_folders(page):
     assert new.scheduler.last_epoch == 2
 
 
+@runs("docs/torch-save.md")
+@pytest.mark.filterwarnings("ignore:.*saved by position")
+def test_torch_save_files(page):
+    old, new = Given(steps=2), Given(seed=1)
+    torch.save(old.model.state_dict(), "weights.pt")
+    torch.save({"model": old.model.state_dict(), "optimizer": old.optimizer.state_dict(), "step": 2}, "last.pt")
+
+    page.run("weights.pt", **new.names)
+    assert_same(new.weights, old.weights)
+    new = Given(seed=2)
+    assert page.run("start_from", **new.names)["start"] == 2
+    assert_same(new.contents, old.contents)
+    page.command("convert")
+    assert_same(ckpt.read("converted"), {"model": old.weights})
+
+
 @runs("docs/zarr.md")
 def test_zarr(page):
     model = torch.nn.ModuleDict({"embed": torch.nn.Embedding(120, 4)}).bfloat16()
@@ -284,6 +300,13 @@ def test_the_command_line(page, monkeypatch):
     listing = page.command("--match")
     assert "gate_proj" in listing and "q_proj" not in listing
     assert "1.25" in page.command("show")
+    page.command("strip")
+    assert_same(ckpt.read("models/small", select="model")["model"], dict(model.state_dict()))
+    earlier = language_model()
+    torch.nn.init.constant_(earlier.model.norm.weight, 0.25)
+    CheckpointManager(earlier).save_checkpoint("runs/a/step_00000400")
+    page.command("average")
+    assert_same(ckpt.read("models/mean")["model"]["model.norm.weight"], torch.ones(32))
     page.command("convert")
     assert_same(ckpt.read(f"{page.bucket}/for-dcp", select="model")["model"], dict(model.state_dict()))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 import re
 from collections.abc import Sequence
 from typing import NoReturn
@@ -28,7 +29,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         for destination, shown in positionals.items():
             sub.add_argument(destination, metavar=shown)
         sub.add_argument("--json", action="store_true", help="print JSON")
-        sub.add_argument("--allow-pickle", action="store_true", help="let a DCP or .pt checkpoint run its own code")
+        sub.add_argument("--allow-pickle", action="store_true", help="let a DCP or torch.save file run its own code")
         return sub
 
     listing = command("list", "the steps of a run, or the contents of a checkpoint (the default)", path="PATH")
@@ -47,9 +48,16 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     convert = command(
         "convert", "write a checkpoint with another backend or on another store", path="SRC", output="DST"
     )
-    convert.add_argument(
-        "--backend", default="safetensors", help="safetensors (default), zarr, zarr-zstd or torch_dist"
-    )
+    strip = command("strip", "copy a checkpoint without its optimizer", path="SRC", output="DST")
+    average = command("average", "write the mean of several checkpoints' weights")
+    average.add_argument("paths", nargs="+", metavar="CHECKPOINT")
+    average.add_argument("output", metavar="OUT")
+    average.add_argument("--factors", type=_factors, help="one for each checkpoint, such as 1,1,2 (default: equal)")
+    for sub in (convert, strip, average):
+        sub.add_argument("--match", action="append", metavar="GLOB", help="only the keys that match; may be repeated")
+        sub.add_argument(
+            "--backend", default="safetensors", help="safetensors (default), zarr, zarr-zstd or torch_dist"
+        )
     gc = command("gc", "list a run's abandoned steps, and what dead attempts left", path="RUN")
     gc.add_argument("--delete", action="store_true", help="delete them")
     for name, text in {
@@ -83,6 +91,16 @@ def _seconds(text: str) -> float:
     if not re.fullmatch(r"[0-9]{1,6}(\.[0-9]+)?", text.strip()) or not float(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds such as 120")
     return float(text)
+
+
+def _factors(text: str) -> list[float]:
+    try:
+        factors = [float(part) for part in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of numbers such as 0.25,0.75") from None
+    if not 1e-9 * sum(map(abs, factors)) < sum(factors) < math.inf:
+        raise argparse.ArgumentTypeError(f"the mean is divided by the sum of {text!r}, which must be a positive number")
+    return factors
 
 
 def _dtype(text: str) -> str:

@@ -18,7 +18,7 @@ from ckpt.core.manifest import MANIFEST
 from ckpt.manager.foreign import kind_of
 from ckpt.manager.steps import RunFolder
 from ckpt.storage import open_storage
-from ckpt.strategies.folder import read_manifest
+from ckpt.strategies.folder import STEP, read_manifest
 from ckpt.strategies.source import Source, open_source
 from ckpt.tools.arguments import parse
 from ckpt.tools.contents import describe_contents
@@ -134,15 +134,40 @@ def _base_files(path: Path) -> dict[str, bytes]:
 
 
 def _convert(arguments: argparse.Namespace) -> Report:
+    from ckpt.tools.subset import Subset, matching
+
+    source = _open(arguments.path, arguments)
+    return _write(Subset(source, matching(source, arguments.match)) if arguments.match else source, arguments)
+
+
+def _strip(arguments: argparse.Namespace) -> Report:
+    from ckpt.tools.strip import optimizer_keys, stripped
+
+    source = _open(arguments.path, arguments)
+    above, _, name = source.storage.url.rpartition("/")
+    run = open_storage(above or "/", None, _RETRY_SECONDS) if STEP.fullmatch(name) else None
+    notes = [] if optimizer_keys(source.manifest) else [f"{source.storage.url} holds no optimizer."]
+    return _write(stripped(source, arguments.match, run), arguments, lambda: notes)
+
+
+def _average(arguments: argparse.Namespace) -> Report:
+    from ckpt.tools.average import Average
+
+    mean = Average([_open(path, arguments) for path in arguments.paths], arguments.factors, arguments.match)
+    return _write(mean, arguments, lambda: mean.notes)
+
+
+def _write(source: Checkpoint, arguments: argparse.Namespace, notes: Callable[[], list[str]] = list) -> Report:
     from ckpt.pipeline.convert import convert
     from ckpt.pipeline.progress import progress_bar
 
-    source, output = _open(arguments.path, arguments), open_storage(arguments.output, None, _RETRY_SECONDS)
+    output = open_storage(arguments.output, None, _RETRY_SECONDS)
     total = sum(entry.nbytes for entry in source.manifest.tensors.values() if not entry.tied_to)
-    with progress_bar(source, "Converting", total):
+    with progress_bar(source, "Writing", total):
         nbytes = convert(source, output, arguments.backend)
-    data = {"path": output.url, "backend": arguments.backend, "bytes": nbytes}
-    return Report(data, [line(f"Wrote {decimal(nbytes)} to {output.url} with the {arguments.backend} backend.")])
+    data = {"path": output.url, "backend": arguments.backend, "bytes": nbytes, "notes": notes()}
+    summary = f"Wrote {decimal(nbytes)} to {output.url} with the {arguments.backend} backend."
+    return Report(data, [line(summary), *(line(note, "yellow") for note in notes())])
 
 
 def _gc(arguments: argparse.Namespace) -> Report:
@@ -162,6 +187,8 @@ _COMMANDS: dict[str, Callable[[argparse.Namespace], Report]] = {
     "diff": _diff,
     "export": _export,
     "convert": _convert,
+    "strip": _strip,
+    "average": _average,
     "gc": _gc,
     "doctor": _doctor,
     "rollback": lambda arguments: roll_back(RunFolder(_source(arguments.path).storage), arguments.step),
