@@ -111,7 +111,7 @@ def load(
         rename: Maps saved keys to the state's, as a dict of patterns or a function. Optimizer state follows.
         resize: Names or globs of tensors whose shape has changed. Their overlap is loaded, and the rest stays.
         strategy: Reads the tensors, in place of the default.
-        allow_pickle: Let a DCP or per-rank `.pt` checkpoint name classes outside the allow-list. That runs its code.
+        allow_pickle: Let a DCP or `torch.save` checkpoint name classes outside the allow-list. That runs its code.
 
     Raises:
         CorruptCheckpointError: On every rank, if stored data is damaged. `state` may then be partly overwritten.

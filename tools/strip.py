@@ -12,7 +12,7 @@ from ckpt.strategies.checkpoint import Checkpoint
 from ckpt.tools.subset import Subset, keys_of, matching
 
 _GROUPS = "param_groups"
-_PARTS = (_GROUPS, "state", "local_state", "rest")
+_PARTS = (_GROUPS, "state", "local_state", "rest", "own")
 
 
 def stripped(source: Checkpoint, patterns: Sequence[str] | None, run: Storage | None) -> Subset:

@@ -42,6 +42,10 @@ class NoCheckpointError(CheckpointError):
     """Nothing was committed at a path."""
 
 
+class NoMemoryError(CheckpointError):
+    """A tensor has no memory at the moment, which a later call may find otherwise."""
+
+
 class StorageError(CheckpointError):
     """Storage is unreachable, full or refuses access. This says nothing about the data on it."""
 

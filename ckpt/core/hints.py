@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
 class Hints:
-    """One rank's, or in a manifest all ranks'. A load does without those that are absent."""
+    """One rank's, or in a manifest all ranks'. A checkpoint of an earlier release has none."""
 
     orders: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """For each plain tensor that is not row-major, its dimensions from the outermost in memory to the innermost."""
@@ -19,6 +20,8 @@ class Hints:
     """For each buffer that its module does not save, its form and a digest of its values."""
     like: dict[str, str] = field(default_factory=dict)
     """For a sharded tensor in an optimizer's own layout, the name of a parameter that is sharded alike."""
+    kinds: dict[str, Any] = field(default_factory=dict)
+    """For a dict or tuple of a special type that holds tensors, the typed JSON of one like it that holds None."""
     frozen: dict[str, str] = field(default_factory=dict)
     """For each tensor that a `Trainable` left out, its fingerprint. Rank 0 has those of all ranks."""
 
@@ -39,6 +42,7 @@ def merged(by_rank: Sequence[Hints | None]) -> Hints:
         },
         buffers={key: digest for key, digest in sorted(buffers) if key not in disputed},
         like={key: name for hints in reversed(present) for key, name in hints.like.items()},
+        kinds={key: kind for hints in reversed(present) for key, kind in hints.kinds.items()},
         frozen=present[0].frozen if present else {},
     )
 

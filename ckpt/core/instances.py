@@ -1,4 +1,4 @@
-"""Enums, dataclasses, named tuples and subclasses of str, int and float, as a class's name and plain values.
+"""Enums, dataclasses, named tuples and subclasses of str, int, float and dict, as a class's name and plain values.
 
 A name is only ever looked up among the classes that the program has defined. Nothing is imported, and no constructor
 of the class runs.
@@ -11,12 +11,14 @@ import enum
 import sys
 import types
 import warnings
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from typing import Any
 
 from ckpt.core.errors import CheckpointWarning
 
-_BASES: dict[str, type] = {"enum": enum.Enum, "tuple": tuple, "str": str, "int": int, "float": float}
+_BASES: dict[str, type] = {"enum": enum.Enum, "tuple": tuple, "dict": dict, "str": str, "int": int, "float": float}
+_MOST_UNKNOWN = 32
 _EXACT: dict[str, Callable[[Any], object]] = {"str": str.__str__, "int": int.__int__, "float": float.__float__}
 
 
@@ -57,26 +59,37 @@ def take_apart(value: Any) -> list[Any] | None:
         return ["enum", name_of(cls), value.value if isinstance(value, enum.Flag) else value.name, {}]
     if _is_named_tuple(cls):
         return ["tuple", name_of(cls), tuple(value), attributes_of(value)]
+    if isinstance(value, dict) and not isinstance(value, OrderedDict | defaultdict):
+        own = vars(value) if cls.__dictoffset__ else {}
+        return ["dict", name_of(cls), dict.copy(value), None if own is value else dict(own)]
     for kind, exact in _EXACT.items():
         if isinstance(value, _BASES[kind]):
             return [kind, name_of(cls), exact(value), attributes_of(value)]
     return ["dataclass", name_of(cls), None, attributes_of(value)] if _is_inert_dataclass(cls) else None
 
 
-def put_together(kind: str, name: str, plain: Any, attributes: dict[str, Any], known: dict[object, Any]) -> Any:
+def put_together(kind: str, name: str, plain: Any, attributes: Any, known: dict[object, Any]) -> Any:
     """The inverse of `take_apart`. `known` remembers the classes from one call to the next."""
     if (kind, name) not in known:
+        if sum(cls is None for cls in known.values()) >= _MOST_UNKNOWN:  # The search for each takes a while.
+            raise ValueError(f"it names more than {_MOST_UNKNOWN} classes that this program lacks")
         fits = {"tuple": _is_named_tuple, "dataclass": _is_inert_dataclass}.get(kind, _is_inert)
         known[kind, name] = find_class(name, object if kind == "dataclass" else _BASES[kind], fits)
     if (cls := known[kind, name]) is not None and kind == "enum":
-        if issubclass(cls, enum.Flag) or plain in cls.__members__:
-            return cls(int(plain)) if issubclass(cls, enum.Flag) else cls.__members__[plain]
+        if issubclass(cls, enum.Flag) and type(plain) is int:
+            return cls(plain)
+        if plain in cls.__members__:
+            return cls.__members__[plain]
     elif cls is not None and (kind != "tuple" or len(cls._fields) == len(plain)):
         base: Any = _BASES.get(kind)
         if base is not None and type(plain) is not base:
             raise ValueError(f"a {type(plain).__name__} stands in the place of a {kind}")
         instance = object.__new__(cls) if base is None else base.__new__(cls, plain)
-        for attribute, item in attributes.items():
+        if kind == "dict":
+            dict.update(instance, plain)
+        if attributes is None:  # Its items are its attributes.
+            object.__setattr__(instance, "__dict__", instance)
+        for attribute, item in (attributes or {}).items():
             set_attribute(instance, attribute, item)
         return instance
     result = attributes if kind == "dataclass" else plain

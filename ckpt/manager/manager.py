@@ -35,6 +35,7 @@ from ckpt.pipeline.matching import LoadReport
 from ckpt.pipeline.overlap import Overlap, check_overlap
 from ckpt.pipeline.save import SaveOptions, save_state
 from ckpt.state.handlers import rng
+from ckpt.state.load_walk import Extra
 from ckpt.state.renaming import Rename
 from ckpt.state.selection import Selection
 from ckpt.storage import Location, StorageOptions
@@ -371,7 +372,7 @@ class CheckpointManager:
             group=self._group,
             timeout=self._timeout,
             storage_options=self._save_options.storage_options,
-            open_ended=("extra",),
+            extra=Extra(("extra",), is_fresh=not self._trigger.stepping),
         )
         report, manifest, event = load_state(state, path, options)
         if select is None:

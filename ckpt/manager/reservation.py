@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from ckpt.core.compat.runtime import devices_in_use
-from ckpt.core.errors import CheckpointError
+from ckpt.core.errors import CheckpointError, NoMemoryError
 from ckpt.distributed.context import Context
+from ckpt.distributed.coordinator import Coordinator
 from ckpt.distributed.stager import Stager
 from ckpt.pipeline.gc_pause import gc_paused
 from ckpt.pipeline.overlap import inner_optimizers
@@ -50,9 +51,8 @@ class Reservation:
         report = bool(devices_in_use()), sizes != self._state_sizes, 0 in sizes
         state.pop("dataloader", None)  # Asking for its state may start its workers.
         with context.ranks("look at the state", self._timeout) as ranks:
-            if self._steps == 1:  # What cannot be saved is refused now, and not hours later.
-                with gc_paused(), LiveState(state, ranks) as live:
-                    flatten(live)
+            if self._steps == 1:
+                _try_out(state, ranks)
             has_device, is_new, may_grow = ranks.finish("comparing", report, _any_of_each)
         self._state_sizes, self._next_look = sizes, 2 * self._steps if has_device and may_grow else 0
         if not (has_device and is_new):
@@ -60,10 +60,24 @@ class Reservation:
         try:
             self._stager = reserve_snapshot(state, context, self._timeout)
         except CheckpointError as error:
-            if type(error) is not CheckpointError:  # The trouble is with the ranks, and not with the state.
+            if type(error) not in (
+                CheckpointError,
+                NoMemoryError,
+            ):  # The trouble is with the ranks, and not with the state.
                 raise
             if context.rank == 0:
                 log.warning("The state cannot be saved as it is at this step: %s", error)
+
+
+def _try_out(state: dict[str, Any], ranks: Coordinator) -> None:
+    """Refuse now, and not hours later, what can never be saved. A program may make the rest ready for each save."""
+    try:
+        with gc_paused(), LiveState(state, ranks) as live:
+            flatten(live)
+    except Exception as error:
+        if isinstance(error, CheckpointError) and not isinstance(error, NoMemoryError):
+            raise
+        log.warning("The state cannot be saved as it is at this step: %r", error)
 
 
 def _any_of_each(reports: list[tuple[bool, bool, bool]]) -> list[bool]:

@@ -36,6 +36,7 @@ def convert(source: Checkpoint, destination: Storage, backend: str) -> int:
             layout=agree_on_layout(shards, outline, ranks),
             values={key: source.encoded(key) for key, entry in values.items() if not entry.per_rank},
             own_values=own_values(0),
+            hints=manifest.hints,
             annotations=Annotations(
                 step=manifest.step, metrics=manifest.metrics, attachments=attachments, metadata=manifest.metadata
             ),

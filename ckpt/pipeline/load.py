@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from ckpt.core.errors import CheckpointError, CheckpointWarning, CorruptCheckpointError
-from ckpt.core.manifest import Manifest, Path
+from ckpt.core.manifest import Manifest
 from ckpt.distributed.context import DEFAULT_TIMEOUT, Timeout, context_for
 from ckpt.distributed.coordinator import Coordinator
 from ckpt.pipeline.event import Event
@@ -20,7 +20,7 @@ from ckpt.pipeline.gc_pause import gc_paused
 from ckpt.pipeline.matching import LoadReport, left_out, match
 from ckpt.pipeline.progress import progress_bar
 from ckpt.state.live import LiveState
-from ckpt.state.load_walk import LoadWalk
+from ckpt.state.load_walk import Extra, LoadWalk
 from ckpt.state.renaming import Rename, RenamedCheckpoint, renamer
 from ckpt.state.selection import Selection
 from ckpt.storage import Location, StorageOptions
@@ -51,8 +51,8 @@ class LoadOptions:
     allow_pickle: bool = False
     caller_judges: bool = False
     """Not a keyword: the caller has its own rules for the keys in the report, so they cause no warning or error."""
-    open_ended: Path | None = None
-    """Not a keyword: a dict whose keys may be new since the save."""
+    extra: Extra | None = None
+    """Not a keyword: a manager gives it."""
 
 
 class Opener(NamedTuple):
@@ -92,7 +92,7 @@ def _load(state: object, where: Location | Opener, options: LoadOptions) -> tupl
             with noticing_deletion(checkpoint.storage, manifest):
                 # 2. Match: the state is walked beside the saved tree, and judged over all ranks. Nothing changes.
                 renamed = RenamedCheckpoint(checkpoint, rename) if rename else None
-                walk = LoadWalk(live, renamed or checkpoint, selection, resize, options.open_ended)
+                walk = LoadWalk(live, renamed or checkpoint, selection, resize, options.extra)
                 report = match(walk, ranks, options.strict, options.caller_judges)
 
                 # 3. Plan: each stored block gets one reader.

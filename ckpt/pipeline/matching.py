@@ -67,6 +67,8 @@ def match(walk: LoadWalk, ranks: Coordinator, strict: bool, caller_judges: bool 
         objection = _objection(report, claimed) if not caller_judges else ""
         if wrong_shapes or objection or (strict and (report.missing or report.unexpected)):
             shown = report if strict or objection else LoadReport()
+            if not manifest.hints.frozen.keys().isdisjoint(report.missing):
+                objection = "It holds only what trained. Load the frozen base first, and pass ckpt.Trainable(model)."
             raise CheckpointError(_explain(url, shown, wrong_shapes, keys, objection))
         return report, [key for key in unclaimed if key in adoptable]
 
@@ -103,8 +105,8 @@ def left_out(report: LoadReport, url: str) -> list[str]:
 
 def _objection(report: LoadReport, claimed: set[str]) -> str:
     """Why not even `strict=False` can give a right model, if that is so."""
-    in_model = [any(key.startswith("model.") for key in keys) for keys in (report.missing, report.unexpected, claimed)]
-    if report.missing and (not claimed or in_model == [True, True, False]):
+    is_missing, is_loaded = (any(key.startswith("model.") for key in keys) for keys in (report.missing, claimed))
+    if report.missing and (not claimed or (is_missing and not is_loaded and report.unexpected)):
         return f"No key{' of the model' * bool(claimed)} matches. Check the path, or map the names with rename=."
     dropped = {key.rpartition(".")[0] for key in report.unexpected}
     for key, (saved, here) in report.casts.items():

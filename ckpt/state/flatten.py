@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +19,7 @@ from ckpt.core.manifest import Path
 from ckpt.core.memory import as_integers, dim_order
 from ckpt.core.plugins import is_built_in
 from ckpt.core.shard import ShardedTensor, is_main_replica
-from ckpt.core.values import MAX_DEPTH, Encoded, encode_value
+from ckpt.core.values import MAX_DEPTH, Encoded, encode_value, has_codec
 from ckpt.planning import save as kinds
 from ckpt.planning.metadata import RankMetadata, TensorMetadata
 from ckpt.state.live import LiveState, StateContext
@@ -30,7 +32,18 @@ from ckpt.state.tensors import (
     is_tensor,
     memory,
 )
-from ckpt.state.tree import Branch, PerRank, Placed, Whole, accessors, is_container, is_stateful, items_of, step_into
+from ckpt.state.tree import (
+    Branch,
+    PerRank,
+    Placed,
+    Whole,
+    accessors,
+    is_container,
+    is_module_state,
+    is_stateful,
+    items_of,
+    step_into,
+)
 from ckpt.strategies.base import describe_shards
 
 
@@ -106,6 +119,8 @@ def flatten(live: LiveState, itemized: Collection[Path] = ()) -> FlatState:
                 flat.tuples.append(path)
             if not isinstance(value, dict) and live.ranks.size > 1:
                 flat.hints.lengths[key] = (len(value),)
+            if type(value) not in (dict, list, tuple, Branch) and not is_module_state(value):
+                flat.hints.kinds.update(_kind_of(value, key))
             visit_items(value, path, key)
         else:
             if not path:
@@ -166,6 +181,19 @@ def checked_shard(shard: ShardedTensor) -> ShardedTensor:
 def _itemized(tree: object) -> object:
     """The tree with its dicts stored item by item, so that its keys do not depend on whether it holds a tensor."""
     return Branch({name: _itemized(item) for name, item in tree.items()}) if type(tree) is dict and tree else tree
+
+
+def _kind_of(container: Any, key: str) -> dict[str, Any]:
+    """The container's entry in `Hints.kinds`. One that cannot be made again comes back as its built-in base."""
+    with contextlib.suppress(CheckpointError, TypeError):
+        if isinstance(container, dict):
+            blank = copy.copy(container) if has_codec(type(container)) else dict.__new__(type(container))
+            dict.update(blank, dict.fromkeys(container))
+        else:
+            blank = tuple.__new__(type(container), [None] * len(container))
+        if not (encoded := encode_value(blank, key)).raw:
+            return {key: encoded.tree}
+    return {}
 
 
 def _add_shard(flat: FlatState, shard: ShardedTensor, path: Path) -> None:

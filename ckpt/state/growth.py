@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from ckpt.state.live import LiveState, StateContext
 from ckpt.state.load_context import NOTHING, LoadContext
 from ckpt.state.subclasses import build
 from ckpt.state.tensors import plain_like
-from ckpt.state.tree import is_container, is_stateful, leaves_of
+from ckpt.state.tree import index_of, is_container, is_stateful, leaves_of
 
 
 def can_allocate(place: LoadContext) -> bool:
@@ -52,7 +52,7 @@ def is_placeholder(value: Any, place: LoadContext) -> bool:
 
 def was_other(value: Any, place: LoadContext) -> bool:
     """Whether an object's container of tensors was saved as another kind of thing, which then replaces it."""
-    if place.owner != "object" or not is_container(value) or hasattr(value, "_fields"):
+    if place.owner != "object" or not is_container(value) or hasattr(type(value), "_fields"):
         return False
     names = place.saved.names_in(place.path)
     if names and isinstance(names[0], int):
@@ -60,6 +60,29 @@ def was_other(value: Any, place: LoadContext) -> bool:
     else:
         is_alike = isinstance(value, dict) if names else not (place.saved.has(place.path) or place.has_value())
     return not is_alike and all(isinstance(leaf, torch.Tensor) for _, _, leaf in leaves_of(value))
+
+
+def without_stale(container: dict[Any, Any], place: LoadContext) -> list[Any]:
+    """The items of a dict inside an object's state, but for the tensors that it did not have at the save."""
+    if not place.saved.names_in(place.path):
+        return list(container.items())
+    tensors = (index for index, item in container.items() if isinstance(item, torch.Tensor))
+    stale = {index for index in tensors if not place.saved.has(place.child(index).path)}
+    return [(index, item) for index, item in container.items() if index not in stale]
+
+
+def gained(container: dict[Any, Any], place: LoadContext) -> dict[str, LoadContext]:
+    """The saved keys under items that this dict lacks, each with that item's place.
+
+    A dict that the caller's own dict lacks may have been an object, and is not among them.
+    """
+    found: dict[str, LoadContext] = {}
+    for name in place.saved.names_in(place.path):
+        if index_of(name) not in container and can_allocate(at := place.at((*place.path, name))):
+            is_tensor = place.saved.key_at.get(at.path) in place.saved.manifest.tensors
+            if place.owner == "object" or is_tensor or 0 in place.saved.names_in(at.path):
+                found |= dict.fromkeys(place.saved.keys_under(at.path), at)
+    return found
 
 
 def saved_length(container: Any, place: LoadContext) -> int | None:
@@ -84,8 +107,12 @@ def without_new(container: dict[Any, Any], place: LoadContext, given: Container[
     places = {index: place.child(index) for index in container if index not in given}
     unsaved = {index: at for index, at in places.items() if not place.saved.has(at.path)}
     if new := {index: at.key for index, at in unsaved.items() if is_new(container[index], at)}:
-        place.warn(f"The checkpoint has no {enumerate_some(new.values())}, so what was there stays as it is.")
+        place.warn(kept_as_it_is(new.values()))
     return [(index, item) for index, item in container.items() if index not in new]
+
+
+def kept_as_it_is(keys: Iterable[str]) -> str:
+    return f"The checkpoint has no {enumerate_some(keys)}, so what was there stays as it is."
 
 
 def _parameters_by_shape(context: StateContext) -> dict[Shape, torch.Tensor]:

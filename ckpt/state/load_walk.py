@@ -6,10 +6,11 @@ Building a `LoadWalk` changes nothing in the state, so a load that is refused le
 from __future__ import annotations
 
 import copy as shallow
+from collections import OrderedDict
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain, count, takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -18,6 +19,7 @@ from ckpt.core.compat.runtime import devices_in_use
 from ckpt.core.devices import on_devices_of, wait_for_transfers
 from ckpt.core.errors import CheckpointError, enumerate_some
 from ckpt.core.manifest import Path
+from ckpt.core.memory import storage_address
 from ckpt.core.plugins import is_built_in
 from ckpt.core.shard import ShardedTensor
 from ckpt.core.values import MAX_DEPTH
@@ -39,11 +41,20 @@ from ckpt.state.tree import (
     accessors,
     index_of,
     is_container,
+    is_module_state,
     is_stateful,
     items_of,
     parts_of,
 )
 from ckpt.strategies.checkpoint import Checkpoint
+
+
+class Extra(NamedTuple):
+    """The caller's own part of a manager's state, whose keys and lists may differ from those that were saved."""
+
+    path: Path
+    is_fresh: bool
+    """Whether no training has changed it yet, so that a key which was not saved is new to the program."""
 
 
 class LoadWalk:
@@ -55,9 +66,8 @@ class LoadWalk:
         checkpoint: Checkpoint,
         selection: Selection,
         resize: Selection | None,
-        open_ended: Path | None = None,
+        extra: Extra | None = None,
     ) -> None:
-        """The dict at `open_ended` may have gained keys since the save."""
         rank = live.ranks.rank if live.ranks.size == checkpoint.manifest.world_size else 0
         self.live, self.checkpoint = live, checkpoint
         self.selection = selection.among(chain(checkpoint.manifest.tensors, checkpoint.manifest.values))
@@ -76,11 +86,17 @@ class LoadWalk:
         self._gained: dict[str, LoadContext] = {}
         """The saved keys under an item that an object's dict lacks, each with that item's place."""
         self._handled: set[Path] = set()
-        self._refiller, self._open_ended = Refiller(), open_ended
+        self._refiller = Refiller(partial(_storages, self.items))
+        self._extra, self._kept = extra, list[str]()
+        self._fixed: set[Path] = set()
+        """The state dicts of modules inside objects, which keep their form."""
         self._has_devices = bool(devices_in_use())
         self._restore = self.visit(live.root, LoadContext(self, (), "", selection.names is None))
         self.missing += self.items.missing()
         prefer_own_copies(self)
+        if live.ranks.size != checkpoint.manifest.world_size and (lengths := checkpoint.manifest.hints.lengths):
+            self.claimed |= {*checkpoint.manifest.tensors, *checkpoint.manifest.values} - {*self.saved.key_at.values()}
+            self._borrowed += filter(self.selection.covers, lengths)
         wait_for_transfers(shard.view() for shard in self.items.shards)
         self.items.separate_overlaps()
 
@@ -110,6 +126,8 @@ class LoadWalk:
             self.restorers,
             self._gained,
         )  # They refer back to this object, which would keep every tensor alive.
+        if self._kept:
+            self.warnings[growth.kept_as_it_is(self._kept)] = None
         borrowed = (
             f"{enumerate_some(self._borrowed)} differed between the {self.saved.manifest.world_size} ranks that saved "
             f"the checkpoint. Rank {self.live.ranks.rank} of {self.live.ranks.size} got the first rank's value, "
@@ -152,7 +170,7 @@ class LoadWalk:
             return self._visit_tensor(value, place) if place.is_selected else lambda: value
         if isinstance(value, PerRank):
             return self._visit_per_rank(value, place) if place.is_selected else lambda: value
-        if path == self._open_ended and isinstance(value, dict) and value:
+        if self._extra and path == self._extra.path and isinstance(value, dict) and value:
             return self._visit_container(value, place)
         if path and place.is_selected and (self.live.is_plain(value, path, key) or growth.was_other(value, place)):
             if place.has_value():
@@ -163,7 +181,8 @@ class LoadWalk:
                 loaded = NOTHING
             if loaded is not NOTHING:
                 if place.owner == "caller":
-                    return lambda: self._refiller.fill(value, self._moved(value, loaded))
+                    kept = self._kept if self._extra and self._extra.is_fresh and self._is_extra(place) else None
+                    return lambda: self._refiller.fill(value, self._moved(value, loaded), key, kept)
                 return lambda: self._moved(value, loaded)
             if not (is_container(value) and self.saved.has(path)):
                 self.missing.append(key)
@@ -175,10 +194,21 @@ class LoadWalk:
         given = dict(items_of(whole)) if is_container(whole) else {}
         is_simple = place.is_selected and place.owner != "object" and not given and isinstance(container, dict)
         restorers, items = {}, list(items_of(container))
-        if place.path == self._open_ended and isinstance(container, dict):
-            items = growth.without_new(container, place, given, self.live)
+        if is_module_state(container):
+            self._fixed.add(place.path)
+        is_flexible = (place.owner == "object" or self._is_extra(place)) and place.path not in self._fixed
+        if is_flexible and isinstance(container, dict):
+            if place.owner == "caller":
+                items = growth.without_new(container, place, given, self.live)
+            elif place.is_selected and place.path not in self._handled:
+                items = growth.without_stale(container, place)
+        stale = (
+            container.keys() - dict(items).keys()
+            if is_flexible and place.owner == "object" and isinstance(container, dict)
+            else ()
+        )
         length = growth.saved_length(container, place) if whole is None else None
-        items = items[:length] if place.owner == "object" else items  # It may have shrunk.
+        items = items[:length] if is_flexible else items  # It may have shrunk.
         for index, item in items:
             if type(item) is DTensor and is_simple and type(index) is str and self._want_stored(item, place, index):
                 continue
@@ -193,10 +223,8 @@ class LoadWalk:
             # An item cannot follow one that stays out of the list.
             if isinstance(container, dict) or self._only_values_follow(place, len(restorers)):
                 self._additions[place.path] = additions
-            if isinstance(container, dict) and place.owner == "object" and place.is_selected:
-                saved = (place.at((*place.path, name)) for name in self.saved.names_in(place.path))
-                for at in (at for at in saved if index_of(at.path[-1]) not in container and growth.can_allocate(at)):
-                    self._gained |= dict.fromkeys(self.saved.keys_under(at.path), at)
+            if isinstance(container, dict) and is_flexible and place.is_selected:
+                self._gained |= growth.gained(container, place)
         elif (
             not place.path
             and isinstance(container, tuple)
@@ -214,6 +242,11 @@ class LoadWalk:
                 )
                 for index, item in (items | additions).items():
                     result[index] = item
+                for index in stale:
+                    del result[index]
+                for index in (self.saved.blank(place.path) or ()) if isinstance(result, OrderedDict) else ():
+                    if index in result:
+                        result.move_to_end(index)
                 return result
             listed = [*items.values(), *(additions[index] for index in sorted(additions))]
             if isinstance(container, list):
@@ -257,6 +290,7 @@ class LoadWalk:
             and not local.sharded
             and (entry is None or entry.shape != local.shape or not local.pieces)
             and not self.items.may_resize(key)
+            and (place.path[:-1] not in self._fixed or not local.pieces or key.endswith("_extra_state"))
         ):
             if (grown := growth.allocate(place)) is not NOTHING:
                 return partial(on_devices_of, tensor, grown)
@@ -329,5 +363,13 @@ class LoadWalk:
         paths = takewhile(self.saved.has, ((*place.path, index) for index in count(length)))
         return all(self.saved.key_at.get(path) in self.saved.manifest.values for path in paths)
 
+    def _is_extra(self, place: LoadContext) -> bool:
+        extra = self._extra
+        return extra is not None and place.owner == "caller" and place.path[: len(extra.path)] == extra.path
+
     def _moved(self, old: Any, new: Any) -> Any:
         return on_devices_of(old, new) if self._has_devices else new
+
+
+def _storages(items: ReadItems) -> set[int]:
+    return {storage_address(shard.view()) for shard in items.shards}

@@ -16,7 +16,7 @@ from ckpt.state.tree import key_of_path
 from ckpt.strategies.checkpoint import Checkpoint
 
 Rename = Mapping[Any, str] | Callable[[str], str] | None
-_BY_PARAMETER = ("state", "local_state")
+_BY_PARAMETER = ("state", "local_state", "own")
 
 
 def renamer(rename: Rename) -> Callable[[str], str]:

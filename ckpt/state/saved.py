@@ -10,6 +10,7 @@ import torch
 
 from ckpt.core.manifest import Manifest, Name, Path, TensorEntry
 from ckpt.core.memory import TORCH_DTYPE
+from ckpt.core.values import Encoded, decode_value
 from ckpt.state.tree import index_of, key_of_path
 
 
@@ -85,5 +86,20 @@ class SavedTree:
         names = [n for n in self._children.get(path, ()) if keep is None or any(map(keep, self.keys_under((*path, n))))]
         items = {name: self.build((*path, name), tensor, value, keep, whole) for name in names}
         if (names or path in self.emptied) and set(names) == set(range(len(names))):
-            return (tuple if path in self.manifest.tuples else list)(items[i] for i in range(len(names)))
-        return {index_of(name): item for name, item in items.items()}
+            listed, blank = [items[i] for i in range(len(names))], self.blank(path)
+            if isinstance(blank, tuple) and len(blank) == len(listed):
+                return tuple.__new__(type(blank), listed)
+            return tuple(listed) if path in self.manifest.tuples else listed
+        found = {index_of(name): item for name, item in items.items()}
+        if not isinstance(blank := self.blank(path), dict):
+            return found
+        ordered = {index: found[index] for index in blank if index in found} | found
+        blank.clear()
+        for index, item in ordered.items():
+            blank[index] = item
+        return blank
+
+    def blank(self, path: Path) -> Any:
+        """A container of the special type that was saved here, with None for each item. Otherwise None."""
+        kinds = self.manifest.hints.kinds
+        return decode_value(Encoded(kinds[key]), key) if kinds and (key := key_of_path(path)) in kinds else None

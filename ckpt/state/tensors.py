@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from ckpt.core.box import Box, Shape
 from ckpt.core.compat import tensors as compat
 from ckpt.core.compat.tensors import TorchShardedTensor
-from ckpt.core.errors import CheckpointError
+from ckpt.core.errors import CheckpointError, NoMemoryError
 from ckpt.core.memory import DTYPE_NAME, TORCH_DTYPE, is_freed
 from ckpt.core.mesh import Cut, local_layout
 from ckpt.core.shard import ShardedTensor
@@ -112,7 +112,7 @@ class TensorDescriber:
         metadata = _plain_layout(data.shape, DTYPE_NAME[dtype], dtype.itemsize)
         pieces = [(metadata.pieces[0][0], data)] if metadata.pieces else []
         if not pieces and compat.is_placeholder(tensor):
-            raise CheckpointError(
+            raise NoMemoryError(
                 f"{key!r} is an empty placeholder for a parameter that is partitioned elsewhere. Pass the wrapper that "
                 "holds its parts, or gather it first."
             )
@@ -229,17 +229,17 @@ def memory(tensor: torch.Tensor, key: str) -> torch.Tensor:
     """The tensor, outside autograd, once it is known to be plain memory."""
     if type(tensor) not in _UNSHARDED:
         if torch.nn.parameter.is_lazy(tensor):
-            raise CheckpointError(f"{key!r} belongs to a lazy module that has not run yet. Run one forward pass first.")
+            raise NoMemoryError(f"{key!r} belongs to a lazy module that has not run yet. Run one forward pass first.")
         if (inner := _only_inner(tensor)) is not None:
             return memory(inner, key)
         if compat.has_own_storage_format(tensor):
             raise CheckpointError(f"{key!r} is a {type(tensor).__name__}, whose memory ckpt cannot read. Convert it.")
     if tensor.is_meta:
-        raise CheckpointError(f"{key!r} is on the meta device and has no memory. Call to_empty(device=...) first.")
+        raise NoMemoryError(f"{key!r} is on the meta device and has no memory. Call to_empty(device=...) first.")
     if tensor.dtype not in DTYPE_NAME or tensor.is_nested:
         raise CheckpointError(f"{key!r} is nested or has the unknown dtype {tensor.dtype}. Convert it.")
     if is_freed(tensor):
-        raise CheckpointError(
+        raise NoMemoryError(
             f"The storage of {key!r} has been freed, as offloading does. Bring it back before a save or a load."
         )
     return tensor.detach() if tensor.requires_grad else tensor
@@ -273,11 +273,11 @@ def _is_wrapper(value: object) -> bool:
 
 
 def _only_inner(tensor: Any) -> torch.Tensor | None:
-    """The tensor that a subclass only wraps, as float8 training's weights do. A float beside it may be a scale."""
+    """The tensor that a subclass only wraps, as float8 training's weights do. A number beside it may be a scale."""
     if not _is_wrapper(tensor):
         return None
     inner, context = compat.inner_tensors(tensor)
-    if len(inner) != 1 or any(isinstance(leaf, float) for leaf in _items_in(context)):
+    if len(inner) != 1 or any(type(leaf) in (int, float, str) for leaf in _items_in(context)):
         return None
     (only,) = inner.values()
     return only if (only.shape, only.dtype) == (tensor.shape, tensor.dtype) else None

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
+import xxhash
 from torch import nn
 
 from ckpt.core.box import Box, Shape
 from ckpt.core.compat.tensors import versions
 from ckpt.core.errors import CheckpointError
-from ckpt.core.memory import as_integers
+from ckpt.core.memory import as_integers, bytes_of, sample
 from ckpt.state.live import StateContext
 from ckpt.state.subclasses import SubclassHandler
 from ckpt.state.tensors import LocalTensor, TensorDescriber, has_inner_tensors, is_tensor
@@ -32,43 +35,56 @@ class Trainable(nn.Module):
             raise CheckpointError(f"Trainable takes a module, not a {type(model).__name__}. Wrap each stage by itself.")
         super().__init__()
         self._trainable_module = model
-        self._last: tuple[object, dict[str, str]] = None, {}
-        self._base: dict[str, str] | None = None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._trainable_module(*args, **kwargs)
 
 
+@dataclass(slots=True)
+class _Base:
+    """What is known of a model's frozen tensors. It belongs to the model, which may be wrapped anew for each save."""
+
+    original: dict[str, str] | None = None
+    """The fingerprints of those that the program can make again."""
+    marks: object = None
+    """What was cheap to see of them when `current` was computed."""
+    current: dict[str, str] = field(default_factory=dict)
+
+
+_bases: WeakKeyDictionary[nn.Module, _Base] = WeakKeyDictionary()
+
+
 def left_out(owner: Trainable, frozen: Mapping[str, Any], context: StateContext) -> dict[str, str]:
     """The fingerprints of the frozen tensors that are as they were at first. One that has trained since is saved."""
-    found = fingerprints(frozen, context, owner)
-    base = owner._base = found if owner._base is None else owner._base
-    return {name: own for name, own in found.items() if base.get(name) == own}
+    found = fingerprints(frozen, context, base := _bases.setdefault(owner._trainable_module, _Base()))
+    original = base.original = found if base.original is None else base.original
+    return {name: own for name, own in found.items() if original.get(name) == own}
 
 
 def rebase(owner: Trainable, base: dict[str, str]) -> None:
-    """After a load. A checkpoint that left nothing out gives the model a new base."""
-    owner._base, owner._last = base or None, (None, {})
+    """After a load. What that has filled is saved from now on, since the checkpoint may be its only other copy."""
+    _bases[owner._trainable_module] = _Base(base)
 
 
-def fingerprints(frozen: Mapping[str, Any], context: StateContext, owner: Trainable | None = None) -> dict[str, str]:
+def fingerprints(frozen: Mapping[str, Any], context: StateContext, base: _Base | None = None) -> dict[str, str]:
     """For the frozen tensors of all ranks, by name, a sum over their elements that is the same in any layout.
 
-    All ranks call it together. With an `owner`, the last result serves again if torch has seen no tensor change.
+    All ranks call it together. With a `base`, the last result serves again if no tensor is seen to have changed.
     """
     describer = TensorDescriber(context.modules)
     parts = [part for key, item in frozen.items() for part in _parts(key, item, describer, context)]
     watched = [data for _, local in parts for _, data in local.pieces]
-    marks = list(frozen), versions(watched), [data.data_ptr() for data in watched]
-    if owner is not None and context.decide("comparing the frozen base", owner._last[0] == marks, all):
-        return owner._last[1]
+    samples = [sample(data).long().to(watched[0].device) for data in watched]  # Torch counts no write through `.data`.
+    marks = list(frozen), versions(watched), xxhash.xxh3_64_digest(bytes_of(torch.cat(samples)) if samples else b"")
+    if base is not None and context.decide("comparing the frozen base", base.marks == marks, all):
+        return base.current
     sums: _Sums = {}
     for key, local in parts:
         for box, data in local.pieces:
             sums[key, box.offset] = (sums.get((key, box.offset), 0) + _weighted_sum(data, box)) % 2**64
     found = context.decide("summing the frozen base", sums, _totals)
-    if owner is not None:
-        owner._last = marks, found
+    if base is not None:
+        base.marks, base.current = marks, found
     return found
 
 

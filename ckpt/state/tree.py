@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import json
+import random
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 import torch
 
 from ckpt.core.errors import CorruptCheckpointError
@@ -16,6 +20,7 @@ from ckpt.core.values import MAX_DEPTH, Encoded, decode_value, encode_value, has
 T = TypeVar("T")
 
 CONTAINERS = frozenset({dict, list, tuple})
+_GENERATORS = frozenset({random.Random, np.random.RandomState, np.random.Generator})
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 
@@ -52,8 +57,11 @@ class Branch(dict[Any, Any]):
 
 
 def is_stateful(value: object) -> bool:
-    has_methods = callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
-    return (has_methods or isinstance(value, torch.Generator)) and not has_codec(type(value))
+    owner = type(value) if isinstance(value, dict) else value  # Some dicts take any attribute for a key.
+    has_methods = callable(getattr(owner, "state_dict", None)) and callable(getattr(owner, "load_state_dict", None))
+    return (has_methods or isinstance(value, torch.Generator) or type(value) in _GENERATORS) and not has_codec(
+        type(value)
+    )
 
 
 def is_container(value: object) -> bool:
@@ -62,9 +70,18 @@ def is_container(value: object) -> bool:
 
 def accessors(owner: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:
     """The two functions that get and set the state of an object that `is_stateful`."""
-    if isinstance(owner, torch.Generator):
+    if isinstance(owner, torch.Generator) or type(owner) is np.random.RandomState:
         return owner.get_state, owner.set_state
+    if type(owner) is random.Random:
+        return owner.getstate, owner.setstate
+    if type(owner) is np.random.Generator:
+        return partial(getattr, owner.bit_generator, "state"), partial(setattr, owner.bit_generator, "state")
     return owner.state_dict, owner.load_state_dict
+
+
+def is_module_state(value: object) -> bool:
+    """Whether this is what `Module.state_dict` returns."""
+    return type(value) is OrderedDict and hasattr(value, "_metadata")
 
 
 def parts_of(parts: Any) -> list[Any]:

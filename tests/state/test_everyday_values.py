@@ -32,6 +32,10 @@ class Name(str):
     pass
 
 
+class Options(dict):
+    __getattr__ = dict.__getitem__
+
+
 class Point(typing.NamedTuple):
     x: int
     mode: Mode
@@ -60,6 +64,7 @@ VALUES = [
     slice(1, None, 2),
     torch.__version__,
     Name("a"),
+    Options(a=[1]),
     argparse.Namespace(lr=0.1, out=pathlib.Path("a")),
     types.SimpleNamespace(a=[1]),
     Mode.FAST,
@@ -70,7 +75,7 @@ VALUES = [
 ]
 
 
-@pytest.mark.parametrize("value", VALUES, ids=repr)
+@pytest.mark.parametrize("value", VALUES, ids=[type(value).__name__ for value in VALUES])
 def test_it_comes_back_equal_in_value_and_type(path, value):
     ckpt.save({"v": value}, path)
     ckpt.load(state := {"v": None}, path)

@@ -1,5 +1,7 @@
 """A load fills what the program holds, leaves no trace, and says what it could not restore."""
 
+import argparse
+import random
 import warnings
 
 import pytest
@@ -117,3 +119,41 @@ def test_a_load_that_would_give_a_wrong_model_is_refused_and_never_advised(path,
         with pytest.raises(ckpt.CheckpointError, match=words) as caught:
             ckpt.load({"model": target, "step": 0}, path, strict=strict)
         assert "pass strict=False" not in str(caught.value)
+
+
+def test_extra_takes_new_options_at_a_resume_and_its_saved_form_at_a_rollback(path):
+    def job(**options):
+        extra = {"args": argparse.Namespace(**options), "stats": {}, "losses": [noise(1)], "dice": random.Random(0)}
+        return ckpt.CheckpointManager(nn.Linear(1, 1), root=path, every=1, extra=extra), extra
+
+    manager, first = job(rate=1)
+    with manager:
+        first["best"], _ = noise(2), first["dice"].random()
+        manager.step()
+    manager, extra = job(rate=0, new=5)
+    dice = extra["dice"]
+    with manager:
+        with pytest.warns(ckpt.CheckpointWarning, match=r"extra\.args\.new"):
+            manager.resume()
+        assert vars(extra["args"]) == {"rate": 1, "new": 5} and dice.random() == first["dice"].random()
+        manager.step()
+        extra["losses"].append(noise(1)), extra["stats"].update(later=1)
+        manager.step(), manager.rollback(2)
+    assert_same([extra["best"], extra["losses"], extra["stats"]], [noise(2), [noise(1)], {}])
+
+
+def test_a_value_that_shares_a_weights_memory_does_not_overwrite_it(path):
+    saved, fresh = nn.Linear(2, 2), nn.Linear(2, 2)
+    ckpt.save({"model": saved, "best": argparse.Namespace(weight=noise(2, 2))}, path)
+    ckpt.load({"model": fresh, "best": (best := argparse.Namespace(weight=fresh.weight.detach()))}, path)
+    assert_same([fresh.weight, best.weight], [saved.weight, noise(2, 2)])
+
+
+def test_a_state_that_is_made_ready_for_each_save_passes_the_first_step(path):
+    model = nn.Linear(4, 4)
+    model.weight.untyped_storage().resize_(0)
+    with ckpt.CheckpointManager(model, root=path) as manager:
+        manager.step()
+        model.weight.data = noise(4, 4)
+        manager.save(1)
+    assert manager.steps() == [1]

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn, optim
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
@@ -73,6 +74,21 @@ def test_it_is_resharded(path, kind):
 
     run_ranks(3, load, parallelize=fsdp)
     load()
+
+
+def test_state_that_is_kept_by_position_is_refused_for_other_parameters_and_kept_apart_on_stages(path):
+    ckpt.save(Run(Container).state, path)
+    with pytest.raises(ckpt.CheckpointError, match="by position"):
+        ckpt.load(Run(lambda parameters: Container(reversed(list(parameters)))).state, path)
+
+    def stage():
+        saved, fresh = (Run(Container, dist.get_rank() + seed) for seed in (0, 2))
+        saved.train(2)
+        ckpt.save({f"stage{dist.get_rank()}": saved.model, "optimizer": saved.optimizer}, path)
+        ckpt.load({f"stage{dist.get_rank()}": fresh.model, "optimizer": fresh.optimizer}, path)
+        assert fresh.train(2) == saved.train(2)
+
+    run_ranks(2, stage)
 
 
 def test_zero_redundancy_reshards_with_no_consolidation(path):

@@ -1,6 +1,7 @@
 """State whose size its object decides comes back as a `torch.save` round trip gives it."""
 
 import itertools
+from collections import OrderedDict, defaultdict, namedtuple
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ from tests.state.test_optimizers import Run
 from tests.support.ranks import run_ranks
 from tests.support.states import assert_same, noise
 from tests.support.training import fsdp
+
+Pair = namedtuple("Pair", "tensor number")
 
 
 class Holder:
@@ -59,6 +62,22 @@ def test_an_object_gets_back_what_it_saved_whatever_it_holds_now(path, kind):
             ckpt.save({"x": kind(SIZES[saved]())}, path)
             ckpt.load({"x": (fresh := kind(SIZES[held]()))}, path)
             assert_same(fresh.value, SIZES[saved](), f"{saved} into {held}")
+
+
+def test_containers_keep_their_types_and_their_order(path):
+    saved = [Pair(noise(2), 1), OrderedDict(z=noise(1), k=1, a=noise(2)), defaultdict(list, a=[noise(1)])]
+    ckpt.save({"x": Holder(saved), "own": saved[2], "cache": Holder(saved[1])}, path)
+    fresh, own, cache = Holder([]), defaultdict(list), Holder(OrderedDict(a=noise(2), old=noise(1), z=noise(1)))
+    ckpt.load({"x": fresh, "own": own, "cache": cache}, path)
+    assert_same([fresh.value, own, cache.value], [saved, saved[2], saved[1]])
+    assert list(fresh.value[1]) == list(cache.value) == ["z", "k", "a"] and fresh.value[2]["new"] == []
+
+
+def test_a_module_keeps_its_form_inside_an_object_too(path):
+    for wrap in (lambda model: Holder(model.state_dict()), lambda model: model):
+        ckpt.save({"x": wrap(nn.BatchNorm1d(2, affine=False))}, path)
+        with pytest.raises(ckpt.CheckpointError, match="Nothing was loaded"):
+            ckpt.load({"x": wrap(nn.BatchNorm1d(3, affine=False))}, path)
 
 
 def test_the_callers_list_grows_in_place(path):

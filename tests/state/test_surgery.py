@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import ckpt
+from ckpt.tools.main import main
 from tests.support.ranks import run_ranks
 from tests.support.setups import fsdp1
 from tests.support.states import assert_same, noise
@@ -148,3 +149,36 @@ def test_a_parameter_that_was_frozen_after_it_had_trained_is_still_saved(path):
 
     initial, trained = run(3)
     assert initial != trained and run(4) == run(5) == (trained, trained)
+
+
+def test_what_a_load_has_filled_or_a_write_through_data_has_changed_is_still_saved(path):
+    def saved_keys(model):
+        ckpt.save({"model": ckpt.Trainable(model)}, path)
+        return set(ckpt.read(path)["model"])
+
+    model, teacher = (nn.Sequential(nn.Linear(2, 2, bias=False), nn.PReLU()) for _ in range(2))
+    saved_keys(model)
+    ckpt.load({"model": ckpt.Trainable(model)}, path)
+    model[0].requires_grad_(False), teacher[0].requires_grad_(False)
+    assert saved_keys(model) == {"0.weight", "1.weight"}
+
+    assert saved_keys(teacher) == {"1.weight"}
+    with pytest.raises(ckpt.CheckpointError, match=r"pass ckpt\.Trainable"):
+        ckpt.load({"model": teacher}, path)
+    teacher[0].weight.data.mul_(0.99)
+    assert saved_keys(teacher) == {"0.weight", "1.weight"}
+
+
+def test_a_converted_checkpoint_still_knows_its_base(path):
+    ckpt.save({"model": adapted(1)}, path / "a")
+    assert main(["convert", str(path / "a"), str(path / "b"), "--backend", "safetensors"]) == 0
+    ckpt.load({"model": (fresh := adapted(2))}, path / "b")
+    assert_same(fresh.state_dict(), adapted(1).state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:.*by position")
+def test_a_plain_file_with_other_names_reaches_a_manager(path):
+    saved, fresh = job(steps=2), job(seed=1)
+    torch.save({"state_dict": saved["model"].state_dict(), "epoch": 3}, file := path.with_suffix(".pt"))
+    ckpt.CheckpointManager(*fresh.values()).load_checkpoint(file, select="model", rename={"state_dict": "model"})
+    assert_same(fresh["model"].state_dict(), saved["model"].state_dict())

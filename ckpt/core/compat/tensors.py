@@ -118,7 +118,8 @@ def unsaved_buffers(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
 @private("A module")
 def resizes_on_load(module: torch.nn.Module) -> bool:
     """Whether a module has a say in how it is loaded, as an observer does that takes buffers of any size."""
-    is_usual = type(module)._load_from_state_dict is torch.nn.Module._load_from_state_dict
+    loading = type(module)._load_from_state_dict
+    is_usual = loading.__module__.startswith("torch.nn.")  # The norm layers' own only reads older versions.
     return not is_usual or bool(module._load_state_dict_pre_hooks)
 
 

@@ -59,7 +59,7 @@ class FlatModule:
         for child in self._prefixes:
             fsdp1.drop_gathered_parameters(child)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> None:
         """The tensors have been filled in place."""
         for child, prefixes in self._prefixes.items():
             if type(child).set_extra_state is not nn.Module.set_extra_state:

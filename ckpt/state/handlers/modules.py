@@ -95,7 +95,10 @@ class Stages:
             for state, (module, bare), restorer in zip(states, self._modules, restorers, strict=True):
                 loaded = restorer()
                 state.update({name: loaded[bare(name)] for name in state if bare(name) not in base})
-                module.load_state_dict(state)
+                if base:  # A quantized layer may not take back the items that it gives.
+                    module.load_state_dict({name: state[name] for name in state if bare(name) not in base}, False)
+                else:
+                    module.load_state_dict(state)
             if self._trainable is not None:
                 rebase(self._trainable, base)
             if context.is_selected:

@@ -15,7 +15,7 @@ from ckpt.core.manifest import TensorEntry
 from ckpt.core.memory import TORCH_DTYPE
 from ckpt.state.handlers.parameters import ParamInfo
 from ckpt.state.load_context import LoadContext
-from ckpt.state.subclasses import build
+from ckpt.state.subclasses import build, is_subclass_at
 from ckpt.state.tensors import TensorDescriber, has_inner_tensors, is_tensor, plain_like
 from ckpt.state.tree import Branch, PerRank, is_container, items_of
 
@@ -61,6 +61,8 @@ class StateLoader:
         self._context = context
         self._state_at, self._local_at = context.child("state"), context.child("local_state")
         self._saved = context.saved
+        self._old_shapes: set[Shape] = set()
+        """Those of the parameters that are resized."""
 
     def allocate(self, parameter: torch.Tensor, params: Sequence[ParamInfo], existing: Fields) -> Fields | None:
         """None if the selection leaves this tensor's state out."""
@@ -74,12 +76,29 @@ class StateLoader:
         saved = [self._saved_parameter(param) for param in params]
         if not all(map(self._fits, params, saved)):
             return {}
+        for param, entry, place in zip(params, saved, places, strict=True):
+            if entry is not None and entry.shape != param.shape:
+                self._old_shapes.add(entry.shape)
+                if any(map(is_subclass_at, map(place.child, self._saved.names_in(place.path)))):
+                    raise self._not_resizable(place.key)
         for param in params:
             if self._saved.has((local := self._place(self._local_at, param)).path):
                 return self._local(parameter, params, local)
         if params[0].range is None:
             return self._whole(parameter, places[0], saved[0], existing)
         return self._flat(parameter, params, places, saved[0]) if parameter.numel() else {}
+
+    def check_not_resized(self, at: LoadContext) -> None:
+        """Raises if state that is not stored by parameter may belong to one that is resized."""
+        for key in self._saved.keys_under(at.path) if self._old_shapes else ():
+            if key in self._saved.manifest.tensors and self._saved.manifest.tensors[key].shape in self._old_shapes:
+                raise self._not_resizable(key)
+
+    def _not_resizable(self, key: str) -> CheckpointError:
+        return CheckpointError(
+            f"{key!r} cannot be resized with its parameter, since it is not a plain tensor of that shape under the "
+            f"parameter's name. Leave {self._context.key!r} out with select=."
+        )
 
     def _place(self, parent: LoadContext, param: ParamInfo) -> LoadContext:
         places = [parent.child(name) for name in param.keys]
@@ -102,7 +121,7 @@ class StateLoader:
         if len(entry.shape) != parameter.ndim or any(
             own not in (1, old) for own, old in zip(entry.shape, saved.shape, strict=True)
         ):
-            raise self._refusal(key, "is not shaped like its parameter, which resize= changes")
+            raise self._not_resizable(key)
         self._context.allow_resizing(key)
         dtype = _dtype(entry, saved, parameter)
         if entry.shape == saved.shape:

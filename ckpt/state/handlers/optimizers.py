@@ -54,18 +54,13 @@ class OptimizerHandler:
         optimizers, natives = _with_state_dicts(obj, context)
         if not any(map(own_layout.has_own_layout, optimizers, natives)):
             return _Optimizers(obj, optimizers, context).export(natives, context)
-        tree = natives[0] if len(natives) == 1 else natives
-        own_layout.note_sharding(tree, context, context.shared(Models).by_name)
-        return tree
+        return own_layout.export(optimizers, natives, context)
 
     def prepare(self, obj: Any, context: LoadContext) -> Restore | None:
         optimizers, natives = _with_state_dicts(obj, context)
         if not any(map(own_layout.has_own_layout, optimizers, natives)):
             return _Optimizers(obj, optimizers, context).prepare(natives, context)
-        places = [context] if len(natives) == 1 else [context.child(n, natives) for n in range(len(natives))]
-        parameters = context.shared(Models).by_name
-        restorers = [own_layout.prepare(*each, parameters) for each in zip(optimizers, natives, places, strict=True)]
-        return lambda: [restore() for restore in restorers if restore]
+        return own_layout.prepare(optimizers, natives, context)
 
 
 def _with_state_dicts(obj: Any, context: StateContext) -> tuple[list[Any], list[Any]]:
@@ -132,9 +127,9 @@ class _Optimizers:
         settings: dict[int, dict[str, Any]] = {}
         origins = {}
         for optimizer in self._optimizers:
-            sources = [self._source_of(group, saved, groups_at) for group in optimizer.param_groups]
+            sources = [self._source_of(group, saved, groups_at) for group in self._outer[optimizer].param_groups]
             for position, group in enumerate(optimizer.param_groups if len(self._optimizers) == 1 else ()):
-                if not group["params"]:  # It has no name to go by.
+                if not group["params"] and not sources[position]:  # It has no name to go by.
                     own, rank = groups_at.value_of(), groups_at.savers()[0]
                     if position < len(own) and not own[position]["params"]:
                         sources[position] = _SavedGroup(own[position], (rank, position, len(own)))
@@ -155,6 +150,7 @@ class _Optimizers:
                     if any(name in saved for param in params for name in param.keys):
                         fields = loader.allocate(parameter, params, optimizer.state.get(parameter, {}))
                         states |= {} if fields is None else {parameter: fields}
+        loader.check_not_resized(rest_at)
 
         def restore() -> None:
             for optimizer, native, rest in zip(self._optimizers, natives, rests, strict=True):
@@ -192,7 +188,8 @@ class _Optimizers:
     def _saved_groups(self, at: LoadContext) -> dict[str, _SavedGroup]:
         """The saved group of each parameter name. Pipeline stages saved different ones, on different ranks."""
         found: dict[str, _SavedGroup] = {}
-        unknown = [param for group in self._groups() for param in self._params(group)]
+        groups = [group for outer in self._outer.values() for group in outer.param_groups]
+        unknown = [param for group in groups for param in self._params(group)]
         total = len(unknown)
         for rank in at.savers():
             groups = at.value_of(rank)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,11 +13,13 @@ from ckpt.core.errors import CheckpointError
 from ckpt.core.manifest import TensorEntry
 from ckpt.core.memory import TORCH_DTYPE
 from ckpt.state.handler import Restore
+from ckpt.state.handlers.modules import Models
+from ckpt.state.handlers.parameters import ParamInfo
 from ckpt.state.live import StateContext
 from ckpt.state.load_context import LoadContext
 from ckpt.state.subclasses import build
 from ckpt.state.tensors import plain_like
-from ckpt.state.tree import leaves_of
+from ckpt.state.tree import Branch, Whole, leaves_of
 
 Parameters = Callable[[], Mapping[str, torch.Tensor]]
 """Gives the state's parameters, under each of their names."""
@@ -67,15 +68,55 @@ def allocate(context: LoadContext, parameters: Parameters, template: object) -> 
     return build(context, tensor, context.read_value, torch.empty(0, device="cpu"))
 
 
-def prepare(optimizer: Optimizer, native: object, context: LoadContext, parameters: Parameters) -> Restore | None:
+def export(optimizers: Sequence[Optimizer], natives: Sequence[object], context: StateContext) -> Branch:
+    """Each state goes under the name of its first parameter, which keeps those of pipeline stages apart."""
+    models = context.shared(Models)
+    names = [[param.name for param in _params(optimizer, models)] for optimizer in optimizers]
+    own = Branch({_label(listed, n): native for n, (listed, native) in enumerate(zip(names, natives, strict=True))})
+    note_sharding(own, context.below("own"), models.by_name)
+    return Branch(own=own, param_groups=Whole([{"params": listed} for listed in names]))
+
+
+def prepare(optimizers: Sequence[Optimizer], natives: Sequence[object], context: LoadContext) -> Restore | None:
     if not context.is_selected:
         raise CheckpointError(
             f"select= names a part of {context.key!r}, which can only be loaded whole. Select it all."
         )
-    if not context.saved.has(context.path):
+    if not (context.saved.has((*context.path, "own")) and (groups_at := context.child("param_groups")).has_value()):
         context.report_missing()
         return None
-    return partial(optimizer.load_state_dict, allocate(context, parameters, native))
+    context.ignore(context.saved.keys_under(context.path))
+    models, trees = context.shared(Models), []
+    for number, (optimizer, native) in enumerate(zip(optimizers, natives, strict=True)):
+        params = _params(optimizer, models)
+        saved = (group["params"] for rank in groups_at.savers() for group in groups_at.value_of(rank))
+        alike = (own for own in saved if len(own) == len(params) and all(map(_is_called, params, own)))
+        if (names := next(alike, None)) is None or any(_has_changed(param, context) for param in params):
+            raise CheckpointError(
+                f"{context.key!r} cannot be resharded: a {type(optimizer).__name__} keeps its state by position, and "
+                "its parameters have other names, shapes or places than at the save. Build it as it was, or leave it "
+                "out with select=."
+            )
+        trees.append(allocate(context.child("own").child(_label(names, number)), models.by_name, native))
+    return lambda: [optimizer.load_state_dict(tree) for optimizer, tree in zip(optimizers, trees, strict=True)]
+
+
+def _params(optimizer: Optimizer, models: Models) -> list[ParamInfo]:
+    groups = getattr(optimizer, "param_groups", ())
+    return [param for group in groups for tensor in group["params"] for param in models.params_in(tensor)]
+
+
+def _label(names: Sequence[str], number: int) -> str:
+    return names[0] if names else f"#{number}"
+
+
+def _is_called(param: ParamInfo, name: str) -> bool:
+    return name in param.keys
+
+
+def _has_changed(param: ParamInfo, context: LoadContext) -> bool:
+    entry = context.saved.manifest.tensors.get(param.keys[param.name])
+    return entry is not None and bool(param.shape) and entry.shape != param.shape
 
 
 def _form(tensor: object) -> object:
