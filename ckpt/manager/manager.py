@@ -35,6 +35,7 @@ from ckpt.pipeline.matching import LoadReport
 from ckpt.pipeline.overlap import Overlap, check_overlap
 from ckpt.pipeline.save import SaveOptions, save_state
 from ckpt.state.handlers import rng
+from ckpt.state.handlers.dataloader import check_positions, track_loaders
 from ckpt.state.tree import Selection
 from ckpt.storage import Location, StorageOptions
 from ckpt.strategies.commit import Annotations
@@ -56,7 +57,7 @@ class CheckpointManager:
         processing_class: A tokenizer or processor, stored under `huggingface/` with the model's config.
         root: The run's folder. Step 20 is `root/step_00000020`.
         local_dir: A folder on each node's own disk. Saves commit there first, and are uploaded to `root` from there.
-        dataloader: A StatefulDataLoader, whose position is kept.
+        dataloader: A DataLoader, a StatefulDataLoader or a stream with a `state_dict`, whose position is kept.
         extra: A dict of whatever else belongs to the run, which a load fills in place.
         every: Save every so many steps, or once in such a timedelta.
         keep_last: Keep this many of the newest steps. With no `keep_` setting, all are kept.
@@ -115,6 +116,7 @@ class CheckpointManager:
         self.processing_class = processing_class
         self._extra, self._dataloader = extra, dataloader
         self._attachments = Attachments(model if isinstance(model, list | tuple) else [model], processing_class)
+        self._tracked = track_loaders(dataloader, extra)
         self._state()
         self._hooks = contextlib.ExitStack()  # Those of the last overlapped save.
         if overlap:
@@ -180,7 +182,7 @@ class CheckpointManager:
         position = self._session.position
         if not self._trigger.stepping:
             check_metric_types(metrics)
-            self._trigger.begin(self._context, position.step)
+            self._trigger.begin(self._context, position.step, partial(check_positions, self._tracked))
             self._sibling.join(self._context, position.step)
         self._session.count_step(may_fail=self._failures.limit > 0)
         self._sibling.note_step(position.step)

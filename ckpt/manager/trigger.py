@@ -34,8 +34,8 @@ class SaveTrigger:
             self._signals.install()
             self._signals.shield_loader()
 
-    def begin(self, context: Context, step: int) -> None:
-        """Compare the ranks' managers before the first step."""
+    def begin(self, context: Context, step: int, check: Callable[[], object]) -> None:
+        """Compare the ranks' managers before the first step. What `check` raises on one rank is raised on all."""
         self.arm()
         votes = self._signals is not None or self.schedule.uses_clock
 
@@ -47,6 +47,7 @@ class SaveTrigger:
                 )
 
         with context.ranks("first manager.step()", self._timeout) as ranks:
+            check()
             ranks.finish("comparing", f"step={step}, every={self.schedule.every!r}, votes={votes}", agree)
         self._alone = context.client is None
         if votes and context.client is not None:

@@ -4,7 +4,7 @@ from itertools import islice
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, get_worker_info
+from torch.utils.data import DistributedSampler, IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
@@ -289,21 +289,6 @@ def test_other_rank_counts_batch_sizes_and_worker_counts_repeat_no_sample_and_sk
 
     assert len(seen) > 3 * 23
     assert seen == list(islice(endless(ckpt.ElasticSampler(range(23), seed=3)), len(seen)))
-
-
-@pytest.mark.parametrize(
-    ("make_loader", "advice"),
-    [
-        (lambda: DataLoader(SAMPLES, 4), "StatefulDataLoader"),
-        (lambda: StatefulDataLoader(SAMPLES, 4, sampler=RandomSampler(SAMPLES)), "RandomSampler"),
-    ],
-    ids=["plain loader", "sampler without state"],
-)
-def test_a_loader_whose_position_cannot_be_restored_is_refused_before_anything_is_saved(path, make_loader, advice):
-    with pytest.raises(ckpt.CheckpointError, match=advice):
-        consume(make_loader(), path, 1)
-
-    assert not list(path.glob("*/manifest.json"))
 
 
 @pytest.mark.parametrize(

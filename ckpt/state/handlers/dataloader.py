@@ -13,28 +13,66 @@ from torch.utils import data
 
 from ckpt.core.compat import loaders
 from ckpt.core.errors import CheckpointError
+from ckpt.core.values import encode_value, has_codec
 from ckpt.state.handler import Handled, Restore
+from ckpt.state.handlers.data import messages
+from ckpt.state.handlers.data.samplers import Samplers
+from ckpt.state.handlers.data.tracked import TrackedPosition, check_trackable, is_tracked_position, position
+from ckpt.state.handlers.data.tracker import track, tracker_of, untrack
 from ckpt.state.handlers.rng import get_rng_state, set_rng_state
 from ckpt.state.live import StateContext
 from ckpt.state.load_context import LoadContext
 from ckpt.state.sampler import STATE_TAG, ElasticSampler
-from ckpt.state.tree import PerRank, is_stateful
+from ckpt.state.tree import PerRank, is_stateful, leaves_of
 
 log = logging.getLogger("ckpt")
 
-_FORGETFUL = (data.RandomSampler, data.WeightedRandomSampler, data.SubsetRandomSampler)
 _REPLAYABLE = (data.SequentialSampler, data.DistributedSampler, list, tuple, range)
-_AFRESH = "or leave 'dataloader' out with select= to start the data afresh"
 
 
 def position_of(loader: Any) -> Handled:
     """What stands for a loader in a state. Raises now, and not at the resume, if its position cannot be restored."""
+    if tracker_of(loader) is not None:
+        return Handled(loader, ReplacedPosition() if is_stateful(loader) else TrackedPosition())
     if not is_stateful(loader):
         raise CheckpointError(
-            f"dataloader= cannot restore the position of a {type(loader).__name__}. Use torchdata's "
-            "StatefulDataLoader (pip install torchdata), which takes the same arguments as DataLoader."
+            f"dataloader= cannot restore the position of a {type(loader).__name__}. Pass the DataLoader itself, or "
+            "give this object state_dict() and load_state_dict()."
         )
-    return Handled(loader, LoaderPosition(loader) if hasattr(loader, "next_iter_state") else OwnPosition())
+    return Handled(loader, LoaderPosition(loader) if loaders.is_stateful_dataloader(loader) else OwnPosition())
+
+
+def track_loaders(loader: Any, extra: Any) -> dict[str, Any]:
+    """Begin to keep the positions of a manager's loaders that cannot keep their own. Returns those, by key."""
+    found = {
+        key: value
+        for _, key, value in leaves_of({"dataloader": loader, "extra": extra})
+        if isinstance(value, data.DataLoader) and not is_stateful(value) and not has_codec(type(value))
+    }
+    if loaders.is_stateful_dataloader(loader) and Samplers(loader).forget_their_order:
+        found["dataloader"] = loader
+    for key, value in found.items():
+        check_trackable(value, key)
+    for value in found.values():
+        track(value)
+    return found
+
+
+def check_positions(tracked: dict[str, Any]) -> None:
+    """Raise what a save of these loaders' positions would raise."""
+    for key, loader in tracked.items():
+        if tracker_of(loader) is not None:
+            encode_value(position(loader, key), key)
+
+
+class ReplacedPosition(TrackedPosition):
+    """Handles a StatefulDataLoader that is tracked because of its sampler. It can still load a state of its own."""
+
+    def prepare(self, loader: Any, context: LoadContext) -> Restore | None:
+        if not context.has_value() or is_tracked_position(context.value_of()):
+            return super().prepare(loader, context)
+        restore = LoaderPosition(loader).prepare(loader, context)
+        return lambda: (untrack(loader), restore and restore())  # type: ignore[func-returns-value]
 
 
 class OwnPosition:
@@ -51,7 +89,7 @@ class OwnPosition:
 
     def _prepare(self, loader: Any, context: LoadContext, saved: Any) -> Restore:
         if not context.same_ranks and not (isinstance(saved, dict) and STATE_TAG in saved):
-            raise _other_rank_count(context)
+            raise messages.other_rank_count(context)
         return partial(loader.load_state_dict, saved)
 
 
@@ -61,11 +99,6 @@ class LoaderPosition(OwnPosition):
     def __init__(self, loader: Any) -> None:
         self._loader = loader
         self._sampler = getattr(loader.batch_sampler, "sampler", loader.batch_sampler) or loader.sampler
-        if isinstance(self._sampler, _FORGETFUL) and not is_stateful(self._sampler):
-            raise CheckpointError(
-                f"The dataloader's {type(self._sampler).__name__} keeps no state, so a resume would draw another "
-                "order. Use ckpt.ElasticSampler, or pass shuffle=True to the StatefulDataLoader."
-            )
         if not getattr(loader, "in_order", True):
             raise CheckpointError("A dataloader with in_order=False has no position to restore. Pass in_order=True.")
 
@@ -82,6 +115,8 @@ class LoaderPosition(OwnPosition):
         )
 
     def _prepare(self, loader: Any, context: LoadContext, saved: Any) -> Restore:
+        if not isinstance(saved, dict) or "loader" not in saved:
+            raise messages.other_loader(context, loader)
         state, settings = saved["loader"], self._settings()
         if loaders.has_begun(loader):
             log.warning("The dataloader's position applies to its next iter(). An iterator made earlier ignores it.")
@@ -103,18 +138,9 @@ class LoaderPosition(OwnPosition):
         if elastic is not None:
             raise CheckpointError(
                 "The dataloader was saved between two of its snapshots, so it can only go on with the same ranks and "
-                f"settings. Use snapshot_every_n_steps=1, {_AFRESH}."
+                f"settings. Use snapshot_every_n_steps=1, {messages.afresh(context)}."
             )
-        if not context.same_ranks:
-            raise _other_rank_count(context)
-        changes = [
-            f"{name} was {old!r} and is {settings.get(name)!r}"
-            for name, old in saved["settings"].items()
-            if old != settings.get(name)
-        ]
-        raise CheckpointError(
-            f"The dataloader's position cannot be restored: {'; '.join(changes)}. Build it as it was, {_AFRESH}."
-        )
+        raise messages.other_settings(context, saved["settings"], settings)
 
     def _continue(self, saved: Any, elastic: dict[str, Any] | None) -> None:
         loader, sampler, state = self._loader, self._sampler, saved["loader"]
@@ -134,10 +160,7 @@ class LoaderPosition(OwnPosition):
             loader.state_dict()
             set_rng_state(streams)
             if self._is_spent(state):
-                log.warning(
-                    "The save came after the last batch of a pass, so the next loop over the dataloader ends at once, "
-                    "as it did then. A loop that takes its epoch from the step count must allow for that."
-                )
+                messages.log_spent_pass()
             if isinstance(sampler, ElasticSampler) and loaders.has_finished(state):
                 sampler.end_restored_pass()
         for generator, generator_state in zip(self._generators(), saved["generators"], strict=True):
@@ -196,10 +219,3 @@ def _sampler_state_in(state: object) -> dict[str, Any] | None:
     if not isinstance(state, dict):
         return None
     return state if STATE_TAG in state else next(filter(None, map(_sampler_state_in, state.values())), None)
-
-
-def _other_rank_count(context: LoadContext) -> CheckpointError:
-    return CheckpointError(
-        f"The dataloader's position was saved on {context.saved.manifest.world_size} ranks, and means something else "
-        f"on {context.size}. Use a ckpt.ElasticSampler from the start of a run, resume on as many ranks, {_AFRESH}."
-    )

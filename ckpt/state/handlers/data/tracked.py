@@ -1,0 +1,155 @@
+"""Saves and restores the position of a DataLoader that keeps none itself."""
+
+from __future__ import annotations
+
+import logging
+from functools import partial
+from typing import Any
+
+from torch.utils import data
+
+from ckpt.core.errors import CheckpointError
+from ckpt.state.handler import Restore
+from ckpt.state.handlers.data import messages
+from ckpt.state.handlers.data.draws import Draws
+from ckpt.state.handlers.data.generators import set_states, states_of, undoing_global_draws
+from ckpt.state.handlers.data.passes import Progress, prefetch_of
+from ckpt.state.handlers.data.samplers import Samplers
+from ckpt.state.handlers.data.tracker import is_spent, track, tracker_of
+from ckpt.state.handlers.data.workers import pack, unpack
+from ckpt.state.live import StateContext
+from ckpt.state.load_context import LoadContext
+from ckpt.state.tree import PerRank, is_stateful
+
+log = logging.getLogger("ckpt")
+
+_TAG = "tracked_loader"
+
+
+def is_tracked_position(saved: object) -> bool:
+    return isinstance(saved, dict) and _TAG in saved
+
+
+def check_trackable(loader: Any, key: str) -> None:
+    kind = type(loader).__name__
+    if isinstance(loader.dataset, data.IterableDataset):
+        raise CheckpointError(
+            f"{key!r} is a {kind} on an IterableDataset, whose position it cannot restore. Use torchdata's "
+            "StatefulDataLoader (pip install torchdata), which takes the same arguments."
+        )
+    if tracker_of(loader) is None and not type(loader).__iter__.__module__.startswith(("torch.", "torchdata.")):
+        raise CheckpointError(
+            f"{key!r} is a {kind} with an __iter__ of its own, which may read ahead or leave batches out, so its "
+            "position is unknown. Give the manager a plain DataLoader, and do that work in your loop over it."
+        )
+    if loader.num_workers and not loader.in_order:
+        raise CheckpointError(f"{key!r} has in_order=False, and so has no position to restore. Pass in_order=True.")
+
+
+def position(loader: Any, key: str) -> dict[str, Any]:
+    check_trackable(loader, key)
+    if (tracker := tracker_of(loader)) is None:
+        raise CheckpointError(
+            f"{key!r} is a {type(loader).__name__}, which keeps no position. Give it to a CheckpointManager, as "
+            "dataloader= or in extra=, when you build that. Or use torchdata's StatefulDataLoader."
+        )
+    progress, samplers = tracker.progress(loader) or Progress(is_over=True), Samplers(loader)
+    draws, elastic = progress.draws, None
+    if samplers.elastic is not None:
+        elastic = samplers.elastic.state_dict() if progress.is_over or not draws else draws.state_after(progress.taken)
+    workers_go_on = loader.persistent_workers or not progress.is_over
+    return {
+        _TAG: _settings(loader),
+        "taken": progress.taken,
+        "is_over": progress.is_over,
+        "is_ambiguous": tracker.is_ambiguous(),
+        "draws": draws.record() if draws and elastic is None else None,
+        "elastic": elastic,
+        "epochs": samplers.epochs(),
+        "generators": states_of(samplers.generators),
+        "dataset": loader.dataset.state_dict() if is_stateful(loader.dataset) else None,
+        "num_workers": loader.num_workers,
+        "seed": progress.seed if workers_go_on else None,
+        "workers": {worker: unpack(report) for worker, report in progress.reports.items() if workers_go_on},
+    }
+
+
+class TrackedPosition:
+    """Handles a DataLoader on a map-style dataset. A resume draws the pass's indices again, and reads no sample."""
+
+    def export(self, loader: Any, context: StateContext) -> PerRank[Any]:
+        return PerRank(position(loader, context.key))
+
+    def prepare(self, loader: Any, context: LoadContext) -> Restore | None:
+        check_trackable(loader, context.key)
+        if not context.has_value():
+            context.report_missing()
+            return None
+        if not is_tracked_position(saved := context.value_of()):
+            raise messages.other_loader(context, loader)
+        samplers, settings = Samplers(loader), _settings(loader)
+        is_alike = context.same_ranks and saved[_TAG] == settings
+        if samplers.elastic is not None and saved["elastic"] is not None:
+            samplers.elastic.check_state(saved["elastic"])
+        elif not is_alike and not _fits_any_layout(saved, samplers, context):
+            raise messages.other_settings(context, saved[_TAG], settings)
+        if saved["is_ambiguous"]:
+            context.warn(
+                f"Two passes over {context.key!r} had begun when it was saved. It goes on after the one that was used "
+                "last, and the rest of the other is skipped. Use a second DataLoader to evaluate in mid-pass."
+            )
+        return partial(self._restore, loader, context, saved, is_alike)
+
+    def _restore(self, loader: Any, context: LoadContext, saved: dict[str, Any], is_alike: bool) -> None:
+        samplers = Samplers(loader)
+        if saved["dataset"] is not None and is_stateful(loader.dataset):
+            loader.dataset.load_state_dict(saved["dataset"])
+        progress = Progress(taken=saved["taken"] if is_alike else 0, is_over=saved["is_over"])
+        with undoing_global_draws():
+            if samplers.elastic is not None:
+                samplers.elastic.load_state_dict(saved["elastic"])
+                if progress.is_over:
+                    samplers.elastic.end_restored_pass()
+                else:
+                    progress.draws = Draws(samplers, prefetch_of(loader), progress.taken)
+                    progress.draws.begin()
+            elif is_alike and saved["draws"] is not None and not (progress.is_over and samplers.are_torchs):
+                progress.draws = Draws(samplers, prefetch_of(loader))
+                if not progress.draws.replay(saved["draws"], progress.taken):
+                    context.warn(
+                        f"The {type(samplers.unbatched).__name__} of {context.key!r} did not give the order again that "
+                        "it gave before the save, so samples may be repeated or skipped. Build it as it was then, or "
+                        "give it a state_dict() and load_state_dict() that hold its order and its place in it."
+                    )
+            if samplers.elastic is None and samplers.epochs() != saved["epochs"]:
+                samplers.set_epochs(saved["epochs"])
+            if context.same_ranks and len(saved["generators"]) == len(samplers.generators):
+                set_states(samplers.generators, saved["generators"])
+        if progress.draws is not None:
+            progress.draws.accept_epochs()
+        progress.seed = saved["seed"] if context.same_ranks else None
+        if is_alike and saved["num_workers"] == loader.num_workers:
+            progress.reports = {worker: pack(state) for worker, state in saved["workers"].items()}
+        elif any(state["dataset"] is not None for state in saved["workers"].values()):
+            context.warn(f"The workers of {context.key!r} have changed, so their datasets' states are not restored.")
+        elif saved["workers"]:
+            log.warning("The workers of %r have changed, so they get new random streams.", context.key)
+        if not progress.is_over and is_spent(loader, progress):
+            messages.log_spent_pass()
+        track(loader).restore(progress)
+
+
+def _fits_any_layout(saved: dict[str, Any], samplers: Samplers, context: LoadContext) -> bool:
+    """Between two passes, the position of torch's samplers is only their epoch and their generators."""
+    return bool(
+        saved["is_over"]
+        and samplers.are_torchs
+        and saved[_TAG]["the sampler"] == samplers.settings()["the sampler"]
+        and len(saved["generators"]) == len(samplers.generators)
+        and (context.same_ranks or not samplers.generators)
+    )
+
+
+def _settings(loader: Any) -> dict[str, object]:
+    samples = len(loader.dataset) if hasattr(loader.dataset, "__len__") else None
+    return {"the number of samples": samples, **Samplers(loader).settings()}
