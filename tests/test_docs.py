@@ -160,7 +160,7 @@ def test_preemption(page):
 def test_the_manager(page):
     first, second = Given(), Given(seed=1)
     for job in (first, second):
-        page.run("StatefulDataLoader", **job.names, dataset=noise(14, 3), train_on=job.train, total_steps=510)
+        page.run("ElasticSampler", **job.names, dataset=noise(14, 3), train_on=job.train, total_steps=510)
     assert (first.steps, second.steps) == (510, 10)
     assert_same(second.contents, first.contents)
 

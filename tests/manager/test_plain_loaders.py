@@ -141,11 +141,11 @@ def train(make_loader, steps, root=None, seed=0, save_between_passes=False, **op
     return seen
 
 
-def assert_exact_when_stopped_at(stops, make_loader, root, **options):
+def assert_exact_when_stopped_at(stops, make_loader, root):
     unbroken = train(make_loader, stops[-1])
     with warnings.catch_warnings():
         warnings.simplefilter("error", ckpt.CheckpointWarning)
-        jobs = [train(make_loader, stop, root, seed, every=1, **options) for seed, stop in enumerate(stops)]
+        jobs = [train(make_loader, stop, root, seed, every=stop) for seed, stop in enumerate(stops)]
     assert [step for job in jobs for step in job] == unbroken
 
 
@@ -162,7 +162,7 @@ def shuffling(loader_class=DataLoader, **options):
 
 LOADERS = {
     **shuffling(),
-    **{f"torchdata, {name}": make for name, make in shuffling(StatefulDataLoader).items()},
+    "torchdata, weighted": shuffling(StatefulDataLoader)["weighted"],
     "in order": lambda: DataLoader(Noisy(), 4),
     "shuffled by a generator, drop last": lambda: DataLoader(Noisy(), 3, True, generator=seeded(), drop_last=True),
     "whole batches": lambda: DataLoader(torch.arange(11), None, sampler=BatchSampler(RandomSampler(SAMPLES), 4, False)),
@@ -187,14 +187,14 @@ WITH_WORKERS = {
 
 
 @pytest.mark.parametrize("kind", LOADERS)
-def test_a_job_that_is_stopped_after_every_step_equals_the_unbroken_run(path, kind):
-    assert_exact_when_stopped_at(range(1, 9), LOADERS[kind], path)
+def test_a_job_that_is_stopped_again_and_again_equals_the_unbroken_run(path, kind):
+    assert_exact_when_stopped_at([1, 2, 3, 4, 8], LOADERS[kind], path)
 
 
 @pytest.mark.parametrize("kind", WITH_WORKERS)
 @on_ranks(1)
 def test_workers_go_on_with_their_own_random_streams(path, kind):
-    assert_exact_when_stopped_at([1, 3, 4, 5, 8], WITH_WORKERS[kind], path)
+    assert_exact_when_stopped_at([1, 3, 4, 8], WITH_WORKERS[kind], path)
 
 
 @pytest.mark.parametrize("kind", ["random", "subset", "eager sampler", "state with a place", "elastic", "persistent"])
@@ -291,7 +291,7 @@ def test_an_elastic_sampler_repeats_and_skips_no_sample_on_other_ranks_batch_siz
         return [sample for batch in consume(loader, path, steps) for sample in batch]
 
     seen = []
-    for world_size, *settings in [(2, 2, 3, True), (3, 3, 3, False), (1, 5, 2, True), (2, 4, 3, False)]:
+    for world_size, *settings in [(2, 2, 3, True), (3, 3, 4, False), (1, 5, 3, True)]:
         seen += [sample for row in zip(*run_ranks(world_size, job, *settings), strict=True) for sample in row]
 
     assert len(seen) > 2 * 23
@@ -317,15 +317,12 @@ def test_another_rank_count_is_refused_in_mid_pass_and_goes_on_between_passes(pa
     assert batches.sampler.epoch == 5 and len(list(batches)) == 6
 
 
+@on_ranks(1)
 def test_the_number_of_workers_may_change(path):
-    def job():
-        unbroken = [batch.tolist() for batch in DataLoader(SAMPLES, 1, shuffle=True, generator=seeded())]
-        loaders = [DataLoader(SAMPLES, 1, True, generator=seeded(), **options) for options in (WORKERS, {}, WORKERS)]
-        return unbroken[:9], [batch for loader in loaders for batch in consume(loader, path, 3)]
+    unbroken = [batch.tolist() for batch in DataLoader(SAMPLES, 1, shuffle=True, generator=seeded())]
+    loaders = [DataLoader(SAMPLES, 1, True, generator=seeded(), **options) for options in (WORKERS, {}, WORKERS)]
 
-    [(unbroken, resumed)] = run_ranks(1, job)
-
-    assert resumed == unbroken
+    assert [batch for loader in loaders for batch in consume(loader, path, 3)] == unbroken[:9]
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from ckpt.core.compat import loaders
 from ckpt.core.errors import CheckpointError
 from ckpt.core.values import encode_value, has_codec
 from ckpt.state.handler import Handled, Restore
-from ckpt.state.handlers.data import messages
+from ckpt.state.handlers.data import messages, streams
 from ckpt.state.handlers.data.samplers import Samplers
 from ckpt.state.handlers.data.tracked import TrackedPosition, check_trackable, is_tracked_position, position
 from ckpt.state.handlers.data.tracker import track, tracker_of, untrack
@@ -36,17 +36,18 @@ def position_of(loader: Any) -> Handled:
         return Handled(loader, ReplacedPosition() if is_stateful(loader) else TrackedPosition())
     if not is_stateful(loader):
         raise CheckpointError(
-            f"dataloader= cannot restore the position of a {type(loader).__name__}. Pass the DataLoader itself, or "
-            "give this object state_dict() and load_state_dict()."
+            f"dataloader= cannot restore the position of a {type(loader).__name__}. Pass the DataLoader itself, and "
+            "any further ones in extra=, or give this object state_dict() and load_state_dict()."
         )
     return Handled(loader, LoaderPosition(loader) if loaders.is_stateful_dataloader(loader) else OwnPosition())
 
 
 def track_loaders(loader: Any, extra: Any) -> dict[str, Any]:
     """Begin to keep the positions of a manager's loaders that cannot keep their own. Returns those, by key."""
+    given = {key: value for _, key, value in leaves_of({"dataloader": loader, "extra": extra})}
     found = {
         key: value
-        for _, key, value in leaves_of({"dataloader": loader, "extra": extra})
+        for key, value in given.items()
         if isinstance(value, data.DataLoader) and not is_stateful(value) and not has_codec(type(value))
     }
     if loaders.is_stateful_dataloader(loader) and Samplers(loader).forget_their_order:
@@ -55,6 +56,8 @@ def track_loaders(loader: Any, extra: Any) -> dict[str, Any]:
         check_trackable(value, key)
     for value in found.values():
         track(value)
+    for value in given.values():
+        streams.adopt(value)
     return found
 
 
@@ -90,7 +93,8 @@ class OwnPosition:
     def _prepare(self, loader: Any, context: LoadContext, saved: Any) -> Restore:
         if not context.same_ranks and not (isinstance(saved, dict) and STATE_TAG in saved):
             raise messages.other_rank_count(context)
-        return partial(loader.load_state_dict, saved)
+        streams.warn_of_losses(loader, saved, context)
+        return partial(streams.load, loader, saved)
 
 
 class LoaderPosition(OwnPosition):
@@ -99,6 +103,7 @@ class LoaderPosition(OwnPosition):
     def __init__(self, loader: Any) -> None:
         self._loader = loader
         self._sampler = getattr(loader.batch_sampler, "sampler", loader.batch_sampler) or loader.sampler
+        self._counts_epochs = loader.dataset if streams.kind_of(loader) else self._sampler
         if not getattr(loader, "in_order", True):
             raise CheckpointError("A dataloader with in_order=False has no position to restore. Pass in_order=True.")
 
@@ -109,7 +114,7 @@ class LoaderPosition(OwnPosition):
                 "loader": self._loader.state_dict() if begun else self._loader.next_iter_state,
                 "settings": self._settings(),
                 "generators": [generator.get_state() for generator in self._generators()],
-                "epoch": getattr(self._sampler, "epoch", None),
+                "epoch": getattr(self._counts_epochs, "epoch", None),
                 "sampler": self._sampler.state_dict() if isinstance(self._sampler, ElasticSampler) else None,
             }
         )
@@ -132,6 +137,7 @@ class LoaderPosition(OwnPosition):
                     f"The dataloader's {type(self._sampler).__name__} has no state_dict, so it is replayed up to the "
                     "saved position. That is right only if it gives the same order again."
                 )
+            streams.warn_of_losses(loader, state, context)
             return partial(self._continue, saved, elastic)
         if elastic is not None and not (state and loaders.batches_to_replay(state)):
             return partial(self._deal_again, elastic, state is None or loaders.has_finished(state))
@@ -150,8 +156,10 @@ class LoaderPosition(OwnPosition):
                 self._deal_again(elastic, finished=elastic["position"] == elastic["first"])
             # A loader in a reference cycle is collected queues first, and then waits 5 s for each of its workers.
             sampler.when_leaving_restored_pass(partial(_skip_restored_pass, weakref.ref(loader)))
-        elif saved["epoch"] is not None and hasattr(sampler, "set_epoch"):
-            sampler.set_epoch(saved["epoch"])
+        elif saved["epoch"] is not None and hasattr(self._counts_epochs, "set_epoch"):
+            self._counts_epochs.set_epoch(saved["epoch"])
+        else:
+            streams.restore_epoch(loader, state)
         loader.load_state_dict(state or {})
         if state is not None:
             # Making an iterator draws a seed, which the unbroken run does not do here. So it is made now, for the

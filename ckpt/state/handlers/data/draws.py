@@ -136,7 +136,9 @@ class Draws:
             if (indices := next(self._indices, _END)) is _END:
                 return False
             if number >= compared_from:
-                is_same &= encode_value(indices, "indices") == encode_value(self._recent[number - self.count], "indices")
+                is_same &= encode_value(indices, "indices") == encode_value(
+                    self._recent[number - self.count], "indices"
+                )
         return is_same
 
 

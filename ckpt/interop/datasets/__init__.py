@@ -1,0 +1,1 @@
+"""Streaming datasets of Hugging Face's `datasets`."""

@@ -1,0 +1,90 @@
+"""An `IterableDataset` whose state is always its position, and whose loaded state applies to one pass.
+
+The class of `datasets` applies a loaded state to every later pass of that epoch. And until a pass has given its first
+example, the state that it reports is neither the loaded one nor that of the new pass.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import datasets
+import torch
+from torch.utils import data
+
+from ckpt.core.errors import CheckpointWarning
+
+POSITION, EPOCH, IS_OVER, IN_WORKERS = "examples_iterable", "epoch", "is_over", "is_read_by_workers"
+
+
+class ResumableStream(datasets.IterableDataset, data.IterableDataset[Any]):  # type: ignore[misc]
+    """The class of a stream that ckpt has been given. Its states also load into the class of `datasets`."""
+
+    _loaded: dict[str, Any] | None = None
+    """The state for the next pass."""
+    _unmoved: dict[str, Any] | None = None
+    """The state that this pass began with, until it has given an example."""
+    _is_open = _is_over = False
+    _in_workers: torch.Tensor
+
+    @classmethod
+    def adopt(cls, stream: Any) -> None:
+        stream.__class__ = cls
+        stream._in_workers = torch.zeros((), dtype=torch.bool, device="cpu").share_memory_()
+        stream._loaded = stream._starting_state_dict
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self._loaded or self._unmoved or {**super().state_dict(), IS_OVER: self._is_over}
+        if state[EPOCH] != self.epoch and not self._is_open:  # The program has gone on to another epoch.
+            state = self._start()
+        return {**state, IN_WORKERS: data.get_worker_info() is None and bool(self._in_workers)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._loaded = state_dict
+
+    def __iter__(self) -> Iterator[Any]:
+        self._in_workers.fill_(data.get_worker_info() is not None)
+        self._unmoved, self._loaded = self._loaded or self._start(), None
+        return self._pass(self._unmoved, super().__iter__())
+
+    def iter(self, batch_size: int, drop_last_batch: bool = False) -> Iterator[Any]:
+        self._unmoved, self._loaded = self._loaded or self._start(), None
+        return self._pass(self._unmoved, super().iter(batch_size, drop_last_batch))
+
+    def _start(self) -> dict[str, Any]:
+        return {POSITION: None, EPOCH: self.epoch}
+
+    def _pass(self, start: dict[str, Any], examples: Iterator[Any]) -> Iterator[Any]:
+        if is_in_pass(start) and start[EPOCH] != self.epoch:
+            message = (
+                f"set_epoch({self.epoch}) drops the rest of the stream's epoch {start[EPOCH]}, which was restored."
+            )
+            warnings.warn(f"{message} Count epochs from dataset.epoch.", CheckpointWarning, stacklevel=2)
+        super().load_state_dict(None if start[POSITION] is None else start)
+        self._is_open, self._is_over = True, False
+        try:
+            for example in examples:
+                self._unmoved = None
+                yield example
+            self._unmoved, self._is_over = None, True
+        finally:
+            self._is_open = False
+
+
+def is_in_pass(state: dict[str, Any]) -> bool:
+    return state[POSITION] is not None and not state.get(IS_OVER)
+
+
+def is_split(stream: Any) -> bool:
+    """Whether `split_dataset_by_node` has made the stream."""
+    return stream._distributed is not None
+
+
+def buffer_sizes(stream: Any) -> list[int]:
+    """The size of each shuffle buffer in a stream."""
+    stages = [stream._ex_iterable]
+    for stage in stages:
+        stages += [stage.ex_iterable] if hasattr(stage, "ex_iterable") else getattr(stage, "ex_iterables", [])
+    return [stage.buffer_size for stage in stages if hasattr(stage, "buffer_size")]
