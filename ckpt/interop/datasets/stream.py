@@ -7,7 +7,8 @@ example, the state that it reports is neither the loaded one nor that of the new
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import datasets
@@ -17,13 +18,16 @@ from torch.utils import data
 from ckpt.core.errors import CheckpointWarning
 
 POSITION, EPOCH, IS_OVER, IN_WORKERS = "examples_iterable", "epoch", "is_over", "is_read_by_workers"
+_END = object()
 
 
 class ResumableStream(datasets.IterableDataset, data.IterableDataset[Any]):  # type: ignore[misc]
     """The class of a stream that ckpt has been given. Its states also load into the class of `datasets`."""
 
     _loaded: dict[str, Any] | None = None
-    """The state for the next pass."""
+    """The state that the next example is to follow."""
+    _counters_at_load: object = None
+    """Each pass makes new counters. So these show if an iterator from before `adopt` has taken up the loaded state."""
     _unmoved: dict[str, Any] | None = None
     """The state that this pass began with, until it has given an example."""
     _is_open = _is_over = False
@@ -36,41 +40,52 @@ class ResumableStream(datasets.IterableDataset, data.IterableDataset[Any]):  # t
         stream._loaded = stream._starting_state_dict
 
     def state_dict(self) -> dict[str, Any]:
-        state = self._loaded or self._unmoved or {**super().state_dict(), IS_OVER: self._is_over}
+        loaded = self._loaded if self._counters_at_load is self._state_dict else None
+        state = loaded or self._unmoved or {**super().state_dict(), IS_OVER: self._is_over}
         if state[EPOCH] != self.epoch and not self._is_open:  # The program has gone on to another epoch.
-            state = self._start()
+            state = {POSITION: None, EPOCH: self.epoch}
         return {**state, IN_WORKERS: data.get_worker_info() is None and bool(self._in_workers)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._loaded = state_dict
+        self._loaded, self._counters_at_load = state_dict, self._state_dict
+        super().load_state_dict(None if state_dict[POSITION] is None else state_dict)
 
     def __iter__(self) -> Iterator[Any]:
-        self._in_workers.fill_(data.get_worker_info() is not None)
-        self._unmoved, self._loaded = self._loaded or self._start(), None
-        return self._pass(self._unmoved, super().__iter__())
+        return self._pass(self._take_start(), super().__iter__)
 
     def iter(self, batch_size: int, drop_last_batch: bool = False) -> Iterator[Any]:
-        self._unmoved, self._loaded = self._loaded or self._start(), None
-        return self._pass(self._unmoved, super().iter(batch_size, drop_last_batch))
+        return self._pass(self._take_start(), partial(super().iter, batch_size, drop_last_batch))
 
-    def _start(self) -> dict[str, Any]:
-        return {POSITION: None, EPOCH: self.epoch}
+    def _take_start(self) -> dict[str, Any]:
+        self._in_workers.fill_(data.get_worker_info() is not None)
+        is_taken = self._counters_at_load is not None and self._counters_at_load is not self._state_dict
+        start = {POSITION: None, EPOCH: self.epoch} if is_taken or not self._loaded else self._loaded
+        self._unmoved, self._loaded, self._counters_at_load = start, None, None
+        return start
 
-    def _pass(self, start: dict[str, Any], examples: Iterator[Any]) -> Iterator[Any]:
-        if is_in_pass(start) and start[EPOCH] != self.epoch:
-            message = (
-                f"set_epoch({self.epoch}) drops the rest of the stream's epoch {start[EPOCH]}, which was restored."
-            )
-            warnings.warn(f"{message} Count epochs from dataset.epoch.", CheckpointWarning, stacklevel=2)
-        super().load_state_dict(None if start[POSITION] is None else start)
-        self._is_open, self._is_over = True, False
+    def _pass(self, start: dict[str, Any], begin: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+        """The examples from `start` on. After a load, they go on from the loaded state."""
+        examples, self._is_open = None, True
         try:
-            for example in examples:
-                self._unmoved = None
+            while True:
+                if self._loaded:
+                    start, examples = self._take_start(), None
+                if examples is None:
+                    self._warn_of_dropped_rest(start)
+                    super().load_state_dict(None if start[POSITION] is None else start)
+                    examples = begin()
+                example = next(examples, _END)
+                self._unmoved, self._is_over = None, example is _END
+                if self._is_over:
+                    return
                 yield example
-            self._unmoved, self._is_over = None, True
         finally:
             self._is_open = False
+
+    def _warn_of_dropped_rest(self, start: dict[str, Any]) -> None:
+        if is_in_pass(start) and start[EPOCH] != self.epoch:
+            message = f"set_epoch({self.epoch}) drops the rest of epoch {start[EPOCH]}, which was restored."
+            warnings.warn(f"{message} Count epochs from dataset.epoch.", CheckpointWarning, stacklevel=3)
 
 
 def is_in_pass(state: dict[str, Any]) -> bool:

@@ -164,9 +164,9 @@ class LoaderPosition(OwnPosition):
         if state is not None:
             # Making an iterator draws a seed, which the unbroken run does not do here. So it is made now, for the
             # next `iter` to return, and the draw is undone.
-            streams = get_rng_state()
+            random_state = get_rng_state()
             loader.state_dict()
-            set_rng_state(streams)
+            set_rng_state(random_state)
             if self._is_spent(state):
                 messages.log_spent_pass()
             if isinstance(sampler, ElasticSampler) and loaders.has_finished(state):

@@ -112,7 +112,8 @@ def test_a_shuffle_buffer_is_warned_of_in_mid_pass_only(path, place, has_loader)
 
     with warnings.catch_warnings():
         warnings.simplefilter("error", ckpt.CheckpointWarning)
-        assert (manager := manager_of(path, source(), place)).resume() == 2
+        manager = manager_of(path, source(), place)
+        assert manager.resume() == 2
     with pytest.warns(ckpt.CheckpointWarning, match="shuffle buffer.* 4 samples"):
         manager.load_checkpoint(path / "step_00000001")
 
@@ -133,6 +134,18 @@ def test_another_epoch_that_drops_the_restored_pass_is_warned_of(path):
 
     with pytest.warns(ckpt.CheckpointWarning, match="drops the rest"):
         assert len(list(dataset)) == 10
+
+
+def test_an_iterator_from_before_the_resume_goes_on_from_the_loaded_position(path):
+    train(dataset := stream(), dataset, 3, path)
+
+    for start in (3, 4):  # Made before the manager, and then already in use.
+        rows = iter(dataset := stream()) if start == 3 else iter(dataset)
+        with manager_of(path, dataset) as manager:
+            assert start == 3 or next(rows)["x"] == 0
+            manager.resume()
+            assert next(rows)["x"] == start
+            manager.save(start + 1)
 
 
 def test_states_go_both_ways_between_ckpt_and_datasets(path):

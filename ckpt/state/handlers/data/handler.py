@@ -76,9 +76,9 @@ class DataHandler:
                 )
         if not context.same_ranks and not is_elastic:
             context.warn(
-                f"{context.key!r} is a position in the data of {context.saved.manifest.world_size} ranks, and is loaded "
-                f"on {context.size}. If the ranks share the data out, samples are skipped or repeated. Resume on as "
-                "many ranks, or use a ckpt.ElasticSampler from the start of a run."
+                f"{context.key!r} is a position in the data of {context.saved.manifest.world_size} ranks, and is "
+                f"loaded on {context.size}. If the ranks share the data out, samples are skipped or repeated. Resume "
+                "on as many ranks, or use a ckpt.ElasticSampler from the start of a run."
             )
 
 

@@ -25,7 +25,7 @@ class Tracker:
     """The passes over one loader. It does not refer to the loader, whose workers would else outlive it."""
 
     def __init__(self, loader: Any) -> None:
-        self.loader_class = type(loader)
+        self.loader_class: Any = type(loader)
         self.loads = 0
         self._latest: Progress | None = None
         self._restored: Progress | None = None

@@ -1,4 +1,4 @@
-"""The state of a loader's workers, which comes to the training with each batch and goes back to them when they start."""
+"""The state of a loader's workers, which comes with each batch and goes back to them when they start again."""
 
 from __future__ import annotations
 
