@@ -16,6 +16,7 @@ _BUILT_IN = {
     "random streams": _MEGATRON,
     "optimizer wrappers": _MEGATRON,
     "model files": {"ckpt.interop.huggingface.files": "transformers"},
+    "stream kinds": {"ckpt.interop.datasets.plugin": "datasets"},
     "weight mappers": {"ckpt.interop.megatron.weight_map": "torch"},
 }
 

@@ -72,7 +72,7 @@ class Reservation:
 def _try_out(state: dict[str, Any], ranks: Coordinator) -> None:
     """Refuse now, and not hours later, what can never be saved. A program may make the rest ready for each save."""
     try:
-        with gc_paused(), LiveState(state, ranks) as live:
+        with gc_paused(), LiveState(state, ranks, is_trial=True) as live:
             flatten(live)
     except Exception as error:
         if isinstance(error, CheckpointError) and not isinstance(error, NoMemoryError):

@@ -178,7 +178,11 @@ def save_state(
 def reserve_snapshot(state: object, context: Context, timeout: float) -> Stager | None:
     """Plan a save on all ranks, only to begin setting up the buffer for this rank's share. Returns who has it."""
     itemized: frozenset[Path] = frozenset()
-    with gc_paused(), context.ranks("planning of the snapshot", timeout) as ranks, LiveState(state, ranks) as live:
+    with (
+        gc_paused(),
+        context.ranks("planning of the snapshot", timeout) as ranks,
+        LiveState(state, ranks, is_trial=True) as live,
+    ):
         while True:
             description = (flat := flatten(live, itemized)).describe()
             answer = ranks.scatter("planning", description.packed(), lambda reports: plan_save(reports, True))

@@ -56,6 +56,11 @@ class StateContext:
         """Those of the save, which ckpt's own handlers add to."""
         return self._live.hints
 
+    @property
+    def is_trial(self) -> bool:
+        """Whether the state is only being looked at, and nothing will be saved."""
+        return self._live.is_trial
+
     def below(self, name: str) -> StateContext:
         return StateContext(self._live, *step_into({}, name, self.path, self.key))
 
@@ -85,8 +90,8 @@ class StateContext:
 class LiveState:
     """Finds the handler of each object. Leaving its `with` block lets go of what the handlers have shared."""
 
-    def __init__(self, root: object, ranks: Coordinator) -> None:
-        self.root, self.ranks = root, ranks
+    def __init__(self, root: object, ranks: Coordinator, is_trial: bool = False) -> None:
+        self.root, self.ranks, self.is_trial = root, ranks, is_trial
         self.hints = Hints()
         self._handlers = HANDLERS.parts()
         self._with_own_keys = [handler for handler in self._handlers if getattr(handler, "has_own_keys", False)]
