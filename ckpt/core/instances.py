@@ -84,7 +84,7 @@ def put_together(kind: str, name: str, plain: Any, attributes: Any, known: dict[
         base: Any = _BASES.get(kind)
         if base is not None and type(plain) is not base:
             raise ValueError(f"a {type(plain).__name__} stands in the place of a {kind}")
-        instance = object.__new__(cls) if base is None else base.__new__(cls, plain)
+        instance: Any = object.__new__(cls) if base is None else base.__new__(cls, plain)
         if kind == "dict":
             dict.update(instance, plain)
         if attributes is None:  # Its items are its attributes.

@@ -244,8 +244,8 @@ class LoadWalk:
                     result[index] = item
                 for index in stale:
                     del result[index]
-                for index in (self.saved.blank(place.path) or ()) if isinstance(result, OrderedDict) else ():
-                    if index in result:
+                if isinstance(result, OrderedDict):
+                    for index in filter(result.__contains__, self.saved.blank(place.path) or ()):
                         result.move_to_end(index)
                 return result
             listed = [*items.values(), *(additions[index] for index in sorted(additions))]
