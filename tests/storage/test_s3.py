@@ -135,6 +135,8 @@ def test_a_completion_is_not_believed_for_its_status_alone(s3_url, s3_proxy, fau
 
 
 def test_retries_back_off_and_end_at_the_deadline(s3_url, s3_proxy):
+    open_storage(s3_url).files()  # On a busy machine, making the first client can outlast the deadline.
+    s3_proxy.requests.clear()
     s3_proxy.fault = lambda request: "503"
 
     with pytest.raises(StorageError, match=rf"Gave up on {s3_url}/a at {s3_proxy.endpoint} .*SlowDown"):
