@@ -65,7 +65,7 @@ def assert_continues(path, *kind, **options):
 KINDS = [(None, "AdamW8bit"), (None, "AdamW4bit"), (None, "AdamWFp8"), (float8, "_AdamW"), (int8, "_AdamW")]
 
 
-@pytest.mark.parametrize("kind", KINDS, ids=str)
+@pytest.mark.parametrize("kind", KINDS, ids=["8-bit", "4-bit", "fp8", "float8 weights", "int8 weights"])
 def test_it_goes_on_as_if_unbroken(path, kind):
     assert_continues(path, *kind)
 
