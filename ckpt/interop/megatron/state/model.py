@@ -28,6 +28,8 @@ class ModelHandler:
         return context.shared(MegatronModels).of(obj) is not None
 
     def before_walk(self, context: StateContext) -> None:
+        if context.is_trial:  # It reads no values, and must change none.
+            return
         models = context.shared(MegatronModels).by_path.values()
         finish_gathering([chunk for model in models for chunk in model.chunks], context.barrier)
 
