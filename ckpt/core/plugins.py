@@ -16,7 +16,7 @@ _BUILT_IN = {
     "random streams": _MEGATRON,
     "optimizer wrappers": _MEGATRON,
     "model files": {"ckpt.interop.huggingface.files": "transformers"},
-    "stream kinds": {"ckpt.interop.datasets.plugin": "datasets"},
+    "stream kinds": {"ckpt.interop.datasets.plugin": "datasets.iterable_dataset"},  # Many have their own "datasets".
     "weight mappers": {"ckpt.interop.megatron.weight_map": "torch"},
 }
 

@@ -17,6 +17,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import ckpt
+from ckpt.distributed.transport import host
 from ckpt.distributed.transport.host import Host
 from ckpt.pipeline.gc_pause import gc_paused
 from ckpt.strategies import CheckpointLoadStrategy, FullyParallelLoadStrategyWrapper, fully_parallel
@@ -183,7 +184,12 @@ def test_a_failed_read_reaches_every_rank_long_before_the_deadline_and_the_next_
 
 @pytest.mark.parametrize(
     ("owner", "name", "culprit"),
-    [(os, "memfd_create", 0), (os, "posix_fallocate", 2), (socket.socket, "bind", 0), (socket.socket, "connect", 3)],
+    [
+        (host, "_anonymous_file", 0),
+        (os, "posix_fallocate", 2),
+        (socket.socket, "bind", 0),
+        (socket.socket, "connect", 3),
+    ],
 )
 @on_ranks(4)
 def test_ranks_that_cannot_share_memory_use_the_network(path, owner, name, culprit):

@@ -7,6 +7,7 @@ It is an anonymous file, which the host's first rank hands to the others over a 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import logging
 import mmap
@@ -27,6 +28,7 @@ from ckpt.distributed.coordinator import Coordinator
 from ckpt.distributed.transport.group import patience
 
 _log = logging.getLogger("ckpt")
+_CLOSE_ON_EXEC = 1
 _CREDENTIALS = struct.Struct("iII")  # The process, the user and the group.
 
 
@@ -69,7 +71,7 @@ class Host:
             try:
                 if size and (mapped := step()) is not None:
                     memory = torch.frombuffer(mapped, dtype=torch.uint8)
-            except (OSError, AttributeError) as error:  # Some builds of Python lack memfd_create.
+            except (OSError, AttributeError) as error:  # A C library from before 2018 lacks memfd_create.
                 problem = f"rank {self._ranks.rank}: {error}"
                 self.close()
             if problem := self._ranks.decide("sharing memory", problem, lambda each: next(filter(None, each), "")):
@@ -114,7 +116,7 @@ class Host:
                 for _ in self.members[1:]:
                     _check_user(peer := self._own(self._listener.accept()[0]))
                     self._peers[int.from_bytes(peer.recv(4), "little")] = peer
-                descriptors.callback(os.close, descriptor := os.memfd_create("ckpt"))
+                descriptors.callback(os.close, descriptor := _anonymous_file())
                 os.posix_fallocate(descriptor, 0, size)  # A shortage is an error here, and would be a SIGBUS later.
                 for peer in self._peers.values():
                     socket.send_fds(peer, [b"."], [descriptor])
@@ -128,6 +130,14 @@ class Host:
     def _own(self, end: socket.socket) -> socket.socket:
         self._sockets.enter_context(end).settimeout(patience(self._ranks.timeout))
         return end
+
+
+def _anonymous_file() -> int:
+    """Through the C library, since conda's builds of Python have no `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"ckpt", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _by_host(names: list[str]) -> tuple[None, list[list[int]]]:
