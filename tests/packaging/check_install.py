@@ -135,7 +135,8 @@ import importlib, json, pkgutil, torch, ckpt
 from ckpt.interop.megatron import SaveStrategy
 
 for module in pkgutil.walk_packages(ckpt.__path__, "ckpt.", lambda name: None):
-    if not module.name.startswith(("ckpt.storage.s3", "ckpt.interop.datasets.")) and not module.name.endswith("__main__"):
+    needs_more = module.name.startswith(("ckpt.storage.s3", "ckpt.interop.datasets."))
+    if not needs_more and not module.name.endswith("__main__"):
         importlib.import_module(module.name)
 
 def refusal(call, *arguments, **options):
