@@ -91,9 +91,14 @@ def dim_order(tensor: torch.Tensor) -> tuple[int, ...]:
     return tuple(sorted(range(tensor.ndim), key=lambda dim: -tensor.stride()[dim]))
 
 
+def local_of(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a DTensor, and any other tensor itself."""
+    return local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
+
+
 def storage_address(tensor: torch.Tensor) -> int:
     """Equal for all views of one allocation. 0 for a sparse tensor, or a subclass with no memory of its own."""
-    local = local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
+    local = local_of(tensor)
     try:
         return local.untyped_storage().data_ptr()
     except RuntimeError:

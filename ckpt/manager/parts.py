@@ -8,12 +8,10 @@ from typing import Any
 
 import xxhash
 from torch import nn
-from torch.distributed.tensor import DTensor
 
-from ckpt.core.compat.tensors import local_part
 from ckpt.core.errors import CheckpointError, CheckpointWarning, enumerate_some
 from ckpt.core.manifest import Manifest
-from ckpt.core.memory import bytes_of, sample, storage_address
+from ckpt.core.memory import bytes_of, local_of, sample, storage_address
 from ckpt.pipeline.matching import LoadReport
 from ckpt.state.handler import Handled
 from ckpt.state.handlers.dataloader import position_of
@@ -69,7 +67,7 @@ def sample_of_weights(model: Any) -> bytes:
     """A digest of some elements of each of this rank's parameters, which a training step changes."""
     digest = xxhash.xxh3_64()
     for parameter in (p for part in parts_of(model) if isinstance(part, nn.Module) for p in part.parameters()):
-        local = local_part(parameter)[0] if isinstance(parameter, DTensor) else parameter
+        local = local_of(parameter)
         if local.numel() and storage_address(local):
             digest.update(bytes_of(sample(local.detach())))
     return digest.digest()

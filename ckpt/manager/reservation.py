@@ -60,10 +60,7 @@ class Reservation:
         try:
             self._stager = reserve_snapshot(state, context, self._timeout)
         except CheckpointError as error:
-            if type(error) not in (
-                CheckpointError,
-                NoMemoryError,
-            ):  # The trouble is with the ranks, and not with the state.
+            if type(error) not in (CheckpointError, NoMemoryError):  # The trouble is with the ranks.
                 raise
             if context.rank == 0:
                 log.warning("The state cannot be saved as it is at this step: %s", error)

@@ -64,8 +64,9 @@ def match(walk: LoadWalk, ranks: Coordinator, strict: bool, caller_judges: bool 
             resized={key: shapes for f in findings for key, shapes in f.resized.items()},
         )
         wrong_shapes = {key: shapes for f in findings for key, shapes in f.wrong_shapes.items()}
-        objection = _objection(report, claimed) if not caller_judges else ""
-        if wrong_shapes or objection or (strict and (report.missing or report.unexpected)):
+        keys_differ = report.missing or report.unexpected
+        objection = _objection(report, claimed) if keys_differ and not caller_judges else ""
+        if wrong_shapes or objection or (strict and keys_differ):
             shown = report if strict or objection else LoadReport()
             if not manifest.hints.frozen.keys().isdisjoint(report.missing):
                 objection = "It holds only what trained. Load the frozen base first, and pass ckpt.Trainable(model)."

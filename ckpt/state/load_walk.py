@@ -19,7 +19,7 @@ from ckpt.core.compat.runtime import devices_in_use
 from ckpt.core.devices import on_devices_of, wait_for_transfers
 from ckpt.core.errors import CheckpointError, enumerate_some
 from ckpt.core.manifest import Path
-from ckpt.core.memory import storage_address
+from ckpt.core.memory import local_of, storage_address
 from ckpt.core.plugins import is_built_in
 from ckpt.core.shard import ShardedTensor
 from ckpt.core.values import MAX_DEPTH
@@ -33,7 +33,7 @@ from ckpt.state.read_items import ReadItems
 from ckpt.state.refill import Refiller
 from ckpt.state.saved import SavedTree
 from ckpt.state.selection import Selection
-from ckpt.state.subclasses import is_subclass_at, load_subclass, local_of
+from ckpt.state.subclasses import is_subclass_at, load_subclass
 from ckpt.state.tensors import LocalTensor, TensorDescriber, is_tensor, memory
 from ckpt.state.tree import (
     OwnSize,

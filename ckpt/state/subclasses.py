@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from ckpt.core.compat.tensors import inner_tensors, local_tensor
+from ckpt.core.compat.tensors import inner_tensors
 from ckpt.core.errors import CheckpointError
 from ckpt.core.instances import find_class, name_of
 from ckpt.core.manifest import Path, TensorEntry
-from ckpt.core.memory import TORCH_DTYPE
+from ckpt.core.memory import TORCH_DTYPE, local_of
 from ckpt.state.handler import Restore
 from ckpt.state.live import StateContext
 from ckpt.state.load_context import LoadContext
@@ -133,10 +133,6 @@ def _inner(context: LoadContext, like: torch.Tensor, old: torch.Tensor | None) -
         old = torch.empty(shape, dtype=dtype, device=device)
     context.want(sharded_like(like, old), key)
     return old
-
-
-def local_of(tensor: torch.Tensor) -> torch.Tensor:
-    return local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
 
 
 def _boxes(tensor: torch.Tensor) -> list[object]:

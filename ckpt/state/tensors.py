@@ -15,7 +15,7 @@ from ckpt.core.box import Box, Shape
 from ckpt.core.compat import tensors as compat
 from ckpt.core.compat.tensors import TorchShardedTensor
 from ckpt.core.errors import CheckpointError, NoMemoryError
-from ckpt.core.memory import DTYPE_NAME, TORCH_DTYPE, is_freed
+from ckpt.core.memory import DTYPE_NAME, TORCH_DTYPE, is_freed, local_of
 from ckpt.core.mesh import Cut, local_layout
 from ckpt.core.shard import ShardedTensor
 from ckpt.core.weight_map import Segment, WeightMap
@@ -253,7 +253,7 @@ def has_inner_tensors(value: object) -> bool:
 
 def plain_like(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
     """`empty_like`, which gives plain memory for a subclass too."""
-    local = compat.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
+    local = local_of(tensor)
     if not _is_wrapper(local):
         return torch.empty_like(tensor, dtype=dtype, requires_grad=False)
     return sharded_like(tensor, torch.empty(local.shape, dtype=dtype or local.dtype, device=local.device))
