@@ -259,7 +259,6 @@ def test_per_rank_folders(page):
 
 
 @runs("docs/torch-save.md")
-@pytest.mark.filterwarnings("ignore:.*saved by position")
 def test_torch_save_files(page):
     old, new = Given(steps=2), Given(seed=1)
     torch.save(old.model.state_dict(), "weights.pt")

@@ -88,10 +88,10 @@ def has_codec(cls: type) -> bool:
 
 def encode_value(value: object, key: str) -> Encoded:
     raw: list[memoryview] = []
-    position = 0
+    position, culprit = 0, value
 
     def visit(value: Any, depth: int) -> object:
-        nonlocal position
+        nonlocal position, culprit
         kind = type(value)
         if value is None or kind is bool or kind is str:
             return value
@@ -115,6 +115,7 @@ def encode_value(value: object, key: str) -> Encoded:
         if codec is None and (parts := take_apart(value)) is not None:
             return {"instance": visit(parts, depth + 1)}
         if codec is None:
+            culprit = value
             raise TypeError(f"it holds a {kind.__module__}.{kind.__qualname__}, which is not a plain value")
         return {codec.tag: visit(codec.encode(value), depth + 1)}
 
@@ -122,9 +123,22 @@ def encode_value(value: object, key: str) -> Encoded:
         return Encoded(visit(value, 0), b"".join(raw))
     except TypeError as error:
         raise CheckpointError(
-            f"Cannot save {key!r}: {error}. Store plain values or tensors instead, give the object state_dict() and "
-            "load_state_dict(), or call ckpt.register_codec(cls, encode, decode)."
+            f"Cannot save {key!r}: {error}{_place_of(culprit, value, key)}. Store plain values or tensors instead, "
+            "give the object state_dict() and load_state_dict(), or call ckpt.register_codec(cls, encode, decode)."
         ) from None
+
+
+def _place_of(culprit: object, value: object, key: str) -> str:
+    """Where in nested dicts and lists an object is, as the end of a sentence."""
+    places, seen = [(key, value)], {id(value)}
+    for at, item in places:
+        if item is culprit:
+            return "" if at is key else f", at {at[:200]!r}"
+        items = item.items() if isinstance(item, dict) else enumerate(item) if isinstance(item, list | tuple) else ()
+        fresh = {id(inner): (f"{at}.{index}", inner) for index, inner in items if id(inner) not in seen}
+        places += fresh.values()
+        seen |= fresh.keys()
+    return ""
 
 
 def decode_value(encoded: Encoded, key: str) -> Any:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import socket
 import time
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import torch.distributed as dist
+from torch import nn
 
 from ckpt.core.errors import CheckpointError, CheckpointWarning, CorruptCheckpointError
 from ckpt.core.manifest import Manifest
@@ -19,9 +22,10 @@ from ckpt.pipeline.event import Event
 from ckpt.pipeline.gc_pause import gc_paused
 from ckpt.pipeline.matching import LoadReport, left_out, match
 from ckpt.pipeline.progress import progress_bar
+from ckpt.state.handlers.modules import Stages
 from ckpt.state.live import LiveState
 from ckpt.state.load_walk import Extra, LoadWalk
-from ckpt.state.renaming import Rename, RenamedCheckpoint, renamer
+from ckpt.state.renaming import Rename, RenamedCheckpoint, idle_patterns, renamer
 from ckpt.state.selection import Selection
 from ckpt.storage import Location, StorageOptions
 from ckpt.strategies.base import LoadShardedStrategy, folder_argument
@@ -78,10 +82,11 @@ def _load(state: object, where: Location | Opener, options: LoadOptions) -> tupl
             where = Opener(source.storage.url, lambda ranks: open_checkpoint(source, ranks, options.allow_pickle))
     call = f"load from {where.name}" + ("" if options.strict else " with strict=False")
 
-    with gc_paused(), context.ranks(call, timeout) as ranks, LiveState(state, ranks) as live:
+    with gc_paused(), context.ranks(call, timeout) as ranks, contextlib.ExitStack() as stack:
         # 1. Open: rank 0 reads the manifest for all.
         checkpoint = where.open(ranks)
         manifest, url = checkpoint.manifest, checkpoint.storage.url
+        live = stack.enter_context(LiveState(_as_saved(state, manifest), ranks))
         strategy = options.strategy or default_strategy(checkpoint, ranks)
         if not isinstance(strategy, LoadShardedStrategy):
             raise CheckpointError(f"strategy must be a ckpt.strategies.LoadShardedStrategy, not {strategy!r}.")
@@ -93,7 +98,9 @@ def _load(state: object, where: Location | Opener, options: LoadOptions) -> tupl
                 # 2. Match: the state is walked beside the saved tree, and judged over all ranks. Nothing changes.
                 renamed = RenamedCheckpoint(checkpoint, rename) if rename else None
                 walk = LoadWalk(live, renamed or checkpoint, selection, resize, options.extra)
-                report = match(walk, ranks, options.strict, options.caller_judges)
+                report = match(
+                    walk, ranks, options.strict, options.caller_judges, partial(_idle, options, checkpoint, walk)
+                )
 
                 # 3. Plan: each stored block gets one reader.
                 shards = renamed.as_saved(walk.items.shards) if renamed else walk.items.shards
@@ -126,6 +133,26 @@ def _load(state: object, where: Location | Opener, options: LoadOptions) -> tupl
         tensors = walk.saved.manifest.tensors
         nbytes = sum(t.nbytes for key, t in tensors.items() if walk.selection.covers(key) and not t.tied_to)
     return report, manifest, Event("load", manifest.step, url, nbytes, elapsed, elapsed).logged(ranks.rank)
+
+
+def _idle(options: LoadOptions, checkpoint: Checkpoint, walk: LoadWalk) -> list[str]:
+    """The patterns that match nothing. That is no error, but it may be the cause of one."""
+    saved, renamed = ([*each.tensors, *each.values] for each in (checkpoint.manifest, walk.saved.manifest))
+    resize = Selection(options.resize or None, "resize")
+    idle = [f"rename={old!r}" for old in idle_patterns(options.rename, saved)]
+    idle += [f"resize={name!r}" for name in {*(resize.names or ())}.difference(*map(resize.matching, renamed))]
+    return [
+        f"{pattern} matches no saved key. Patterns begin as keys do, such as {saved[0]!r}." for pattern in idle if saved
+    ]
+
+
+def _as_saved(state: object, manifest: Manifest) -> object:
+    """A module that is passed by itself stands for "model", if the checkpoint has its weights there."""
+    if not isinstance(state, nn.Module):
+        return state
+    names = [name for name, *_ in Stages([state]).named_parameters()]
+    bare, nested = (sum(prefix + name in manifest.tensors for name in names) for prefix in ("", "model."))
+    return {"model": state} if nested > bare or (manifest.backend == "huggingface" and not bare) else state
 
 
 def default_strategy(checkpoint: Checkpoint, ranks: Coordinator, in_parts: bool = False) -> LoadShardedStrategy:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -43,8 +43,10 @@ class _Findings(NamedTuple):
     resized: dict[str, tuple[Shape, Shape]]
 
 
-def match(walk: LoadWalk, ranks: Coordinator, strict: bool, caller_judges: bool = False) -> LoadReport:
-    """Raises, on all ranks and before anything has changed, if the state does not fit the checkpoint."""
+def match(
+    walk: LoadWalk, ranks: Coordinator, strict: bool, caller_judges: bool, clues: Callable[[], list[str]]
+) -> LoadReport:
+    """Raises, on all ranks and before anything has changed, if the state does not fit. `clues` add to that error."""
     manifest, url, selection = walk.saved.manifest, walk.checkpoint.storage.url, walk.selection
     keys = [*manifest.tensors, *manifest.values]
 
@@ -70,7 +72,7 @@ def match(walk: LoadWalk, ranks: Coordinator, strict: bool, caller_judges: bool 
             shown = report if strict or objection else LoadReport()
             if not manifest.hints.frozen.keys().isdisjoint(report.missing):
                 objection = "It holds only what trained. Load the frozen base first, and pass ckpt.Trainable(model)."
-            raise CheckpointError(_explain(url, shown, wrong_shapes, keys, objection))
+            raise CheckpointError("\n".join([_explain(url, shown, wrong_shapes, keys, objection), *clues()]))
         return report, [key for key in unclaimed if key in adoptable]
 
     claimed = np.packbits(np.array([key in walk.claimed for key in keys], bool)).tobytes()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import cache
 from typing import Any
@@ -37,6 +37,15 @@ def renamer(rename: Rename) -> Callable[[str], str]:
         return new
 
     return checked
+
+
+def idle_patterns(rename: Rename, keys: Collection[str]) -> list[Any]:
+    """The patterns of a mapping that match none of these keys."""
+    patterns = {
+        old: old if isinstance(old, re.Pattern) else _rule(old, "")[0]
+        for old in (rename if isinstance(rename, Mapping) else ())
+    }
+    return [old for old, pattern in patterns.items() if not any(map(pattern.search, keys))]
 
 
 def _rule(old: str, new: str) -> tuple[re.Pattern[str], str]:

@@ -77,6 +77,7 @@ def load_subclass(target: torch.Tensor, context: LoadContext) -> Restore | None:
         if tuple(local_of(loaded).shape) != local.shape:
             context.report_wrong_shape(context.key, tuple(loaded.shape), tuple(target.shape))
     else:
+        _check_takes_plain(local, context)
         context.want(loaded := plain_like(target), context.saved.key_at.get(context.path, context.key))
 
     @torch.no_grad()
@@ -92,6 +93,25 @@ def load_subclass(target: torch.Tensor, context: LoadContext) -> Restore | None:
             local.copy_(new)
 
     return restore
+
+
+def _check_takes_plain(local: torch.Tensor, context: LoadContext) -> None:
+    """Tried on a copy of the first tensor of each class, so that a refusal comes before anything is overwritten."""
+    if type(local) in (tried := context.shared(_classes_tried)):
+        return
+    tried.add(type(local))
+    try:
+        with torch.no_grad():
+            local.clone().copy_(plain_like(local).zero_())
+    except Exception as error:
+        raise CheckpointError(
+            f"{context.key!r} was saved as a plain tensor, and is a {type(local).__name__} here, which cannot be filled "
+            "from one. Load the weights first, and quantize the model after that."
+        ) from error
+
+
+def _classes_tried(context: StateContext) -> set[type]:
+    return set()
 
 
 def allocate_subclass(context: LoadContext, like: torch.Tensor, existing: dict[str, torch.Tensor]) -> torch.Tensor:

@@ -218,7 +218,7 @@ def mapped_views(weights: WeightMap, sources: Mapping[str, torch.Tensor]) -> dic
 def is_tensor(value: object) -> bool:
     """Whether a value is stored as shards. Sparse and quantized tensors have no boxes, and are plain values."""
     if type(value) is DTensor:
-        return value.layout is torch.strided
+        return compat.local_tensor(value).layout is torch.strided
     if isinstance(value, torch.Tensor):
         is_torchs = type(value) not in _UNSHARDED and isinstance(value, TorchShardedTensor)
         return is_torchs or (value.layout is torch.strided and not value.is_quantized)

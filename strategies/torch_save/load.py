@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from typing import Any
 
 from ckpt.core.box import Box
-from ckpt.core.errors import CheckpointError, CheckpointWarning, CorruptCheckpointError
+from ckpt.core.errors import CheckpointError, CorruptCheckpointError
 from ckpt.core.manifest import Manifest, TensorEntry, ValueEntry
 from ckpt.core.memory import DTYPE_NAME
 from ckpt.core.shard import ShardedTensor
@@ -87,7 +86,7 @@ class TorchSaveCheckpoint(ForeignCheckpoint):
         return self._tensors[key].pieces[box].reads(box, shard)
 
     def value(self, key: str, rank: int = 0) -> Any:
-        (path, item), what = self._state.leaves[key], f"{key!r} in {self.storage.url}"
+        (_, item), what = self._state.leaves[key], f"{key!r} in {self.storage.url}"
         if any(isinstance(part, Wrapper) for part in parts_in(item)):
             raise CheckpointError(
                 f"{what} is one rank's part of a sharded tensor, or a tensor subclass. If each rank saved a file, pass "
@@ -103,12 +102,6 @@ class TorchSaveCheckpoint(ForeignCheckpoint):
             self.check_stored(nbytes, "the tensors inside its values")
             self._values_read.add(key)
             self._bytes_in_values = nbytes
-        if path in self._state.named_by_order:
-            message = (
-                f"The optimizer in {self.storage.url} was saved by position. Its state is right only if each of its "
-                "groups listed its parameters in the order of model.parameters()."
-            )
-            warnings.warn(message, CheckpointWarning, stacklevel=2)
         return materialize(item, what)
 
     def attachment(self, name: str) -> bytes:

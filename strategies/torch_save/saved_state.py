@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -15,7 +15,6 @@ from ckpt.core.manifest import Name, Path
 from ckpt.core.values import encode_value
 from ckpt.strategies.torch_save import MODEL_NAMES
 from ckpt.strategies.torch_save.pickled_shards import Wrapper
-from ckpt.strategies.torch_save.positions import names_by_order
 from ckpt.strategies.torch_save.rebuilt import QuantizedTensor, SparseTensor
 from ckpt.strategies.torch_save.stored_tensor import StoredTensor
 
@@ -29,8 +28,6 @@ class SavedState:
     def __init__(self, tree: Any) -> None:
         self.leaves: dict[str, tuple[Path, Any]] = {}
         self.tuples: list[Path] = []
-        self.named_by_order: set[Path] = set()
-        """The groups of the optimizers whose parameters were named by their order."""
         self._taken_apart: dict[int, tuple[object, bool]] = {}
         if _is_state_dict(tree) or isinstance(tree, nn.Module):
             tree = {"model": tree}
@@ -48,7 +45,7 @@ class SavedState:
             self.tuples.append(path)
         is_optimizer = _is_optimizer(container)
         if is_optimizer:
-            container = self._named(container, path)
+            container = self._named(container)
         for index, item in _items(container):
             at, key = (*path, _name(container, index)), f"{prefix}{index}"
             is_whole = (is_optimizer and index == _GROUPS) or len(key) > limits.NAME_BYTES
@@ -71,27 +68,19 @@ class SavedState:
             self._taken_apart[id(value)] = value, answer
         return self._taken_apart[id(value)][1]
 
-    def _named(self, optimizer: dict[str, Any], path: Path) -> dict[str, Any]:
-        """The optimizer with names in the place of positions, as its handler wants it, if they can be told."""
+    def _named(self, optimizer: dict[str, Any]) -> dict[str, Any]:
+        """The optimizer with names in the place of positions, if it was given them. It then fits any layout."""
         groups = optimizer[_GROUPS]
         positions = [position for group in groups for position in group["params"]]
-        if any(type(position) is not int for position in positions) or not optimizer["state"].keys() <= {*positions}:
+        is_numbered = all(type(position) is int for position in positions) and optimizer["state"].keys() <= {*positions}
+        if not (is_numbered and all("param_names" in group for group in groups)):
             return optimizer
-        usual = [name for name in MODEL_NAMES if name in self._models][:1]
-        choices: list[tuple[str, Mapping[Any, str] | None]]
-        if has_names := all("param_names" in group for group in groups):
-            listed = _bare_names([name for group in groups for name in group["param_names"]])
-            given = dict(zip(positions, listed, strict=True))
-            holders = [name for name, weights in self._models.items() if weights.keys() >= {*listed}]
-            choices = [(model, given) for model in [name for name in usual if name in holders] or holders or ["model"]]
-        else:
-            choices = [(model, names_by_order(optimizer, self._models[model])) for model in usual or self._models]
-        fitting = [(model, names) for model, names in choices if names]
-        if len(fitting) != 1:
+        listed = _bare_names([name for group in groups for name in group["param_names"]])
+        holders = [name for name, weights in self._models.items() if weights.keys() >= {*listed}]
+        models = [name for name in MODEL_NAMES if name in holders][:1] or holders
+        if len(models) != 1 or len({*listed}) != len(listed):
             return optimizer
-        ((model, names),) = fitting
-        if not has_names:
-            self.named_by_order.add((*path, _GROUPS))
+        (model,), names = models, dict(zip(positions, listed, strict=True))
         prefix = "" if model == "model" else f"{model}."  # The parameters of any other module go by their whole keys.
         return {
             **optimizer,

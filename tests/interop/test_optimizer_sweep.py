@@ -1,19 +1,23 @@
 """Whole catalogues of optimizers and schedulers. Whatever a `torch.save` round trip resumes exactly, ckpt does too."""
 
+import enum
 import importlib
 import inspect
 import io
 import random
+import sys
 from functools import partial
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.optim import lr_scheduler
 
 import ckpt
+from tests.support.ranks import run_ranks
 from tests.support.states import noise
 from tests.support.stress import STRESS, dice_for
 
@@ -42,6 +46,15 @@ def classes_in(package):
 def make_optimizer(cls, model):
     """In the first of the usual ways that it takes."""
     matrices, others = ([p for p in model.parameters() if (p.ndim > 1) == wanted] for wanted in (True, False))
+    special = {
+        "GSAM": lambda: gsam(cls, model),
+        "WSAM": lambda: cls(model, list(model.parameters()), torch.optim.AdamW),
+        "SpectralSphere": lambda: cls(matrices),
+    }
+    if cls.__name__ in special:
+        return special[cls.__name__]()
+    if cls.__module__.startswith("bitsandbytes") and ("SGD" in cls.__name__ or "LARS" in cls.__name__):
+        return cls(list(model.parameters()), lr=0.01, momentum=0.9)
     ways = [
         lambda: cls(list(model.parameters())),
         lambda: cls(list(model.parameters()), lr=0.01),
@@ -61,6 +74,13 @@ def make_optimizer(cls, model):
     return ways[-1]()
 
 
+def gsam(cls, model):
+    from pytorch_optimizer import LinearScheduler, ProportionScheduler
+
+    base = torch.optim.AdamW(model.parameters())
+    return cls(model.parameters(), base, model, ProportionScheduler(LinearScheduler(base, 20, 0.1), 0.1))
+
+
 def make_scheduler(name, optimizer):
     if name in ("SequentialLR", "ChainedScheduler"):
         inner = [lr_scheduler.LinearLR(optimizer), lr_scheduler.CosineAnnealingLR(optimizer, 7)]
@@ -78,17 +98,29 @@ def job(cls, scheduler=None, seed=0):
 
 
 def train(state):
+    def forward():
+        return (model(noise(8, 64)) - noise(8, 4)).square().mean()
+
+    @torch.enable_grad()
     def closure():
         model.zero_grad()
-        (loss := (model(noise(8, 64)) - noise(8, 4)).square().mean()).backward()
+        (loss := forward()).backward(create_graph=kind in ("AdaHessian", "SophiaH"))
+        for parameter in model.parameters() if kind == "SparseAdam" else ():
+            parameter.grad = parameter.grad.to_sparse()
         return loss
 
     torch.manual_seed(0), random.seed(0), np.random.seed(0)
     model, optimizer, scheduler = state["model"], state["optimizer"], state.get("scheduler")
+    kind = type(optimizer).__name__
     getattr(optimizer, "train", bool)()
     for _ in range(4):
+        if hasattr(optimizer, "fused_backward"):
+            if getattr(optimizer, "clip_grad_norm", None):
+                optimizer.grad_norm(forward())
+            optimizer.fused_backward(forward(), 0.01)
+            continue
         loss = closure().item()
-        optimizer.step(closure)
+        optimizer.step((lambda: (model(noise(8, 64)), closure())) if kind == "GSAM" else closure)
         if scheduler:
             scheduler.step(*[loss] * isinstance(scheduler, lr_scheduler.ReduceLROnPlateau))
     return [parameter.detach().numpy().tobytes() for parameter in model.parameters()]
@@ -133,7 +165,35 @@ def sweep(makers, folder):
 def test_every_optimizer_of(package, tmp_path):
     classes = classes_in(package)
     names = sorted(classes) if STRESS else dice_for(package).sample(sorted(classes), min(len(classes), 20))
-    assert "exact" in sweep({name: partial(job, classes[name]) for name in names}, tmp_path)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # Some of them need one.
+    try:
+        assert "exact" in sweep({name: partial(job, classes[name]) for name in names}, tmp_path)
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("name", ["Conda", "ScalableShampoo"])
+def test_an_arbitrary_object_is_refused_and_the_advice_works(name, tmp_path):
+    def trial():
+        make = partial(job, classes_in("pytorch_optimizer")[name])
+        assert verdict(make, tmp_path) == "keeps an arbitrary object"
+        for module in [module for key, module in sys.modules.items() if key.startswith("pytorch_optimizer.optimizer.")]:
+            for cls in vars(module).values():
+                if (
+                    inspect.isclass(cls)
+                    and cls.__module__ == module.__name__
+                    and cls not in classes_in(module.__name__).values()
+                ):
+                    if not issubclass(cls, enum.Enum):
+                        ckpt.register_codec(cls, vars, partial(from_attributes, cls))
+        assert verdict(make, tmp_path) == "exact"
+
+    run_ranks(1, trial)
+
+
+def from_attributes(cls, attributes):
+    vars(instance := object.__new__(cls)).update(attributes)
+    return instance
 
 
 def test_every_scheduler_of_torch(tmp_path):

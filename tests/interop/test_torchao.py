@@ -118,3 +118,21 @@ def test_any_subclass_of_torchs_protocol_reshards_if_its_parts_are_shaped_like_i
     run_ranks(3, load)
     ckpt.load({"w": (whole := TwoTensor(torch.zeros(6, 2), torch.zeros(6, 2)))}, path)
     assert_same([whole.a, whole.b], [noise(6, 2), noise(6, 2, seed=1)])
+
+
+def test_plain_weights_are_refused_untouched_by_a_model_that_cannot_take_them(path):
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    ckpt.save({"model": job(None, "_AdamW", 0)["model"], "bias": torch.ones(2)}, path)
+    model = job(lambda model: quantize_(model, Int8WeightOnlyConfig()), "_AdamW", 1)["model"]
+    with pytest.raises(ckpt.CheckpointError, match="quantize the model after"):
+        ckpt.load({"bias": (bias := torch.zeros(2)), "model": model}, path)
+    assert not bias.any()
+
+
+def test_low_bit_state_is_not_resized(path):
+    train(saved := job(None, "AdamW8bit", 0))
+    ckpt.save(saved, path)
+    model = nn.Sequential(nn.Linear(128, 256, bias=False))
+    with pytest.raises(ckpt.CheckpointError, match="cannot be resized"):
+        ckpt.load({"model": model, "optimizer": type(saved["optimizer"])(model.parameters())}, path, resize="model")

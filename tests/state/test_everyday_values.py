@@ -106,3 +106,8 @@ def test_a_file_can_name_neither_an_import_nor_any_other_class(path, name):
     with pytest.warns(ckpt.CheckpointWarning, match="no such class"):
         assert ckpt.read(path)["v"] == {"widths": [1], "inner": None}
     assert "this" not in sys.modules
+
+
+def test_a_refusal_says_where_in_a_value_the_object_is(path):
+    with pytest.raises(ckpt.CheckpointError, match=r"at 'extra\.log\.1\.file'"):
+        ckpt.save({"extra": {"log": [0, {"file": object()}]}}, path)

@@ -164,3 +164,19 @@ def test_a_scheduler_that_holds_another_goes_on_as_if_unbroken(path):
     saved, fresh = job(), job()
     rates(saved), ckpt.save(saved, path), ckpt.load(fresh, path)
     assert rates(fresh) == rates(saved)
+
+
+def test_zero_keeps_the_settings_of_a_group_that_a_rank_has_nothing_of_and_names_one_that_is_gone(path):
+    def job(rates):
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1, bias=False))
+        groups = [{"params": list(layer.parameters()), "lr": rate} for layer, rate in zip(model, rates, strict=False)]
+        return {"model": model, "optimizer": ZeroRedundancyOptimizer(groups, optim.Adam)}
+
+    def load():
+        ckpt.load(state := job([1.0, 1.0]), path)
+        assert [group["lr"] for group in state["optimizer"].param_groups] == [0.1, 0.2]
+        with pytest.warns(ckpt.CheckpointWarning, match=r"also trained.*1\.weight"):
+            ckpt.load(job([1.0]), path)
+
+    run_ranks(2, lambda: ckpt.save(job([0.1, 0.2]), path))
+    run_ranks(3, load)

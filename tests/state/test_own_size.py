@@ -142,3 +142,10 @@ def test_observers_and_lazy_modules_go_on_exactly_in_any_order_of_keys(path, bui
     saved, fresh = job(), job()
     train(saved, steps), ckpt.save(saved, path), ckpt.load(fresh, path)
     assert_same(train(fresh, 2), train(saved, 2))
+
+
+def test_on_another_rank_count_a_list_is_rank_0s_with_a_warning(path):
+    run_ranks(2, lambda: ckpt.save({"x": Holder([noise(2, seed=seed) for seed in range(2 + dist.get_rank())])}, path))
+    with pytest.warns(ckpt.CheckpointWarning, match="differed between the 2 ranks"):
+        ckpt.load({"x": (fresh := Holder([]))}, path)
+    assert_same(fresh.value, [noise(2, seed=seed) for seed in range(2)])

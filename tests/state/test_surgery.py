@@ -182,3 +182,26 @@ def test_a_plain_file_with_other_names_reaches_a_manager(path):
     torch.save({"state_dict": saved["model"].state_dict(), "epoch": 3}, file := path.with_suffix(".pt"))
     ckpt.CheckpointManager(*fresh.values()).load_checkpoint(file, select="model", rename={"state_dict": "model"})
     assert_same(fresh["model"].state_dict(), saved["model"].state_dict())
+
+
+def test_a_refusal_mentions_the_patterns_that_match_nothing(path):
+    ckpt.save(job(), path)
+    with pytest.raises(ckpt.CheckpointError, match=r"(?s)rename='body' matches no.*resize='embed.weight' matches no"):
+        ckpt.load(job("trunk", words=7), path, select="model", rename={"body": "trunk"}, resize="embed.weight")
+
+
+def test_state_that_cannot_be_resized_is_refused_and_the_advice_works(path):
+    def projecting(parameters, rate):
+        optimizer = torch.optim.SGD(parameters := list(parameters), rate)
+        optimizer.state[parameters[0]]["bases"] = [torch.eye(size) for size in parameters[0].shape]
+        return optimizer
+
+    ckpt.save(job(optimizer=projecting), path)
+    with pytest.raises(ckpt.CheckpointError, match=r"bases.*cannot be resized.*select="):
+        ckpt.load(job(words=7, optimizer=projecting), path, resize="model.embed.weight")
+    assert ckpt.load(job(words=7, optimizer=projecting), path, resize="model.embed.weight", select="model").resized
+
+
+def test_trainable_counts_inside_a_wrapper_and_only_for_what_it_wraps(path):
+    ckpt.save({"model": nn.DataParallel(nn.Sequential(adapted(), nn.Linear(2, 2).requires_grad_(False)))}, path)
+    assert {name.rpartition(".")[0] for name in ckpt.read(path)["model"]} == {"0.1", "0.2", "1"}

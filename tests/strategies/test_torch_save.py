@@ -20,7 +20,6 @@ from tests.support.language_models import logits, tiny_qwen
 from tests.support.ranks import run_ranks
 from tests.support.states import assert_same, distributed, mesh_of, noise
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*saved by position")
 both_layouts = pytest.mark.parametrize("is_zip", [True, False], ids=["zip", "legacy"])
 
 
@@ -145,21 +144,32 @@ def test_training_goes_on_exactly(file, kind, name):
     assert_same([part.state_dict() for part in second.values()], [part.state_dict() for part in first.values()])
 
 
-def test_naming_by_order_is_not_silent(file):
-    train(model := network(), optimizer := by_decay(model))
+@pytest.mark.parametrize(
+    "chosen", [lambda model: model[3].parameters(), lambda model: [*model[3].parameters(), *model[2].parameters()]]
+)
+def test_positions_pair_as_they_do_in_load_state_dict(file, chosen):
+    train(model := network(), optimizer := torch.optim.Adam(chosen(model)))
     torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, file)
-    with pytest.warns(ckpt.CheckpointWarning, match="saved by position"):
-        ckpt.load({"model": model, "optimizer": optimizer}, file)
-
-
-def test_an_optimizer_that_fits_in_two_ways_is_not_guessed(file):
-    train(model := network(), optimizer := torch.optim.Adam(model[3].parameters()))
-    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, file)
-    with pytest.raises(ckpt.CheckpointError, match="select="):
-        ckpt.load({"model": model, "optimizer": optimizer}, file)
-    ckpt.load({"model": (other := network(1)), "optimizer": torch.optim.Adam(other.parameters())}, file, select="model")
-    assert_same(other.state_dict(), model.state_dict())
+    ckpt.load({"model": (other := network(1)), "optimizer": (fresh := torch.optim.Adam(chosen(other)))}, file)
+    assert_same(fresh.state_dict(), optimizer.state_dict())
     assert_same(ckpt.read(file)["optimizer"], torch.load(file)["optimizer"])
+
+
+@pytest.mark.parametrize("change", [lambda listed: listed[1:], lambda listed: listed[::-1]], ids=["fewer", "reversed"])
+def test_other_positions_are_refused_and_the_advice_works(file, change):
+    train(model := network(), optimizer := torch.optim.Adam(model.parameters()))
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, file)
+    state = {"model": (other := network(1)), "optimizer": torch.optim.Adam(change(list(other.parameters())))}
+    with pytest.raises(ckpt.CheckpointError, match=r"'optimizer' was saved by position.*select="):
+        ckpt.load(state, file)
+    ckpt.load(state, file, select="model")
+    assert_same(other.state_dict(), model.state_dict())
+
+
+def test_a_module_by_itself_takes_a_file_of_weights(file):
+    torch.save(network().state_dict(), file)
+    ckpt.load(model := network(1), file)
+    assert_same(model.state_dict(), network().state_dict())
 
 
 def test_ranks_start_a_run_from_a_file_and_each_reads_its_share(file, tmp_path):

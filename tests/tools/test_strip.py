@@ -68,7 +68,6 @@ def test_ranks_keep_their_own_values_and_a_weight_that_was_tied_to_the_optimizer
     assert run_ranks(2, load) == [0, 1]
 
 
-@pytest.mark.filterwarnings("ignore:.*saved by position")
 @pytest.mark.parametrize("command", ["strip", "convert"])
 def test_match_gets_past_an_entry_that_needs_code(cli, tmp_path, path, command):
     model, optimizer = trained()

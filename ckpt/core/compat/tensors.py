@@ -39,7 +39,7 @@ def local_part(tensor: DTensor) -> tuple[torch.Tensor, Signature]:
     try:
         spec = tensor._spec
         mesh, order = spec.mesh, getattr(spec, "shard_order", None)  # New in torch 2.10.
-        return tensor._local_tensor, (id(mesh), weakref.ref(mesh), spec.placements, order, tensor.shape)
+        return tensor._local_tensor, (id(mesh), weakref.ref(mesh), spec.placements, order, spec.tensor_meta.shape)
     except AttributeError as error:
         raise gone("A DTensor", error) from error
 

@@ -35,11 +35,18 @@ class Stages:
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self._modules: list[tuple[nn.Module | FlatModule, Callable[[str], str]]] = []
         self._children = [list(module.named_modules(remove_duplicate=False)) for module in modules]
-        self._trainable = next((module for module in modules if isinstance(module, Trainable)), None)
         for module, children in zip(modules, self._children, strict=True):
             wrappers = {name: child for name, child in children if isinstance(child, _WRAPPERS)}
             is_flat = any(isinstance(wrapper, FullyShardedDataParallel) for wrapper in wrappers.values())
             self._modules.append((FlatModule(module) if is_flat else module, bare_namer(module, wrappers)))
+        trainables = [
+            (bare(f"{name}." if name else ""), child)
+            for (_, bare), children in zip(self._modules, self._children, strict=True)
+            for name, child in children
+            if isinstance(child, Trainable)
+        ]
+        self._trainable = trainables[0][1] if trainables else None
+        self._under_trainable = tuple(prefix for prefix, _ in trainables)
 
     def named_parameters(self) -> Iterator[tuple[str, torch.Tensor, Shape, FlatRange | None]]:
         """Each name, the tensor that an optimizer steps for it, its true shape, and where it lies in that tensor."""
@@ -113,7 +120,9 @@ class Stages:
         return [
             name
             for name, item in state.items()
-            if item is not None and not frozen.isdisjoint((name, below.sub("", name)))
+            if item is not None
+            and name.startswith(self._under_trainable)
+            and not frozen.isdisjoint((name, below.sub("", name)))
         ]
 
     def _check_base(self, states: Sequence[Mapping[str, Any]], context: LoadContext) -> dict[str, str]:

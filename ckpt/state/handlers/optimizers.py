@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from ckpt.state.handlers import own_layout
 from ckpt.state.handlers.modules import Models
 from ckpt.state.handlers.optimizer_state import StateLoader, export_state, settle_fields
 from ckpt.state.handlers.parameters import ParamInfo
+from ckpt.state.handlers.positions import by_position, is_numbered
 from ckpt.state.handlers.stateful import stages_of
 from ckpt.state.live import StateContext
 from ckpt.state.load_context import LoadContext
@@ -76,7 +77,7 @@ class _Optimizers:
         self._optimizers, self._models = optimizers, context.shared(Models)
         self._outer = dict(zip(optimizers, stages_of(obj, context, "optimizer", Optimizer), strict=True))
         """For each, the one whose groups the program sees."""
-        self._params_in = self._models.params_in
+        self._params_in: Callable[[torch.Tensor], list[ParamInfo]] = self._models.params_in
         self._check_names()
 
     def export(self, natives: list[Any], context: StateContext) -> Branch:
@@ -109,8 +110,10 @@ class _Optimizers:
             context.report_missing()
             return None
         context.ignore(context.saved.keys_under(context.path))
+        if is_numbered(groups_at.value_of()):
+            self._params_in = by_position(list(self._outer.values()), self._models, groups_at)
         saved = self._saved_groups(groups_at)
-        self._check_dropped(groups_at)
+        self._check_dropped(saved, context)
         rests, rest_at = [_rest(native) for native in natives], context.child("rest")
         if rest_at.is_selected and context.saved.has(rest_at.path):
             rests = own_layout.allocate(rest_at, self._models.by_name, rests)
@@ -139,8 +142,8 @@ class _Optimizers:
                 if source and groups_at.is_selected:
                     settings[id(group)] = _settings(source.group)
                     _check_kind(optimizer, settings[id(group)], context.key)
-                names = [param.name for param in self._params(group)]
-                if isinstance(optimizer, LBFGS) and source and source.group["params"] != names:
+                params = self._params(group)
+                if isinstance(optimizer, LBFGS) and source and not _is_in_order(params, source.group["params"]):
                     raise CheckpointError(
                         f"{context.key!r} cannot be resharded: LBFGS keeps its history over all its parameters in a "
                         "row, and they differ here, or are in another order. Leave it out with select=."
@@ -206,17 +209,14 @@ class _Optimizers:
         at.warn(f"The saved optimizer did not train {listed}, so no state was loaded for them.")
         return found
 
-    def _check_dropped(self, at: LoadContext) -> None:
+    def _check_dropped(self, saved: dict[str, _SavedGroup], context: LoadContext) -> None:
         """Warn of the parameters that the saved optimizer trained, that are here, and that this one does not train."""
-        if len(at.savers()) > 1 and not at.same_ranks:  # Another rank may have taken them over.
-            return
-        trained = {name for group in self._groups() for param in self._params(group) for name in param.keys}
-        if others := [name for group in at.value_of() for name in group["params"] if name not in trained]:
-            outer = (group for outer in self._outer.values() for group in outer.param_groups)
-            trained |= {name for group in outer for param in self._params(group) for name in param.keys}
-            present = self._models.by_name().keys() - trained
+        groups = (group for outer in self._outer.values() for group in outer.param_groups)
+        trained = {name for group in groups for param in self._params(group) for name in param.keys}
+        if others := [name for name in saved if name not in trained]:
+            present = self._models.by_name()
             if dropped := [name for name in others if name in present]:
-                at.warn(
+                context.warn(
                     f"The saved optimizer also trained {enumerate_some(dropped)}, and this one does not, so their "
                     "state and settings were not loaded. If their group is added in mid-run, add it before loading."
                 )
@@ -232,6 +232,10 @@ class _Optimizers:
                     "optimizer's state."
                 )
         return saved[candidates[0]] if candidates else None
+
+
+def _is_in_order(params: list[ParamInfo], names: list[str]) -> bool:
+    return len(params) == len(names) and all(name in param.keys for param, name in zip(params, names, strict=True))
 
 
 def _is_usual(fields: dict[str, Any], parameter: torch.Tensor) -> bool:
