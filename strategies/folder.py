@@ -83,7 +83,9 @@ def manifest_bytes(storage: Storage) -> bytes:
     try:
         files = storage.skim()
     except NotADirectoryError:
-        raise NoCheckpointError(f"{storage.url} is a file. Pass the checkpoint's folder.") from None
+        raise NoCheckpointError(
+            f"{storage.url} is a file. Pass the checkpoint's folder, or if torch.save wrote it, end its name in .pt."
+        ) from None
     if MANIFEST in files:  # Committed just now.
         return storage.get(MANIFEST)
     marked = set(markers_in(files).values())

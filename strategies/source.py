@@ -10,7 +10,7 @@ from ckpt.storage.base import Storage
 from ckpt.storage.local.storage import LinkedFile
 from ckpt.storage.registry import Location, StorageOptions, StorageUrl, open_storage
 
-TORCH_SUFFIXES = (".pt", ".pth", ".pth.tar", ".bin", ".ckpt")
+TORCH_SUFFIXES = (".pt", ".pth", ".tar", ".bin", ".ckpt")
 """How the files of `torch.save` are named."""
 
 

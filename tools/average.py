@@ -41,6 +41,11 @@ class Average(Checkpoint):
                 f"--factors has {len(self._factors)} numbers for {len(sources)} checkpoints. Give one each."
             )
         self._sources, last = sources, sources[-1]
+        for other in (source for source in sources if source.manifest.hints.frozen != last.manifest.hints.frozen):
+            raise CheckpointError(
+                f"{other.storage.url} and {last.storage.url} do not leave out the same frozen base. Load each into its "
+                "base, save the whole models, and average those."
+            )
         self._stored_as = _align(sources, [_weights(source, patterns) for source in sources])
         self._buffers = [host_bytes(_BLOCK_ELEMENTS * torch.complex128.itemsize) for _ in range(2)]
         self._not_averaged: dict[str, None] = {}
@@ -67,6 +72,7 @@ class Average(Checkpoint):
             tuples=last.manifest.tuples,
             attachments=last.manifest.attachments,
             metadata=last.manifest.metadata,
+            hints=last.manifest.hints,
         )
         super().__init__(last.storage, manifest)
 
@@ -134,7 +140,14 @@ class Average(Checkpoint):
         for place, factor in zip(self._places(target.key), self._factors, strict=True):
             if factor:  # Zero times an infinity would be a NaN.
                 total.add_(_read(*place, target.box, term), alpha=factor)
-        copy(target.view(), total.div_(sum(self._factors)))
+        total.div_(sum(self._factors))
+        if (undefined := total.isnan()).any():  # An infinity that all share, as in a mask, survives a negative factor.
+            first, *others = self._places(target.key)
+            shared = _read(*first, target.box, torch.empty_like(total))
+            for place in others:
+                undefined &= _read(*place, target.box, term) == shared
+            total[undefined] = shared[undefined]
+        copy(target.view(), total)
 
     def _fill_with_last(self, target: ShardedTensor) -> None:
         *others, last = self._places(target.key)

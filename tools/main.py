@@ -144,7 +144,8 @@ def _strip(arguments: argparse.Namespace) -> Report:
     from ckpt.tools.strip import optimizer_keys, stripped
 
     source = _open(arguments.path, arguments)
-    above, _, name = source.storage.url.rpartition("/")
+    url = source.storage.url
+    above, _, name = (os.path.realpath(url) if source.storage.is_local else url).rpartition("/")
     run = open_storage(above or "/", None, _RETRY_SECONDS) if STEP.fullmatch(name) else None
     notes = [] if optimizer_keys(source.manifest) else [f"{source.storage.url} holds no optimizer."]
     return _write(stripped(source, arguments.match, run), arguments, lambda: notes)

@@ -27,8 +27,8 @@ def stripped(source: Checkpoint, patterns: Sequence[str] | None, run: Storage | 
 
 
 def optimizer_keys(manifest: Manifest) -> set[str]:
-    """All that is under "optimizer", and the parts of any other optimizer, which is known by its groups."""
+    """All that is under "optimizer", and any other optimizer, which is known by its groups."""
     keys = keys_of(manifest)
     owners = {f".{key}.".partition(f".{_GROUPS}.")[0] for key in keys if f".{_GROUPS}." in f".{key}."}
-    prefixes = (".optimizer.", *(f"{owner}.{part}." for owner in owners for part in _PARTS))
+    prefixes = (".optimizer.", *(f"{owner}." for owner in owners if owner), *(f".{p}." for p in _PARTS if "" in owners))
     return {key for key in keys if f".{key}.".startswith(prefixes)}

@@ -193,20 +193,15 @@ class LoadWalk:
         whole = place.value() if place.path and place.has_value() else None
         given = dict(items_of(whole)) if is_container(whole) else {}
         is_simple = place.is_selected and place.owner != "object" and not given and isinstance(container, dict)
-        restorers, items = {}, list(items_of(container))
         if is_module_state(container):
             self._fixed.add(place.path)
         is_flexible = (place.owner == "object" or self._is_extra(place)) and place.path not in self._fixed
-        if is_flexible and isinstance(container, dict):
-            if place.owner == "caller":
-                items = growth.without_new(container, place, given, self.live)
-            elif place.is_selected and place.path not in self._handled:
-                items = growth.without_stale(container, place)
-        stale = (
-            container.keys() - dict(items).keys()
-            if is_flexible and place.owner == "object" and isinstance(container, dict)
-            else ()
-        )
+        restorers, items, stale = {}, list(items_of(container)), set[Any]()
+        if is_flexible and isinstance(container, dict) and place.owner == "caller":
+            items = growth.without_new(container, place, given, self.live)
+        elif is_flexible and isinstance(container, dict) and place.is_selected and place.path not in self._handled:
+            items = growth.without_stale(container, place)
+            stale = container.keys() - dict(items).keys()
         length = growth.saved_length(container, place) if whole is None else None
         items = items[:length] if is_flexible else items  # It may have shrunk.
         for index, item in items:
@@ -235,30 +230,32 @@ class LoadWalk:
         def restore() -> Any:
             items = {index: restorer() for index, restorer in restorers.items()}
             if isinstance(container, dict):
-                result = (
-                    container
-                    if place.owner == "caller" and self._refiller.claim(container)
-                    else shallow.copy(container)
-                )
-                for index, item in (items | additions).items():
-                    result[index] = item
-                for index in stale:
-                    del result[index]
-                if isinstance(result, OrderedDict):
-                    for index in filter(result.__contains__, self.saved.blank(place.path) or ()):
-                        result.move_to_end(index)
-                return result
+                return self._filled_dict(container, items | additions, stale, place)
             listed = [*items.values(), *(additions[index] for index in sorted(additions))]
-            if isinstance(container, list):
-                if place.owner != "caller" or type(container) is not list or not self._refiller.claim(container):
-                    return listed
-                container[:] = listed
-                return container
-            if len(listed) == len(container) and all(new is old for new, old in zip(listed, container, strict=True)):
-                return container
-            return container._make(listed) if hasattr(container, "_make") else tuple(listed)
+            return self._filled_sequence(container, listed, place)
 
         return restore
+
+    def _filled_dict(self, old: dict[Any, Any], items: dict[Any, Any], stale: set[Any], place: LoadContext) -> Any:
+        result = old if place.owner == "caller" and self._refiller.claim(old) else shallow.copy(old)
+        for index, item in items.items():
+            result[index] = item
+        for index in stale:
+            del result[index]
+        if isinstance(result, OrderedDict):
+            for index in filter(result.__contains__, self.saved.blank(place.path) or ()):
+                result.move_to_end(index)
+        return result
+
+    def _filled_sequence(self, old: Any, items: list[Any], place: LoadContext) -> Any:
+        if isinstance(old, list):
+            if place.owner != "caller" or type(old) is not list or not self._refiller.claim(old):
+                return items
+            old[:] = items
+            return old
+        if len(items) == len(old) and all(new is item for new, item in zip(items, old, strict=True)):
+            return old
+        return old._make(items) if hasattr(old, "_make") else tuple(items)
 
     def _visit_own_size(self, value: Any, place: LoadContext) -> Restore:
         """A module's tensor of the saved shape is filled in place, like its others."""
@@ -352,7 +349,8 @@ class LoadWalk:
 
     def key_of(self, place: LoadContext) -> str:
         """The saved key for a place: by its path, or else by its dotted name, so that nesting need not match."""
-        key = self.saved.key_at.get(place.path, place.key)
+        if (key := self.saved.key_at.get(place.path)) is None:
+            key = self.saved.key_by_name(place.path, place.key)
         if self._path_of.setdefault(key, place.path) != place.path and (
             key in self.saved.manifest.tensors or key in self.saved.manifest.values
         ):

@@ -47,6 +47,11 @@ class SavedTree:
     def has(self, path: Path) -> bool:
         return path in self.key_at or path in self._children or path in self.emptied
 
+    def key_by_name(self, path: Path, key: str) -> str:
+        """For a path that was not saved. A file's "module." is dropped as DDP's, but may be the model's own."""
+        name = path[-1] if path and self.manifest.backend == "torch_save" else None
+        return self.key_at.get((*path[:-1], name.removeprefix("module.")), key) if isinstance(name, str) else key
+
     def names_in(self, path: Path) -> list[Name]:
         return list(self._children.get(path, ()))
 

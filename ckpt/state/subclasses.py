@@ -105,8 +105,8 @@ def _check_takes_plain(local: torch.Tensor, context: LoadContext) -> None:
             local.clone().copy_(plain_like(local).zero_())
     except Exception as error:
         raise CheckpointError(
-            f"{context.key!r} was saved as a plain tensor, and is a {type(local).__name__} here, which cannot be filled "
-            "from one. Load the weights first, and quantize the model after that."
+            f"{context.key!r} was saved as a plain tensor, and is a {type(local).__name__} here, which cannot be "
+            "filled from one. Load the weights first, and quantize the model after that."
         ) from error
 
 

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import io
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
+from numbers import Integral
 from typing import Any
+
+import torch
 
 from ckpt.core.box import Box
 from ckpt.core.errors import CheckpointError, CorruptCheckpointError
 from ckpt.core.manifest import Manifest, TensorEntry, ValueEntry
 from ckpt.core.memory import DTYPE_NAME
-from ckpt.core.shard import ShardedTensor
-from ckpt.strategies.block_reads import BlockRead
-from ckpt.strategies.foreign import ForeignCheckpoint, Found, PlainFile, parsing
+from ckpt.strategies.foreign import Found, PlainFile, parsing
 from ckpt.strategies.huggingface import FOLDER
 from ckpt.strategies.huggingface.load import PICKLED, companions_in, joined, weight_files
 from ckpt.strategies.torch_save.legacy import MAGIC, open_legacy
-from ckpt.strategies.torch_save.pickled_shards import Assembled, Wrapper, assemble, stand_ins
+from ckpt.strategies.torch_save.pickled_shards import Assembled, AssembledCheckpoint, Wrapper, assemble, stand_ins
 from ckpt.strategies.torch_save.pickles import (
     VIEWS,
     Record,
@@ -27,6 +28,7 @@ from ckpt.strategies.torch_save.pickles import (
     parts_in,
     refused_in,
     tensors_in,
+    unpickling,
 )
 from ckpt.strategies.torch_save.rebuilt import Rebuilt, StandIn
 from ckpt.strategies.torch_save.saved_state import SavedState
@@ -36,7 +38,7 @@ _STEP_NAMES = ("global_step", "step")
 _LEAVE_OUT = "To do without it, name the rest with select= (--match)."
 
 
-class TorchSaveCheckpoint(ForeignCheckpoint):
+class TorchSaveCheckpoint(AssembledCheckpoint):
     """Opening it reads the pickles alone. An entry that cannot be read spoils no other."""
 
     def __init__(self, found: Found) -> None:
@@ -60,13 +62,13 @@ class TorchSaveCheckpoint(ForeignCheckpoint):
                 dtype, shape, pieces = self._tensors[key] = tensor
                 first = first_names.setdefault(tuple(pieces.items()), key) if pieces else key
                 tensors[key] = TensorEntry(path, DTYPE_NAME[dtype], shape, 0, None if first == key else first)
-        steps = (self._state.leaves[name][1] for name in _STEP_NAMES if name in values)
+        steps = (_count(self._state.leaves[name][1]) for name in _STEP_NAMES if name in self._state.leaves)
         # Any other file may lie among things that have nothing to do with it.
         is_pretrained = PICKLED.names.fullmatch(self._names[0]) is not None
         companions = companions_in(found.storage, found.storage.files()) if is_pretrained else []
         manifest = Manifest(
             backend="huggingface" if is_pretrained else "torch_save",
-            step=next((step for step in steps if type(step) is int and 0 <= step < 2**63), None),
+            step=next((step for step in steps if step is not None and 0 <= step < 2**63), None),
             tensors=tensors,
             values=values,
             tuples=tuple(self._state.tuples),
@@ -77,13 +79,6 @@ class TorchSaveCheckpoint(ForeignCheckpoint):
     @property
     def expansion(self) -> int:
         return VIEWS
-
-    def pieces(self, key: str) -> tuple[Box, ...]:
-        return tuple(self._tensors[key].pieces)
-
-    def piece_reads(self, key: str, piece: int, shard: ShardedTensor) -> Iterable[BlockRead]:
-        box = self.pieces(key)[piece]
-        return self._tensors[key].pieces[box].reads(box, shard)
 
     def value(self, key: str, rank: int = 0) -> Any:
         (_, item), what = self._state.leaves[key], f"{key!r} in {self.storage.url}"
@@ -114,6 +109,16 @@ class TorchSaveCheckpoint(ForeignCheckpoint):
 
 
 def _open(found: Found, name: str) -> Any:
+    try:
+        return _open_lazily(found, name)
+    except CorruptCheckpointError:
+        if not found.allow_pickle:
+            raise
+    with unpickling(found.storage.describe(name)):  # An object may need real tensors while it is being unpickled.
+        return torch.load(io.BytesIO(found.storage.get(name)), "cpu", weights_only=False)
+
+
+def _open_lazily(found: Found, name: str) -> Any:
     file, size, is_trusted = PlainFile(found.storage, name), found.files[name].size, found.allow_pickle
     start, allowed = bytearray(min(size, 32)), stand_ins(file.url, is_trusted, defer_refusals=True)
     if start:
@@ -130,6 +135,11 @@ def _open(found: Found, name: str) -> Any:
     if not isinstance(tree, dict | list | tuple) and (refused := refused_in(tree)):
         raise not_allowed(file.url, refused)
     return tree
+
+
+def _count(item: Any) -> int | None:
+    number = item.load().item() if isinstance(item, StoredTensor) and not item.shape else item
+    return int(number) if isinstance(number, Integral) and not isinstance(number, bool) else None
 
 
 def _whole_tensor(item: Any) -> Assembled | None:

@@ -14,13 +14,11 @@ from ckpt.core.compat.tensors import without_wrappers
 from ckpt.core.errors import CheckpointError, CheckpointWarning, CorruptCheckpointError, enumerate_some
 from ckpt.core.manifest import Manifest, Path, TensorEntry, ValueEntry, rank_ranges
 from ckpt.core.memory import DTYPE_NAME
-from ckpt.core.shard import ShardedTensor
 from ckpt.core.values import encode_value
-from ckpt.strategies.block_reads import BlockRead
-from ckpt.strategies.foreign import ForeignCheckpoint, Found, PlainFile, parsing
+from ckpt.strategies.foreign import Found, PlainFile, parsing
 from ckpt.strategies.huggingface import FOLDER
 from ckpt.strategies.huggingface.load import companions_in
-from ckpt.strategies.torch_save.pickled_shards import Assembled, Wrapper, assemble, stand_ins
+from ckpt.strategies.torch_save.pickled_shards import Assembled, AssembledCheckpoint, Wrapper, assemble, stand_ins
 from ckpt.strategies.torch_save.pickles import materialize, open_archive
 from ckpt.strategies.torch_save.stored_tensor import StoredTensor
 
@@ -34,7 +32,7 @@ _UNNAMED = object()
 _Leaves = Iterator[tuple[Path, Any]]
 
 
-class PerRankCheckpoint(ForeignCheckpoint):
+class PerRankCheckpoint(AssembledCheckpoint):
     def __init__(self, found: Found) -> None:
         self._found = found
         self._tensors: dict[str, Assembled] = {}
@@ -71,13 +69,6 @@ class PerRankCheckpoint(ForeignCheckpoint):
             attachments=tuple(sorted(self._companions)),
         )
         super().__init__(found.storage, manifest)
-
-    def pieces(self, key: str) -> tuple[Box, ...]:
-        return tuple(self._tensors[key].pieces)
-
-    def piece_reads(self, key: str, piece: int, shard: ShardedTensor) -> Iterable[BlockRead]:
-        box = self.pieces(key)[piece]
-        return self._tensors[key].pieces[box].reads(box, shard)
 
     def value(self, key: str, rank: int = 0) -> Any:
         parts = self._values[key]

@@ -97,6 +97,8 @@ def scan(data: bytes | bytearray, where: str, is_trusted: bool = False) -> int:
         elif effect == _MARK:
             below_marks.append(stack)
             stack = []
+            if len(below_marks) > 2 * deepest:  # A level may open two: one for its arguments, and one for its items.
+                raise _refusal(where, f"has more levels of nesting than ckpt's limit of {limits.DEPTH}")
         elif count:
             if count == _TO_MARK or (effect == _POP and not stack):
                 taken, stack = stack, below_marks.pop()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -11,6 +11,9 @@ import torch
 from ckpt.core.box import Box, Shape, tiling_fault
 from ckpt.core.errors import CheckpointError, CorruptCheckpointError
 from ckpt.core.mesh import Cut, local_layout
+from ckpt.core.shard import ShardedTensor
+from ckpt.strategies.block_reads import BlockRead
+from ckpt.strategies.foreign import ForeignCheckpoint
 from ckpt.strategies.torch_save.pickles import Allowed, not_allowed, refusal
 from ckpt.strategies.torch_save.rebuilt import StandIn, stand_in
 from ckpt.strategies.torch_save.stored_tensor import StoredTensor
@@ -64,6 +67,19 @@ class Assembled(NamedTuple):
     dtype: torch.dtype
     shape: Shape
     pieces: dict[Box, StoredTensor]
+
+
+class AssembledCheckpoint(ForeignCheckpoint):
+    """A checkpoint whose tensors lie in the files of `torch.save`."""
+
+    _tensors: dict[str, Assembled]
+
+    def pieces(self, key: str) -> tuple[Box, ...]:
+        return tuple(self._tensors[key].pieces)
+
+    def piece_reads(self, key: str, piece: int, shard: ShardedTensor) -> Iterable[BlockRead]:
+        box = self.pieces(key)[piece]
+        return self._tensors[key].pieces[box].reads(box, shard)
 
 
 def assemble(parts: Mapping[int, Wrapper], what: str) -> Assembled:

@@ -154,15 +154,15 @@ def _made(tree: Any, make: Callable[[Any], Any]) -> Any:
         except (RuntimeError, SyntaxError) as error:  # This is how torch and NumPy refuse some bad arguments.
             raise ValueError(error) from error
     if isinstance(tree, dict):
-        result = tree.copy()
+        (result := tree.copy()).clear()
         for name, item in tree.items():
-            result[name] = make(item)
+            result[make(name)] = make(item)
         return result
     if type(tree) is deque:
         return deque(map(make, tree), tree.maxlen)
-    if isinstance(tree, list | tuple) and not isinstance(tree, torch.Size):
+    if isinstance(tree, list | tuple | set | frozenset) and not isinstance(tree, torch.Size):
         return getattr(type(tree), "_make", type(tree))(map(make, tree))
-    if not callable(tree) and not isinstance(tree, StandIn | Enum) and hasattr(tree, "__dict__"):
+    if not callable(tree) and not isinstance(tree, StandIn | Enum | torch.Tensor) and hasattr(tree, "__dict__"):
         tree = copy.copy(tree)  # An object that `allow_pickle` let in.
         vars(tree).update(make(vars(tree)))
     return tree

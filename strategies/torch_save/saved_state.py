@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import nn
 
 from ckpt.core import limits
@@ -18,7 +19,7 @@ from ckpt.strategies.torch_save.pickled_shards import Wrapper
 from ckpt.strategies.torch_save.rebuilt import QuantizedTensor, SparseTensor
 from ckpt.strategies.torch_save.stored_tensor import StoredTensor
 
-_TENSORS = (StoredTensor, Wrapper, SparseTensor, QuantizedTensor)
+_TENSORS = (torch.Tensor, StoredTensor, Wrapper, SparseTensor, QuantizedTensor)
 _GROUPS = "param_groups"
 
 

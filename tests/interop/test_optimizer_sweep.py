@@ -50,6 +50,7 @@ def make_optimizer(cls, model):
         "GSAM": lambda: gsam(cls, model),
         "WSAM": lambda: cls(model, list(model.parameters()), torch.optim.AdamW),
         "SpectralSphere": lambda: cls(matrices),
+        "DeMo": lambda: cls(list(model.parameters())),
     }
     if cls.__name__ in special:
         return special[cls.__name__]()
@@ -162,7 +163,8 @@ def sweep(makers, folder):
 
 
 @pytest.mark.parametrize("package", ["torch.optim", "pytorch_optimizer", "torchao.optim", "bitsandbytes.optim"])
-def test_every_optimizer_of(package, tmp_path):
+def test_every_optimizer_of(package, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # bitsandbytes would fetch a kernel.
     classes = classes_in(package)
     names = sorted(classes) if STRESS else dice_for(package).sample(sorted(classes), min(len(classes), 20))
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # Some of them need one.
@@ -177,15 +179,11 @@ def test_an_arbitrary_object_is_refused_and_the_advice_works(name, tmp_path):
     def trial():
         make = partial(job, classes_in("pytorch_optimizer")[name])
         assert verdict(make, tmp_path) == "keeps an arbitrary object"
-        for module in [module for key, module in sys.modules.items() if key.startswith("pytorch_optimizer.optimizer.")]:
-            for cls in vars(module).values():
-                if (
-                    inspect.isclass(cls)
-                    and cls.__module__ == module.__name__
-                    and cls not in classes_in(module.__name__).values()
-                ):
-                    if not issubclass(cls, enum.Enum):
-                        ckpt.register_codec(cls, vars, partial(from_attributes, cls))
+        modules = [module for key, module in sys.modules.items() if key.startswith("pytorch_optimizer.optimizer.")]
+        classes = {cls for module in modules for _, cls in inspect.getmembers(module, inspect.isclass)}
+        for cls in (cls for cls in classes if cls.__module__.startswith("pytorch_optimizer.")):
+            if not issubclass(cls, enum.Enum | torch.optim.Optimizer):
+                ckpt.register_codec(cls, vars, partial(from_attributes, cls))
         assert verdict(make, tmp_path) == "exact"
 
     run_ranks(1, trial)

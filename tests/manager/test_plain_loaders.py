@@ -305,8 +305,9 @@ def test_another_rank_count_is_refused_in_mid_pass_and_goes_on_between_passes(pa
     def job():
         with manager_of(batches := loader(), path) as manager:
             batches.sampler.set_epoch(5)
-            for _ in batches:
-                manager.save_checkpoint(path / "in a pass")
+            for number, _ in enumerate(batches):
+                if number == 1:
+                    manager.save_checkpoint(path / "in a pass")
             manager.save(3)
 
     run_ranks(2, job)
@@ -429,3 +430,37 @@ def test_a_state_that_torchdata_kept_for_batches_of_a_random_sampler_still_loads
         manager_of(second := loader(), None).load_checkpoint(path, select="dataloader")
 
     assert len(list(second)) == 2
+
+
+def test_a_pass_that_was_left_for_good_is_mentioned_and_the_advice_works(path, caplog):
+    with manager_of(loader := DataLoader(range(8), 2), path) as manager:
+        list(islice(loader, 3)), manager.save(1)
+    with manager_of(loader := DataLoader(range(8), 2), path) as manager:
+        manager.resume(), iter(loader)
+        assert len(list(loader)) == 4 and "call iter() on the loader once" in caplog.text
+
+
+def test_a_look_at_one_batch_after_a_resume_is_warned_of(path):
+    with manager_of(loader := DataLoader(range(8), 2), path) as manager:
+        next(batches := iter(loader)), manager.save(1)
+    with manager_of(loader := DataLoader(range(8), 2), path) as manager:
+        manager.resume()
+        assert next(iter(loader)).tolist() == next(batches).tolist()
+        with pytest.warns(ckpt.CheckpointWarning, match="do so before resume"):
+            iter(loader)
+
+
+def test_the_batch_size_may_change_after_the_last_batch_of_a_pass(path):
+    with manager_of(loader := DataLoader(range(8), 2), path, every=4) as manager:
+        for _ in loader:
+            manager.step()
+    for _ in range(2):
+        with manager_of(loader := DataLoader(range(8), 4), path) as manager:
+            manager.save(manager.resume() + 1)
+            assert [len(list(loader)), len(list(loader))] == [0, 2]
+
+
+def test_a_sampler_without_the_loader_that_reads_ahead_in_it_is_warned_of(path):
+    loader = DataLoader(SAMPLES, sampler=ckpt.ElasticSampler(SAMPLES), num_workers=1)
+    with pytest.warns(ckpt.CheckpointWarning, match="prefetch.*dataloader="):
+        CheckpointManager(nn.Identity(), extra={"sampler": loader.sampler})

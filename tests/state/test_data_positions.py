@@ -108,3 +108,11 @@ def test_a_loaders_state_that_was_stored_as_tensors_and_values_still_loads(path)
     ckpt.load({"loader": (loaded := StatefulDataLoader(SAMPLES, shuffle=True, collate_fn=sum))}, path)
 
     assert list(loaded) == list(batches)
+
+
+def test_a_stateful_loader_goes_on_without_a_draw_from_the_trainings_generator(path):
+    next(iter(loader := StatefulDataLoader(SAMPLES)))
+    ckpt.save({"loader": loader}, path)
+    ckpt.load({"loader": (loaded := StatefulDataLoader(SAMPLES))}, path)
+    before = torch.get_rng_state()
+    assert next(iter(loaded)) == 1 and torch.equal(before, torch.get_rng_state())

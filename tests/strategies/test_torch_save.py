@@ -14,6 +14,9 @@ from torch.distributed.fsdp import fully_shard
 
 import ckpt
 from ckpt.storage import open_storage
+from ckpt.strategies.registry import open_checkpoint
+from ckpt.strategies.source import open_source
+from ckpt.strategies.torch_save.pickle_scan import scan
 from ckpt.tools.main import main
 from tests.support.disk import counting_reads
 from tests.support.language_models import logits, tiny_qwen
@@ -326,3 +329,32 @@ def test_a_folder_that_is_not_one_whole_model_is_refused(path):
     torch.save({"lora_A.weight": noise(1)}, path / "adapter_model.bin")
     with pytest.raises(ckpt.CheckpointError, match="merge_and_unload"):
         ckpt.read(path)
+
+
+def test_tensors_that_are_keys_or_members_are_read(file):
+    torch.save({"slow": {torch.ones(2): 1}, "seen": {torch.ones(3)}}, file)
+    assert_same([[*part] for part in ckpt.read(file).values()], [[torch.ones(2)], [torch.ones(3)]])
+
+
+def test_a_trusted_object_may_need_its_tensors_while_it_is_unpickled(file):
+    train(model := network(), optimizer := torch.optim.Adam(model.parameters()))
+    torch.save({"model": model.state_dict(), "optimizer": optimizer}, file)
+    ckpt.load({"model": (other := network(1))}, file, select="model", allow_pickle=True)
+    assert_same(other.state_dict(), model.state_dict())
+
+
+def test_a_model_may_have_nothing_but_a_child_called_module(file):
+    torch.save(nn.ModuleDict({"module": network()}).state_dict(), file)
+    ckpt.load({"model": (other := nn.ModuleDict({"module": network(1)}))}, file)
+    assert_same(other.module.state_dict(), network().state_dict())
+
+
+@pytest.mark.parametrize("step", [np.int64(3), torch.tensor(3)])
+def test_the_step_may_be_any_kind_of_integer(file, step):
+    torch.save({"model": network().state_dict(), "step": step}, file)
+    assert open_checkpoint(open_source(file)).manifest.step == 3
+
+
+def test_deep_nesting_is_refused_before_it_is_unwound():
+    with pytest.raises(ckpt.CorruptCheckpointError, match="levels of nesting"):
+        scan(b"(" * 10_000, "it")

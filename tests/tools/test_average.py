@@ -8,6 +8,7 @@ from torch.distributed.tensor import Shard
 from torch.optim.swa_utils import AveragedModel
 
 import ckpt
+from ckpt.tools.main import main
 from tests.support.language_models import logits, tiny_qwen
 from tests.support.memory import peak_growth
 from tests.support.ranks import run_ranks
@@ -139,3 +140,24 @@ def test_memory_is_bounded(cli, saved, path):
     (source,) = saved({"w": rows.expand(80, MIB)})
     assert peak_growth(lambda: cli("average", source, source, source, path)) < 240 * MIB  # Each input has 320 MiB.
     assert torch.equal(ckpt.read(path)["model"]["w"], rows.expand(80, MIB))
+
+
+def test_adapters_keep_their_base_and_must_share_one(tmp_path, path):
+    def adapted(seed):
+        torch.manual_seed(seed)
+        return {"model": ckpt.Trainable(nn.Sequential(nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 2)))}
+
+    for name, seed in zip("abc", (0, 0, 1), strict=True):
+        ckpt.save(adapted(seed), tmp_path / name)
+    assert main(["average", *map(str, (tmp_path / "a", tmp_path / "c", path))]) == 2
+    assert main(["average", *map(str, (tmp_path / "a", tmp_path / "b", path))]) == 0
+    ckpt.load(adapted(0), path)
+    with pytest.raises(ckpt.CheckpointError, match="frozen base"):
+        ckpt.load(adapted(1), path)
+
+
+def test_an_infinity_that_all_share_survives_a_negative_factor(tmp_path, path):
+    for name, value in (("a", 1.0), ("b", 2.0)):
+        ckpt.save({"model": {"mask": torch.tensor([-torch.inf, value])}}, tmp_path / name)
+    assert main(["average", str(tmp_path / "a"), str(tmp_path / "b"), str(path), "--factors=-1,2"]) == 0
+    assert ckpt.read(path)["model"]["mask"].tolist() == [-torch.inf, 3.0]

@@ -37,7 +37,7 @@ def local_part(tensor: DTensor) -> tuple[torch.Tensor, Signature]:
     `to_local()` and the public properties cost more than copying a small tensor, and so would `private` here.
     """
     try:
-        spec = tensor._spec
+        spec: Any = tensor._spec
         mesh, order = spec.mesh, getattr(spec, "shard_order", None)  # New in torch 2.10.
         return tensor._local_tensor, (id(mesh), weakref.ref(mesh), spec.placements, order, spec.tensor_meta.shape)
     except AttributeError as error:

@@ -25,6 +25,11 @@ class DatasetsStreams:
     def epoch_in(self, state: object) -> int | None:
         return max((found[streams.EPOCH] for found in _states_in(state)), default=None)
 
+    def for_next_loop(self, state: Any) -> Any:
+        """A program that calls `set_epoch` says itself when the next pass begins. For any other, it begins now."""
+        is_done = state.get(streams.IS_OVER) and not state.get(streams.COUNTS_EPOCHS)
+        return {**state, streams.POSITION: None, streams.IS_OVER: False} if is_done else state
+
     def losses(self, stream: Any, state: object) -> list[str]:
         states, losses = list(_states_in(state)), []
         if any(found.get(streams.IN_WORKERS) for found in states):

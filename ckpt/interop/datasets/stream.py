@@ -18,6 +18,7 @@ from torch.utils import data
 from ckpt.core.errors import CheckpointWarning
 
 POSITION, EPOCH, IS_OVER, IN_WORKERS = "examples_iterable", "epoch", "is_over", "is_read_by_workers"
+COUNTS_EPOCHS = "counts_epochs"
 _END = object()
 
 
@@ -30,7 +31,7 @@ class ResumableStream(datasets.IterableDataset, data.IterableDataset[Any]):  # t
     """Each pass makes new counters. So these show if an iterator from before `adopt` has taken up the loaded state."""
     _unmoved: dict[str, Any] | None = None
     """The state that this pass began with, until it has given an example."""
-    _is_open = _is_over = False
+    _is_open = _is_over = _counts_epochs = False
     _in_workers: torch.Tensor
 
     @classmethod
@@ -44,10 +45,16 @@ class ResumableStream(datasets.IterableDataset, data.IterableDataset[Any]):  # t
         state = loaded or self._unmoved or {**super().state_dict(), IS_OVER: self._is_over}
         if state[EPOCH] != self.epoch and not self._is_open:  # The program has gone on to another epoch.
             state = {POSITION: None, EPOCH: self.epoch}
-        return {**state, IN_WORKERS: data.get_worker_info() is None and bool(self._in_workers)}
+        in_workers = data.get_worker_info() is None and bool(self._in_workers)
+        return {**state, IN_WORKERS: in_workers, COUNTS_EPOCHS: self._counts_epochs}
+
+    def set_epoch(self, epoch: int) -> None:
+        self._counts_epochs = True
+        super().set_epoch(epoch)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._loaded, self._counters_at_load = state_dict, self._state_dict
+        self._counts_epochs = bool(state_dict.get(COUNTS_EPOCHS))
         super().load_state_dict(None if state_dict[POSITION] is None else state_dict)
 
     def __iter__(self) -> Iterator[Any]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import logging
+import warnings
 import weakref
 from functools import partial
 from typing import Any
@@ -12,7 +14,7 @@ import torch
 from torch.utils import data
 
 from ckpt.core.compat import loaders
-from ckpt.core.errors import CheckpointError
+from ckpt.core.errors import CheckpointError, CheckpointWarning
 from ckpt.core.values import encode_value, has_codec
 from ckpt.state.handler import Handled, Restore
 from ckpt.state.handlers.data import messages, streams
@@ -52,6 +54,7 @@ def track_loaders(loader: Any, extra: Any) -> dict[str, Any]:
     }
     if loaders.is_stateful_dataloader(loader) and Samplers(loader).forget_their_order:
         found["dataloader"] = loader
+    _check_read_ahead(given)
     for key, value in found.items():
         check_trackable(value, key)
     for value in found.values():
@@ -59,6 +62,16 @@ def track_loaders(loader: Any, extra: Any) -> dict[str, Any]:
     for value in given.values():
         streams.adopt(value)
     return found
+
+
+def _check_read_ahead(given: dict[str, Any]) -> None:
+    """Warn of a sampler that the manager was given without the loader whose workers draw from it."""
+    samplers = {key: value for key, value in given.items() if isinstance(value, data.Sampler) and is_stateful(value)}
+    for loader in (one for one in gc.get_objects() if issubclass(type(one), data.DataLoader)) if samplers else ():
+        if getattr(loader, "num_workers", 0) and not any(loader is value for value in given.values()):
+            for key in (key for key, sampler in samplers.items() if sampler is Samplers(loader).stateful):
+                message = f"{key!r} is ahead of the training by what its loader's workers prefetch, so a resume skips"
+                warnings.warn(f"{message} samples. Pass the loader as dataloader=.", CheckpointWarning, stacklevel=4)
 
 
 def check_positions(tracked: dict[str, Any]) -> None:
@@ -102,9 +115,10 @@ class LoaderPosition(OwnPosition):
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
-        self._sampler = getattr(loader.batch_sampler, "sampler", loader.batch_sampler) or loader.sampler
+        batches = loader.batch_sampler
+        self._sampler = loader.sampler if batches is None else getattr(batches, "sampler", batches)
         self._counts_epochs = loader.dataset if streams.kind_of(loader) else self._sampler
-        if not getattr(loader, "in_order", True):
+        if loader.num_workers and not getattr(loader, "in_order", True):
             raise CheckpointError("A dataloader with in_order=False has no position to restore. Pass in_order=True.")
 
     def export(self, loader: Any, context: StateContext) -> PerRank[Any]:

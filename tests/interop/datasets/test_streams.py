@@ -160,3 +160,32 @@ def test_states_go_both_ways_between_ckpt_and_datasets(path):
 
     assert list(pickle.loads(pickle.dumps(loaded))) == list(plain) == rest
     assert [row for batch in loaded.iter(2) for row in batch["x"]][-1] == rest[-1]["x"]
+
+
+@pytest.mark.parametrize("place", ["dataloader", "extra"])
+def test_a_save_between_two_passes_loses_none(path, place):
+    for _ in range(2):
+        with manager_of(path, source := stream(), place) as manager:
+            done = manager.resume()
+            assert len(list(source)) == 10
+            manager.save(done + 1)
+
+
+class Packing(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows, self.state_dict, self.load_state_dict = (
+            rows,
+            lambda: rows.state_dict(),
+            lambda s: rows.load_state_dict(s),
+        )
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+def test_a_stream_inside_a_dataset_of_the_users_has_whole_later_passes(path):
+    with manager_of(path, loader := StatefulDataLoader(Packing(stream()), 2)) as manager:
+        list(islice(loader, 2)), manager.save(1)
+    with manager_of(path, loader := StatefulDataLoader(Packing(stream()), 2)) as manager:
+        manager.resume()
+        assert [len(list(loader)), len(list(loader))] == [3, 5]

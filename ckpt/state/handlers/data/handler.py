@@ -12,6 +12,7 @@ from ckpt.core.compat import loaders
 from ckpt.core.values import has_codec
 from ckpt.state.handler import Restore
 from ckpt.state.handlers.data import messages, streams
+from ckpt.state.handlers.data.generators import undoing_global_draws
 from ckpt.state.handlers.data.samplers import Samplers
 from ckpt.state.handlers.data.tracked import TrackedPosition, is_tracked_position
 from ckpt.state.handlers.data.tracker import tracker_of
@@ -63,7 +64,8 @@ class DataHandler:
             )
             return partial(streams.restore_epoch, obj, saved)
         self._warn(obj, saved, context)
-        return _STATEFUL.prepare(obj, context) if kind is None else partial(streams.load, obj, saved)
+        restore = _STATEFUL.prepare(obj, context) if kind is None else partial(streams.load, obj, saved)
+        return partial(_begin_unseen, obj, restore) if restore and loaders.is_stateful_dataloader(obj) else restore
 
     def _warn(self, obj: Any, saved: Any, context: LoadContext) -> None:
         streams.warn_of_losses(obj, saved, context)
@@ -74,7 +76,8 @@ class DataHandler:
             if samplers.forget_their_order:
                 context.warn(
                     f"{context.key!r} goes on in another order, since its {type(samplers.inner).__name__} keeps no "
-                    "state. Samples are repeated and skipped. Give it to a CheckpointManager as dataloader=."
+                    "state. Samples are repeated and skipped. Give it to a CheckpointManager as dataloader=, or put a "
+                    "plain DataLoader in its extra=."
                 )
         if not context.same_ranks and not is_elastic:
             context.warn(
@@ -82,6 +85,13 @@ class DataHandler:
                 f"loaded on {context.size}. If the ranks share the data out, samples are skipped or repeated. Resume "
                 "on as many ranks, or use a ckpt.ElasticSampler from the start of a run."
             )
+
+
+def _begin_unseen(loader: Any, restore: Restore) -> None:
+    """Making an iterator draws a seed, which the unbroken run does not do here. The next `iter` returns this one."""
+    restore()
+    with undoing_global_draws():
+        loader.state_dict()
 
 
 def _keeps_no_position(obj: object) -> bool:

@@ -45,3 +45,11 @@ def log_spent_pass() -> None:
         "The save came after the last batch of a pass, so the next loop over the dataloader ends at once, "
         "as it did then. A loop that takes its epoch from the step count must allow for that."
     )
+
+
+def log_dropped_pass(context: LoadContext) -> None:
+    log.warning(
+        "The program had left a pass over %r before its end when it saved, and the next loop gives only the rest of "
+        "that pass. If it was left for good, as by zip or islice, call iter() on the loader once after a resume.",
+        context.key,
+    )

@@ -23,6 +23,9 @@ class StreamKind(Protocol):
 
     def epoch_in(self, state: object) -> int | None: ...
 
+    def for_next_loop(self, state: Any) -> Any:
+        """The state to give a stream that no StatefulDataLoader reads, and so none knows whether its loop had ended."""
+
     def losses(self, stream: Any, state: object) -> list[str]:
         """What a resume from this state loses and what to do about it, each to follow the stream's name."""
 
@@ -39,25 +42,32 @@ def kind_of(source: Any) -> StreamKind | None:
     return next((kind for kind in STREAM_KINDS.parts() if kind.matches(dataset_of(source))), None)
 
 
+def _streams_in(source: Any) -> list[tuple[StreamKind, Any]]:
+    """The source's own, or those that a dataset of the user's holds, as one does that packs their tokens."""
+    dataset = dataset_of(source)
+    held = [dataset] if kind_of(dataset) else getattr(dataset, "__dict__", {}).values()
+    return [(kind, dataset_of(stream)) for stream in held if (kind := kind_of(stream))]
+
+
 def adopt(source: Any) -> None:
-    if kind := kind_of(source):
-        kind.adopt(dataset_of(source))
+    for kind, stream in _streams_in(source):
+        kind.adopt(stream)
 
 
 def warn_of_losses(source: Any, state: object, context: LoadContext) -> None:
-    """Also for the streams that a dataset of the user's holds, as one does that packs their tokens."""
-    dataset = dataset_of(source)
-    for stream in (dataset, *getattr(dataset, "__dict__", {}).values()):
-        for loss in kind.losses(dataset_of(stream), state) if (kind := kind_of(stream)) else ():
+    for kind, stream in _streams_in(source):
+        for loss in kind.losses(stream, state):
             context.warn(f"{context.key!r} {loss}")
 
 
 def restore_epoch(source: Any, state: object) -> None:
     adopt(source)
-    if (kind := kind_of(source)) and (epoch := kind.epoch_in(state)) is not None:
-        dataset_of(source).set_epoch(epoch)
+    for kind, stream in found if len(found := _streams_in(source)) == 1 else ():
+        if (epoch := kind.epoch_in(state)) is not None:
+            stream.set_epoch(epoch)
 
 
 def load(source: Any, state: object) -> None:
     restore_epoch(source, state)
-    source.load_state_dict(state)
+    kind = kind_of(source) if source is dataset_of(source) else None
+    source.load_state_dict(kind.for_next_loop(state) if kind else state)

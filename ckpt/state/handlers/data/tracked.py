@@ -62,6 +62,8 @@ def position(loader: Any, key: str) -> dict[str, Any]:
         _TAG: _settings(loader),
         "taken": progress.taken,
         "is_over": progress.is_over,
+        "is_spent": is_spent(loader, progress),
+        "is_dropped": not progress.is_over and tracker.is_dropped(),
         "is_ambiguous": tracker.is_ambiguous(),
         "draws": draws.record() if draws and elastic is None else None,
         "elastic": elastic,
@@ -121,6 +123,9 @@ class TrackedPosition:
                         "it gave before the save, so samples may be repeated or skipped. Build it as it was then, or "
                         "give it a state_dict() and load_state_dict() that hold its order and its place in it."
                     )
+            elif not is_alike and not progress.is_over:  # Its last batch was taken, so the rest is empty in any layout.
+                progress.taken = len(loader)
+                progress.draws = Draws(samplers, prefetch_of(loader), progress.taken)
             if samplers.elastic is None and samplers.epochs() != saved["epochs"]:
                 samplers.set_epochs(saved["epochs"])
             if context.same_ranks and len(saved["generators"]) == len(samplers.generators):
@@ -134,7 +139,9 @@ class TrackedPosition:
             context.warn(f"The workers of {context.key!r} have changed, so their datasets' states are not restored.")
         elif saved["workers"]:
             log.warning("The workers of %r have changed, so they get new random streams.", context.key)
-        if not progress.is_over and is_spent(loader, progress):
+        if saved.get("is_dropped") and not any(epoch is not None for epoch in saved["epochs"]):
+            messages.log_dropped_pass(context)
+        elif not progress.is_over and is_spent(loader, progress):
             messages.log_spent_pass()
         track(loader).restore(progress)
 
@@ -142,7 +149,7 @@ class TrackedPosition:
 def _fits_any_layout(saved: dict[str, Any], samplers: Samplers, context: LoadContext) -> bool:
     """Between two passes, the position of torch's samplers is only their epoch and their generators."""
     return bool(
-        saved["is_over"]
+        (saved["is_over"] or saved.get("is_spent"))
         and samplers.are_torchs
         and saved[_TAG]["the sampler"] == samplers.settings()["the sampler"]
         and len(saved["generators"]) == len(samplers.generators)

@@ -29,6 +29,8 @@ class Tracker:
         self.loads = 0
         self._latest: Progress | None = None
         self._restored: Progress | None = None
+        self._resumed: tuple[Progress, int] | None = None
+        """The pass that went on from a restored one, and how many batches it had given by then."""
         self._persistent: Pass | None = None
         self._iterators: weakref.WeakSet[Batches] = weakref.WeakSet()
         self._unseen = [(weakref.ref(one), loaders.batches_given(one)) for one in loaders.iterators_over(loader)]
@@ -36,6 +38,8 @@ class Tracker:
     def begin(self, loader: Any) -> Pass:
         """What `iter(loader)` does: go on with the restored pass, or begin one."""
         restored, self._restored = self._restored, None
+        if self._resumed is not None and not self._is_left(loader, self._resumed[0]):
+            _warn_of_peek(loader, *self._resumed)
         if restored is not None and self._is_left(loader, restored):
             _warn_of_dropped_rest(loader, restored)
             restored = replace(restored, is_over=True)
@@ -46,6 +50,7 @@ class Tracker:
             current = Pass(loader, restored if goes_on else None)
             self._persistent = current if loader.persistent_workers else None
         self._latest = current.progress
+        self._resumed = (current.progress, restored.taken) if restored and not restored.is_over else None
         return current
 
     def note_use(self, iterator: Batches) -> None:
@@ -68,9 +73,13 @@ class Tracker:
         still_open = self._still_open()
         return bool(still_open) and self._latest not in still_open
 
+    def is_dropped(self) -> bool:
+        """Whether the program has let go of the latest pass before its end, as `break`, `zip` and `islice` do."""
+        return self._latest is not self._restored and self._latest not in self._still_open()
+
     def restore(self, progress: Progress | None) -> None:
         self._latest = self._restored = progress
-        self._persistent = None
+        self._persistent = self._resumed = None
         self._iterators.clear()
         self.loads += 1
 
@@ -158,6 +167,12 @@ def _warn_of_dropped_rest(loader: Any, progress: Progress) -> None:
     if Samplers(loader).elastic is None and not is_spent(loader, progress):  # An ElasticSampler has warned already.
         message = "The sampler was set to another epoch, which drops the rest of the pass that was restored."
         warnings.warn(f"{message} Count epochs from sampler.epoch.", CheckpointWarning, stacklevel=5)
+
+
+def _warn_of_peek(loader: Any, resumed: Progress, taken: int) -> None:
+    if resumed.taken == taken + 1 and not resumed.is_over and not is_spent(loader, resumed):
+        message = "A new pass begins after one batch of the restored one, whose rest is dropped."
+        warnings.warn(f"{message} To look at a batch, do so before resume().", CheckpointWarning, stacklevel=5)
 
 
 def is_spent(loader: Any, progress: Progress) -> bool:
