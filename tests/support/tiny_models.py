@@ -31,18 +31,16 @@ CLASSES = {
     "colqwen2": "ColQwen2ForRetrieval",
     "dots3_note_audio_encoder": "dots3_note.Dots3NoteAudioModel",
     "dots3_note_vision_encoder": "dots3_note.Dots3NoteVisionModel",
+    "gradium_phonon_tts": "GradiumPhononTTSForConditionalGeneration",
     "jev": "JevForDecision",
     "qwen3_omni_moe_text": "Qwen3OmniMoeThinkerTextModel",
     "shieldgemma2": "ShieldGemma2ForImageClassification",
     "step3p5_vision": "step3p7.Step3p7VisionModel",
     "tipsv2_dpt": "Tipsv2DptForDensePrediction",
-    # No model reaches the entries below by these names: a key is misspelt or outdated, or a class's entry hides it.
-    "PPChart2TableModel": "GotOcr2Model",
     "mlcd_vision": "MLCDVisionModel",
+    # Every class of these two types has an entry of its own. The same conversions reach the model by other keys.
     "qwen2_5_omni_thinker": "Qwen2_5OmniThinkerForConditionalGeneration",
     "qwen3_omni_moe_thinker": "Qwen3OmniMoeThinkerForConditionalGeneration",
-    "xCLIPTextModel": "XCLIPTextModel",
-    "xCLIPVisionModel": "XCLIPVisionModel",
 }
 
 # The largest value of a config field. The first pattern that matches the whole name counts.
@@ -54,32 +52,36 @@ CAPS = {
     r"num_experts_per_tok(en)?|moe_k|moe_topk|.*key_value.*heads.*|o_groups|n_groups|group_detr": 2,
     r".*heads(_per_layer)?|(num|num_local|n_routed|moe_num)_experts|zero_expert_num|num_quantizers": 4,
     r"qk_head_dim": 16,
-    r".*head_dim|dim_head|.*dim_head|mamba_d_(state|head)|ssm_state_size|mamba_dt_rank|rotary_dim|num_filters": 8,
-    r"(moe|.*shared?).*_intermediate_size|moe_intermediate_size|expert_ffn_hidden_size|share_expert_dim": 24,
+    r".*head_dim|.*dim_head|mamba_d_(state|head)|ssm_state_size|mamba_dt_rank|rotary_dim|num_filters": 8,
+    r"(moe|.*shared?).*_intermediate_size|expert_ffn_hidden_size|share_expert_dim": 24,
     r".*intermediate_(size|dim).*|.*ffn_(dim|hidden_size)|mlp_dim|.*feed_forward_hidden_size": 48,
     r"kv_lora_rank": 16,
     r".*rank": 12,
     r".*hidden_(size|dim).*|d_model|.*embed(ding)?_(dim|size)|.*channels|.*feature_size|upsample_groups": 32,
-    r"(project|projection|output|vision_output|codebook|decoder|condition|quantization|projector_\w+put|adapter_\w+)_(dim|size)": 32,
+    r"(project.*|adapter_.*|output|vision_output|codebook|decoder|condition|quantization)_(dim|size)": 32,
     r"max_position_embeddings|max_source_positions": 128,
     r"num_queries|num_denoising|two_stage_num_proposals": 10,
 }
 
-# What the caps get wrong, by the model type of a config or sub-config.
+# What the caps get wrong or the defaults leave out, by a config's model type, or its class name if it has none.
 _EXPERTS = {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2}
 _RESNET = {"model_type": "resnet", "embedding_size": 8, "hidden_sizes": [8, 16, 24, 32], "depths": [1, 1, 1, 1]}
 _DETR = {"backbone_config": _RESNET | {"out_indices": [1, 2, 3, 4]}}
+_DETR_WITH_MASKS = _DETR | {"d_model": 128, "encoder_attention_heads": 8, "encoder_layers": 2, "decoder_layers": 2}
+_SLIDING = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 24, "qk_nope_head_dim": 16}
 _INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 8, "indexer_budget": 8}
 OVERRIDES = {
     "beit": {"out_indices": [1, 2, 3, 4]},
-    "conditional_detr": _DETR | {"d_model": 128},
+    "conditional_detr": _DETR_WITH_MASKS,
     "deepseek_ocr2_text": _EXPERTS | {"mlp_layer_types": ["dense", "sparse", "sparse", "sparse"]},
     "deepseek_v2": {"num_experts_per_tok": 2},
     "deformable_detr": _DETR,
-    "detr": _DETR | {"d_model": 128},
+    "detr": _DETR_WITH_MASKS,
     "dinov3_vit": {"num_register_tokens": 2},
     "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
     "dots1": _EXPERTS,
+    "dots3_note_text": {"per_layer_config": {2: _SLIDING, 3: _SLIDING}},
+    "emu3_vqgan": {"channel_multiplier": [1, 2], "attn_resolutions": [1], "num_res_blocks": 1, "hidden_size": 64},
     "emu3": {"vocabulary_map": {"<image>": 126, "<|extra_200|>": 127}},
     "esm": {"vocab_size": 33, "pad_token_id": 1, "mask_token_id": 32, "position_embedding_type": "rotary"},
     "gemma3n_text": {"num_kv_shared_layers": 0},
@@ -91,19 +93,21 @@ OVERRIDES = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {"head_dim": 16, "index_num_heads": 2, "index_layers": None, "kv_source_layers": None},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
-    "lw_detr_vit": {"num_register_tokens": 2},
+    "lw_detr": {"projector_scale_factors": [1.0], "num_feature_levels": 1},
     "molmo2_adapter": {"vision_feature_layer": [3, 1]},
     "molmo3_adapter": {"vision_feature_layer": [3, 1]},
+    "Qwen3OmniMoeTalkerConfig": {"spatial_merge_size": 2},
     "qwen3_omni_moe_talker_text": {"shared_expert_intermediate_size": 24},
     "qwen4_exp_text": _INDEXER | {"indexer_compress_ratio": 2},
     "sapiens2_head": {"upsample_out_channels": [16, 8], "conv_out_channels": [8, 8]},
+    "step3p5": {"sliding_window": 8},
     "t5gemma2_text": {"dropout_rate": 0.0},
     "vibevoice_acoustic_tokenizer_encoder": {"num_filters": 2},
 }
 
 # The text configs whose multimodal rotary sections, which add up to half the rotary width, default in the model's code.
 MROPE = dict.fromkeys(("qwen2_vl_text", "qwen2_5_vl_text", "qwen2_5_omni_text", "paddleocr_vl_text"), (2, 1, 1))
-MROPE |= {"ernie4_5_vl_moe_text": (1, 1, 2), "glm4v_moe_text": (1, 1, 0)}
+MROPE |= {"hunyuan_vl_text": (2, 1, 1), "ernie4_5_vl_moe_text": (1, 1, 2), "glm4v_moe_text": (1, 1, 0)}
 
 
 class NotBuildable(Exception):
@@ -170,16 +174,21 @@ def _shrunk(config):
         fields |= _cut_layers(fields, layers)
     for field, value in fields.items():
         fields[field] = _shrunk(value) if isinstance(value, transformers.PreTrainedConfig) else _capped(field, value)
-    if "kv_lora_rank" in fields:  # Latent attention has a key and a value for every head.
-        fields |= {field: fields["num_attention_heads"] for field in fields if field.endswith("num_key_value_heads")}
+    # Latent attention, and a default without grouped queries, keep a key and a value for every head.
+    if "num_key_value_heads" in fields and "num_attention_heads" in fields:
+        ungrouped = vars(config)["num_key_value_heads"] == vars(config)["num_attention_heads"]
+        if ungrouped or "kv_lora_rank" in fields:
+            fields["num_key_value_heads"] = fields["num_attention_heads"]
     rope = fields.get("rope_parameters") or {}
+    if "original_max_position_embeddings" in rope:  # The rotary scaling factor is checked against this length.
+        fields["max_position_embeddings"] = config.max_position_embeddings
     if "mrope_section" in rope or config.model_type in MROPE:
         fields["rope_parameters"] = rope | {"mrope_section": list(MROPE.get(config.model_type, (2, 1, 1)))}
     if "stage_names" in fields:
         indices = config.out_indices
         fields["out_indices"] = indices if max(indices) <= LAYERS else list(range(LAYERS + 1))[-len(indices) :]
         del fields["stage_names"]
-    return type(config)(**fields | copy.deepcopy(OVERRIDES.get(config.model_type, {})))
+    return type(config)(**fields | copy.deepcopy(OVERRIDES.get(config.model_type or type(config).__name__, {})))
 
 
 def tiny_config(name):
@@ -187,7 +196,10 @@ def tiny_config(name):
     model_class = tiny_class(name)
     # Some model types run on another architecture's class, and only their own config selects their entry.
     known = name in transformers.CONFIG_MAPPING
-    return _shrunk((transformers.CONFIG_MAPPING[name] if known else model_class.config_class)())
+    config = _shrunk((transformers.CONFIG_MAPPING[name] if known else model_class.config_class)())
+    if name in ("mlcd", "mlcd_vision"):  # Former names of the type, which only a published config.json carries.
+        config.model_type = name
+    return config
 
 
 def tiny_model(name, seed=0):
@@ -202,6 +214,6 @@ def tiny_model(name, seed=0):
     for key, tensor in model.state_dict().items():
         if tensor.is_floating_point():
             tensor.uniform_(-0.1, 0.1, generator=generator)
-            if key.endswith("running_var"):
+            if key.endswith("running_var"):  # A variance must be positive.
                 tensor.add_(1)
     return model
