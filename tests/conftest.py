@@ -10,6 +10,7 @@ from tests.support.ranks import end_shared_ranks
 from tests.support.stress import SEED
 
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", AWS_EC2_METADATA_DISABLED="true")
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1")
 
 with contextlib.suppress(ImportError):  # tests/gpu runs without it. The tests that need it import it themselves.
     from hypothesis import HealthCheck, settings
