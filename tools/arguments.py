@@ -41,10 +41,17 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     diff = command("diff", "compare two checkpoints", path="A", other="B")
     for sub in (listing, diff):
         sub.add_argument("--match", metavar="GLOB", help="only the keys that match")
-    export = command("export", "write the model as a Hugging Face folder", path="CHECKPOINT", output="OUT")
+    export = command(
+        "export",
+        "write the model or the adapter of a checkpoint, or of a run's newest step, as a Hugging Face folder",
+        path="CHECKPOINT",
+        output="OUT",
+    )
     export.add_argument("--dtype", type=_dtype, help="float32, bfloat16 or float16 (default: as stored)")
     export.add_argument("--max-shard-size", type=_size, default="5GB", metavar="SIZE", help="default: 5GB")
-    export.add_argument("--hf-config", metavar="PATH", help="a config.json, or its folder, to use")
+    export.add_argument("--hf-config", metavar="PATH", help="a config.json to use, or its folder or Hub id")
+    export.add_argument("--merge", action="store_true", help="write the base model with the adapter merged into it")
+    export.add_argument("--base", metavar="PATH", help="for --merge, the folder, checkpoint or Hub id of the base")
     convert = command(
         "convert", "write a checkpoint with another backend or on another store", path="SRC", output="DST"
     )

@@ -7,8 +7,6 @@ import json
 import os
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rich.filesize import decimal
@@ -112,25 +110,16 @@ def _diff(arguments: argparse.Namespace) -> Report:
 
 
 def _export(arguments: argparse.Namespace) -> Report:
-    from ckpt.interop.huggingface.export import export
-    from ckpt.pipeline.progress import progress_bar
+    from ckpt.tools.export import export
 
-    source, output = _open(arguments.path, arguments), open_storage(arguments.output, None, _RETRY_SECONDS)
-    base = None if arguments.hf_config is None else _base_files(Path(arguments.hf_config).expanduser())
-    total = sum(e.nbytes for key, e in source.manifest.tensors.items() if key.startswith("model.") and not e.tied_to)
-    with progress_bar(source, "Exporting", total):
-        result = export(source, output, arguments.dtype, arguments.max_shard_size, base)
-    summary = f"Exported {result.tensors} tensors, {decimal(result.nbytes)}, to {output.url}."
-    return Report({"path": output.url, **asdict(result)}, [line(summary), *(line(n, "yellow") for n in result.notes)])
+    def newest(path: str) -> Checkpoint:
+        if run := _run_at(_source(path)):
+            if not (steps := [step.number for step in run.steps() if step.state == "committed"]):
+                raise NoCheckpointError(f"{run.storage.url} is a run with no committed step.")
+            path = run.folder(steps[-1]).url
+        return _open(path, arguments)
 
-
-def _base_files(path: Path) -> dict[str, bytes]:
-    from ckpt.strategies.huggingface.load import companions_in
-
-    if not path.is_dir():
-        return {"config.json": path.read_bytes()}
-    folder = open_storage(path)
-    return {name: folder.get(name) for name in {"config.json", *companions_in(folder, folder.files())}}
+    return export(newest(arguments.path), open_storage(arguments.output, None, _RETRY_SECONDS), arguments, newest)
 
 
 def _convert(arguments: argparse.Namespace) -> Report:

@@ -24,6 +24,8 @@ class Hints:
     """For a dict or tuple of a special type that holds tensors, the typed JSON of one like it that holds None."""
     frozen: dict[str, str] = field(default_factory=dict)
     """For each tensor that a `Trainable` left out, its fingerprint. Rank 0 has those of all ranks."""
+    layouts: dict[str, str] = field(default_factory=dict)
+    """For a model whose tensors are named and laid out as in another tool's files, that tool. A conversion keeps it."""
 
 
 def merged(by_rank: Sequence[Hints | None]) -> Hints:

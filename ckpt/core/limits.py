@@ -27,6 +27,8 @@ BOXES = 1 << 22
 DIMENSIONS = 64
 DEPTH = 256
 """The containers around a tensor or value."""
+LAYERS = 2048
+"""The layers that a model's config may claim."""
 NAME_BYTES = 1024
 """A file's name, with the folders before it."""
 

@@ -15,7 +15,7 @@ _BUILT_IN = {
     "handlers": {"ckpt.state.handlers": "torch", **_MEGATRON},
     "random streams": _MEGATRON,
     "optimizer wrappers": _MEGATRON,
-    "model files": {"ckpt.interop.huggingface.files": "transformers"},
+    "model libraries": {"ckpt.interop.huggingface.plugin": "transformers"},
     "stream kinds": {"ckpt.interop.datasets.plugin": "datasets.iterable_dataset"},  # Many have their own "datasets".
     "weight mappers": {"ckpt.interop.megatron.weight_map": "torch"},
 }

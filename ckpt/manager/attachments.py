@@ -3,35 +3,27 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from ckpt.core.errors import CheckpointError
-from ckpt.core.plugins import Registry
+from ckpt.pipeline.pretrained import model_files
 from ckpt.strategies.huggingface import FOLDER
-
-MODEL_FILES = Registry[Callable[[nn.Module], dict[str, bytes]]]("model files")
-"""Functions that give the files which describe a framework's model, and none for any other module."""
 
 
 class Attachments:
-    def __init__(self, modules: Sequence[object], processing_class: Any) -> None:
+    def __init__(self, model: object, processing_class: Any) -> None:
         if processing_class is not None and not hasattr(processing_class, "save_pretrained"):
             raise CheckpointError(
                 f"processing_class must be a tokenizer or a processor, not a {type(processing_class).__name__}. "
                 "Pass root= and the other settings by keyword."
             )
-        self._modules, self._processing_class = modules, processing_class
+        self._model, self._processing_class = model, processing_class
         self._processor_files: tuple[object, dict[str, bytes]] | None = None
 
     def collect(self) -> dict[str, bytes]:
-        models = [module for module in self._modules if isinstance(module, nn.Module)]
-        described = (files_of(model) for files_of in MODEL_FILES.parts() for model in models)
-        files = self._of_processor() | next(filter(None, described), {})
-        return {f"{FOLDER}/{name}": content for name, content in files.items()}
+        files = {f"{FOLDER}/{name}": content for name, content in self._of_processor().items()}
+        return files | model_files(self._model)
 
     def _of_processor(self) -> dict[str, bytes]:
         """The processor's files. They take longer to make than the staging, so they are kept until it changes."""

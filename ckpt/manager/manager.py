@@ -117,7 +117,7 @@ class CheckpointManager:
         self.model, self.optimizer, self.lr_scheduler = model, optimizer, lr_scheduler
         self.processing_class = processing_class
         self._extra, self._dataloader = extra, dataloader
-        self._attachments = Attachments(model if isinstance(model, list | tuple) else [model], processing_class)
+        self._attachments = Attachments(model, processing_class)
         self._tracked = track_loaders(dataloader, extra)
         self._state()
         self._hooks = contextlib.ExitStack()  # Those of the last overlapped save.
@@ -360,13 +360,13 @@ class CheckpointManager:
         return Annotations(step=step, metrics=checked, attachments=files, lineage=lineage, metadata=self._metadata)
 
     def _restore(self, options: LoadOptions, path: Location) -> tuple[Manifest, bool]:
-        report, manifest, _ = self._load(path, options)
+        report, manifest, _ = self._load(path, options, is_resume=True)
         is_plain = options.select is None and options.rename is None
         left_out = parts_left_out(manifest, self._state(), log_them=is_plain and self._context.rank == 0)
         warn_of_resizing(report)
         return manifest, is_plain and not (left_out or report.unexpected or report.resized)
 
-    def _load(self, path: Location, options: LoadOptions) -> tuple[LoadReport, Manifest, str]:
+    def _load(self, path: Location, options: LoadOptions, is_resume: bool = False) -> tuple[LoadReport, Manifest, str]:
         state, select = self._state(), options.select
         options = replace(
             options,
@@ -374,7 +374,7 @@ class CheckpointManager:
             group=self._group,
             timeout=self._timeout,
             storage_options=self._save_options.storage_options,
-            extra=Extra(("extra",), is_fresh=not self._trigger.stepping),
+            extra=Extra(("extra",), is_fresh=not self._trigger.stepping, is_resume=is_resume),
         )
         report, manifest, event = load_state(state, path, options)
         if select is None:

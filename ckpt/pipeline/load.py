@@ -21,7 +21,9 @@ from ckpt.distributed.coordinator import Coordinator
 from ckpt.pipeline.event import Event
 from ckpt.pipeline.gc_pause import gc_paused
 from ckpt.pipeline.matching import LoadReport, left_out, match
+from ckpt.pipeline.pretrained import adapt, download, may_be_on_a_hub
 from ckpt.pipeline.progress import progress_bar
+from ckpt.pipeline.slabs import model_prefix
 from ckpt.state.handlers.modules import Stages
 from ckpt.state.live import LiveState
 from ckpt.state.load_walk import Extra, LoadWalk
@@ -78,15 +80,14 @@ def _load(state: object, where: Location | Opener, options: LoadOptions) -> tupl
         selection, resize = Selection(options.select), Selection(options.resize, "resize") if options.resize else None
         rename = None if options.rename is None else renamer(options.rename)
         if not isinstance(where, Opener):
-            source = open_source(where, options.storage_options, timeout)
-            where = Opener(source.storage.url, lambda ranks: open_checkpoint(source, ranks, options.allow_pickle))
+            where = _opener(where, state, options, timeout)
     call = f"load from {where.name}" + ("" if options.strict else " with strict=False")
 
     with gc_paused(), context.ranks(call, timeout) as ranks, contextlib.ExitStack() as stack:
         # 1. Open: rank 0 reads the manifest for all.
         checkpoint = where.open(ranks)
         manifest, url = checkpoint.manifest, checkpoint.storage.url
-        live = stack.enter_context(LiveState(_as_saved(state, manifest), ranks))
+        live = stack.enter_context(LiveState(_as_saved(state, manifest, rename is not None), ranks))
         strategy = options.strategy or default_strategy(checkpoint, ranks)
         if not isinstance(strategy, LoadShardedStrategy):
             raise CheckpointError(f"strategy must be a ckpt.strategies.LoadShardedStrategy, not {strategy!r}.")
@@ -97,19 +98,22 @@ def _load(state: object, where: Location | Opener, options: LoadOptions) -> tupl
             with noticing_deletion(checkpoint.storage, manifest):
                 # 2. Match: the state is walked beside the saved tree, and judged over all ranks. Nothing changes.
                 renamed = RenamedCheckpoint(checkpoint, rename) if rename else None
-                walk = LoadWalk(live, renamed or checkpoint, selection, resize, options.extra)
-                report = match(
-                    walk, ranks, options.strict, options.caller_judges, partial(_idle, options, checkpoint, walk)
-                )
+                adapted = adapt(renamed or checkpoint, live)
+                walk = LoadWalk(live, (*adapted.views, renamed or checkpoint)[0], selection, resize, options.extra)
+                clues = partial(_idle, options, checkpoint, walk)
+                report = match(walk, adapted, ranks, options.strict, options.caller_judges, clues)
 
                 # 3. Plan: each stored block gets one reader.
-                shards = renamed.as_saved(walk.items.shards) if renamed else walk.items.shards
+                shards, computations = adapted.as_saved(walk.items.shards)
+                shards = renamed.as_saved(shards) if renamed else shards
                 read = strategy.reader(folder_argument(checkpoint.storage), ranks, checkpoint).plan_read(shards)
 
                 # 4. Read: blocks are verified, and go to the ranks that want them. Rank 0's share stands for all.
                 advice = f"{_OVERWRITTEN} {_GO_BACK}"
                 with progress_bar(checkpoint, f"Loading {url}", delay=_BAR_DELAY, shown=ranks.rank == 0):
                     read()
+                    for compute in computations:
+                        compute()
         except CorruptCheckpointError as error:
             if error.rank is None:
                 error.advising(advice)
@@ -118,7 +122,7 @@ def _load(state: object, where: Location | Opener, options: LoadOptions) -> tupl
 
         # 5. Restore: objects take their state. That may involve collectives, so every rank has its data by now.
         try:
-            notes = walk.restore()
+            notes = [*adapted.notes, *walk.restore()]
         except CheckpointError:
             raise
         except Exception as error:
@@ -135,6 +139,16 @@ def _load(state: object, where: Location | Opener, options: LoadOptions) -> tupl
     return report, manifest, Event("load", manifest.step, url, nbytes, elapsed, elapsed).logged(ranks.rank)
 
 
+def _opener(where: Location, state: object, options: LoadOptions, timeout: float) -> Opener:
+    source = open_source(where, options.storage_options, timeout)
+
+    def open_on(ranks: Coordinator) -> Checkpoint:
+        folder = download(str(where), state, ranks) if may_be_on_a_hub(where) else None
+        return open_checkpoint(source if folder is None else open_source(folder), ranks, options.allow_pickle)
+
+    return Opener(source.storage.url, open_on)
+
+
 def _idle(options: LoadOptions, checkpoint: Checkpoint, walk: LoadWalk) -> list[str]:
     """The patterns that match nothing. That is no error, but it may be the cause of one."""
     saved, renamed = ([*each.tensors, *each.values] for each in (checkpoint.manifest, walk.saved.manifest))
@@ -146,13 +160,14 @@ def _idle(options: LoadOptions, checkpoint: Checkpoint, walk: LoadWalk) -> list[
     ]
 
 
-def _as_saved(state: object, manifest: Manifest) -> object:
+def _as_saved(state: object, manifest: Manifest, is_renamed: bool) -> object:
     """A module that is passed by itself stands for "model", if the checkpoint has its weights there."""
     if not isinstance(state, nn.Module):
         return state
     names = [name for name, *_ in Stages([state]).named_parameters()]
     bare, nested = (sum(prefix + name in manifest.tensors for name in names) for prefix in ("", "model."))
-    return {"model": state} if nested > bare or (manifest.backend == "huggingface" and not bare) else state
+    is_nested = manifest.hints.layouts or nested > bare or (not bare and not is_renamed and model_prefix(manifest))
+    return {"model": state} if is_nested else state
 
 
 def default_strategy(checkpoint: Checkpoint, ranks: Coordinator, in_parts: bool = False) -> LoadShardedStrategy:

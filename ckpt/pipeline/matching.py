@@ -14,6 +14,7 @@ from ckpt.core.box import Shape
 from ckpt.core.dtypes import ITEMSIZE
 from ckpt.core.errors import CheckpointError, enumerate_some
 from ckpt.distributed.coordinator import Coordinator
+from ckpt.pipeline.pretrained import Adapted
 from ckpt.state.load_walk import LoadWalk
 from ckpt.state.selection import Selection
 
@@ -44,20 +45,30 @@ class _Findings(NamedTuple):
 
 
 def match(
-    walk: LoadWalk, ranks: Coordinator, strict: bool, caller_judges: bool, clues: Callable[[], list[str]]
+    walk: LoadWalk,
+    adapted: Adapted,
+    ranks: Coordinator,
+    strict: bool,
+    caller_judges: bool,
+    clues: Callable[[], list[str]],
 ) -> LoadReport:
     """Raises, on all ranks and before anything has changed, if the state does not fit. `clues` add to that error."""
-    manifest, url, selection = walk.saved.manifest, walk.checkpoint.storage.url, walk.selection
-    keys = [*manifest.tensors, *manifest.values]
+    url, selection = walk.checkpoint.storage.url, walk.selection
+    # Ranks with other parts of a model may have other views, so they speak of the checkpoint's own keys.
+    manifest = adapted.views[-1].source.manifest if adapted.views else walk.saved.manifest
+    keys, seen = ([*each.tensors, *each.values] for each in (manifest, walk.saved.manifest))
 
     def judge(findings: list[_Findings]) -> tuple[LoadReport, list[str]]:
-        check_selection(selection, keys, url, found={name for f in findings for name in f.selected})
+        check_selection(selection, seen, url, found={name for f in findings for name in f.selected})
         bits = np.bitwise_or.reduce([np.frombuffer(f.claimed, np.uint8) for f in findings])
         claimed = {key for key, bit in zip(keys, np.unpackbits(bits).tolist(), strict=False) if bit}
         # Tied tensors are one tensor, and any of its names accounts for it.
         sources = {entry.tied_to or key for key, entry in manifest.tensors.items() if key in claimed}
         claimed |= {key for key, entry in manifest.tensors.items() if entry.tied_to in sources or key in sources}
-        unclaimed = [key for key in keys if key not in claimed and selection.covers(key)]
+        is_selected = (
+            adapted.origins(filter(selection.covers, seen)).__contains__ if adapted.views else selection.covers
+        )
+        unclaimed = [key for key in keys if key not in claimed and is_selected(key)]
         adoptable = {key for f in findings for key in f.adoptable}
         report = LoadReport(
             missing=tuple(dict.fromkeys(key for f in findings for key in f.missing)),
@@ -67,7 +78,7 @@ def match(
         )
         wrong_shapes = {key: shapes for f in findings for key, shapes in f.wrong_shapes.items()}
         keys_differ = report.missing or report.unexpected
-        objection = _objection(report, claimed) if keys_differ and not caller_judges else ""
+        objection = "" if caller_judges else _objection(report, claimed, keys, adapted)
         if wrong_shapes or objection or (strict and keys_differ):
             shown = report if strict or objection else LoadReport()
             if not manifest.hints.frozen.keys().isdisjoint(report.missing):
@@ -75,10 +86,12 @@ def match(
             raise CheckpointError("\n".join([_explain(url, shown, wrong_shapes, keys, objection), *clues()]))
         return report, [key for key in unclaimed if key in adoptable]
 
-    claimed = np.packbits(np.array([key in walk.claimed for key in keys], bool)).tobytes()
+    loaded = adapted.origins(walk.claimed.intersection(seen)) if adapted.views else walk.claimed
+    claimed = np.packbits(np.array([key in loaded for key in keys], bool)).tobytes()
+    missing = [key for key in walk.missing if key not in adapted.optional and not _is_late_addition(key, walk)]
     adoptable, tensors = walk.adoptable(), walk.items
     findings = _Findings(
-        claimed, adoptable, walk.missing, tensors.wrong_shapes, tensors.casts, walk.selected, tensors.resized
+        claimed, adoptable, missing, tensors.wrong_shapes, tensors.casts, walk.selected, tensors.resized
     )
     report, adopted = ranks.decide("matching keys", findings, judge)
     if adopted:
@@ -106,14 +119,21 @@ def left_out(report: LoadReport, url: str) -> list[str]:
     return [f"strict=False left keys out of the load from {url}. {'; '.join(parts)}."] if parts else []
 
 
-def _objection(report: LoadReport, claimed: set[str]) -> str:
+def _is_late_addition(key: str, walk: LoadWalk) -> bool:
+    """Whether torch itself does without this key, which the files of its early versions lack."""
+    return key.endswith(".num_batches_tracked") and not walk.checkpoint.has_checksums
+
+
+def _objection(report: LoadReport, claimed: set[str], keys: list[str], adapted: Adapted) -> str:
     """Why not even `strict=False` can give a right model, if that is so."""
-    is_missing, is_loaded = (any(key.startswith("model.") for key in keys) for keys in (report.missing, claimed))
+    is_missing, is_loaded = (any(key.startswith("model.") for key in some) for some in (report.missing, claimed))
     if report.missing and (not claimed or (is_missing and not is_loaded and report.unexpected)):
         return f"No key{' of the model' * bool(claimed)} matches. Check the path, or map the names with rename=."
-    dropped = {key.rpartition(".")[0] for key in report.unexpected}
-    for key, (saved, here) in report.casts.items():
-        if ITEMSIZE[saved] == 1 < ITEMSIZE[here] and saved != "bool" and {key, key.rpartition(".")[0]} & dropped:
+    widened = {key: saved for key, (saved, here) in report.casts.items() if ITEMSIZE[saved] == 1 < ITEMSIZE[here]}
+    left = {*report.unexpected, *(key for key in keys if "scale" in key and key not in claimed)} if widened else ()
+    beside = {key.rpartition(".")[0] for key in left}
+    for key, saved in widened.items():
+        if saved != "bool" and any({own, own.rpartition(".")[0]} & beside for own in adapted.origins([key])):
             return f"{key!r} holds {saved} codes, whose scales would be left out. Load it into a quantized model."
     return ""
 

@@ -24,6 +24,7 @@ from ckpt.pipeline.event import Event
 from ckpt.pipeline.gc_pause import gc_paused
 from ckpt.pipeline.overlap import Overlap
 from ckpt.pipeline.plan import agree_on_plan, contents_of
+from ckpt.pipeline.pretrained import model_files
 from ckpt.planning.save import own_plan, plan_save
 from ckpt.state.flatten import flatten
 from ckpt.state.live import LiveState
@@ -78,7 +79,7 @@ def save_state(
     options: SaveOptions,
     *,
     in_background: bool = False,
-    annotate: Callable[[], Annotations] = Annotations,
+    annotate: Callable[[], Annotations] | None = None,
     baseline: Baseline | None = None,
     overlap: Callable[[], Overlap] | None = None,
     tidy: Callable[[], Any] = lambda: None,
@@ -106,7 +107,7 @@ def save_state(
             )
             context.wait(lambda pending: is_alone or pending.touches(folder) or pending.task.has_failed())
             strategy, balance = _choose_strategy(options)
-            annotations = annotate()
+            annotations = annotate() if annotate else Annotations(attachments=_files_of(state, context.rank))
         ranks = context.ranks(f"save to {target.name}", timeout)
 
         with gc_paused(), ranks.guard(), LiveState(state, ranks) as live:
@@ -193,6 +194,12 @@ def reserve_snapshot(state: object, context: Context, timeout: float) -> Stager 
         mine = (item for item in plan.items if item.replica_id == 0)
         stager.reserve(sum(aligned(item.box.numel * ITEMSIZE[item.dtype]) for item in mine), flat.memory())
     return stager
+
+
+def _files_of(state: object, rank: int) -> dict[str, bytes]:
+    if rank != 0:
+        return {}
+    return model_files(state.get("model"), is_whole_state=False) if isinstance(state, dict) else model_files(state)
 
 
 def _choose_strategy(options: SaveOptions) -> tuple[SaveShardedStrategy, bool]:

@@ -53,6 +53,11 @@ class LoadContext(StateContext):
         """Whether the checkpoint was saved by as many ranks as load it."""
         return self.size == self.saved.manifest.world_size
 
+    @property
+    def is_resume(self) -> bool:
+        """Whether a manager starts its run with this load, which a later job will not repeat."""
+        return self._walk.extra is not None and self._walk.extra.is_resume
+
     # What was saved at this place.
 
     def child(self, index: Any, container: object = {}, given: Any = NOTHING) -> LoadContext:
@@ -128,6 +133,10 @@ class LoadContext(StateContext):
 
     def is_loaded(self, key: str) -> bool:
         return key in self._walk.claimed
+
+    def missing(self) -> set[str]:
+        """The keys of the state that the checkpoint lacks. Ask while restoring."""
+        return set(self._walk.missing)
 
     def selects(self, key: str) -> bool:
         """Whether `select` covers a key that the state has."""

@@ -55,6 +55,8 @@ class Extra(NamedTuple):
     path: Path
     is_fresh: bool
     """Whether no training has changed it yet, so that a key which was not saved is new to the program."""
+    is_resume: bool = False
+    """Whether the run starts with this load."""
 
 
 class LoadWalk:
@@ -87,7 +89,7 @@ class LoadWalk:
         """The saved keys under an item that an object's dict lacks, each with that item's place."""
         self._handled: set[Path] = set()
         self._refiller = Refiller(partial(_storages, self.items))
-        self._extra, self._kept = extra, list[str]()
+        self.extra, self._kept = extra, list[str]()
         self._fixed: set[Path] = set()
         """The state dicts of modules inside objects, which keep their form."""
         self._has_devices = bool(devices_in_use())
@@ -170,7 +172,7 @@ class LoadWalk:
             return self._visit_tensor(value, place) if place.is_selected else lambda: value
         if isinstance(value, PerRank):
             return self._visit_per_rank(value, place) if place.is_selected else lambda: value
-        if self._extra and path == self._extra.path and isinstance(value, dict) and value:
+        if self.extra and path == self.extra.path and isinstance(value, dict) and value:
             return self._visit_container(value, place)
         if path and place.is_selected and (self.live.is_plain(value, path, key) or growth.was_other(value, place)):
             if place.has_value():
@@ -181,7 +183,7 @@ class LoadWalk:
                 loaded = NOTHING
             if loaded is not NOTHING:
                 if place.owner == "caller":
-                    kept = self._kept if self._extra and self._extra.is_fresh and self._is_extra(place) else None
+                    kept = self._kept if self.extra and self.extra.is_fresh and self._is_extra(place) else None
                     return lambda: self._refiller.fill(value, self._moved(value, loaded), key, kept)
                 return lambda: self._moved(value, loaded)
             if not (is_container(value) and self.saved.has(path)):
@@ -362,7 +364,7 @@ class LoadWalk:
         return all(self.saved.key_at.get(path) in self.saved.manifest.values for path in paths)
 
     def _is_extra(self, place: LoadContext) -> bool:
-        extra = self._extra
+        extra = self.extra
         return extra is not None and place.owner == "caller" and place.path[: len(extra.path)] == extra.path
 
     def _moved(self, old: Any, new: Any) -> Any:

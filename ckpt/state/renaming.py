@@ -94,6 +94,7 @@ class RenamedCheckpoint(Checkpoint):
         }
         kept = {name: getattr(saved, name) for name in Manifest.model_fields if name != "files"}
         super().__init__(source.storage, Manifest.model_construct(**kept | changes))
+        self.has_checksums = source.has_checksums
 
     def as_saved(self, shards: Sequence[ShardedTensor]) -> list[ShardedTensor]:
         for shard in shards:
@@ -102,6 +103,9 @@ class RenamedCheckpoint(Checkpoint):
 
     def read(self, shards: Sequence[ShardedTensor]) -> None:
         self._source.read(self.as_saved(shards))
+
+    def attachment(self, name: str) -> bytes:
+        return self._source.attachment(name)
 
     def value(self, key: str, rank: int = 0) -> Any:
         value = self._source.value(old := self._old[key], rank)

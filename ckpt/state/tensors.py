@@ -206,8 +206,8 @@ def mapped_views(weights: WeightMap, sources: Mapping[str, torch.Tensor]) -> dic
     """What this rank holds of each weight of a map, on the memory of the map's sources."""
 
     def view(segment: Segment) -> torch.Tensor:
-        source = sources[segment.source]
-        return source[segment.at.slices(Box.whole(source.shape))][(0,) * (source.ndim - len(segment.box.shape))]
+        source = sources[str(segment.source)]
+        return segment.as_weight(source[segment.at.slices(Box.whole(source.shape))])
 
     return {
         name: LocalTensor(TORCH_DTYPE[dtype], shape, [(segment.box, view(segment)) for segment in segments])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -46,6 +46,8 @@ class _Base:
 
     original: dict[str, str] | None = None
     """The fingerprints of those that the program can make again."""
+    filled: set[str] = field(default_factory=set)
+    """The names that a load has filled. They are saved, since that checkpoint may be their only other copy."""
     marks: object = None
     """What was cheap to see of them when `current` was computed."""
     current: dict[str, str] = field(default_factory=dict)
@@ -58,12 +60,15 @@ def left_out(owner: Trainable, frozen: Mapping[str, Any], context: StateContext)
     """The fingerprints of the frozen tensors that are as they were at first. One that has trained since is saved."""
     found = fingerprints(frozen, context, base := _bases.setdefault(owner._trainable_module, _Base()))
     original = base.original = found if base.original is None else base.original
-    return {name: own for name, own in found.items() if original.get(name) == own}
+    return {name: own for name, own in found.items() if original.get(name) == own and name not in base.filled}
 
 
-def rebase(owner: Trainable, base: dict[str, str]) -> None:
-    """After a load. What that has filled is saved from now on, since the checkpoint may be its only other copy."""
-    _bases[owner._trainable_module] = _Base(base)
+def rebase(owner: Trainable, base: dict[str, str], filled: set[str]) -> None:
+    """After a load from a checkpoint that was saved with this `base`, which is empty if it left nothing out."""
+    if base:
+        _bases[owner._trainable_module] = _Base(base)
+    else:
+        _bases.setdefault(owner._trainable_module, _Base()).filled.update(filled)
 
 
 def fingerprints(frozen: Mapping[str, Any], context: StateContext, base: _Base | None = None) -> dict[str, str]:
@@ -86,6 +91,11 @@ def fingerprints(frozen: Mapping[str, Any], context: StateContext, base: _Base |
     if base is not None:
         base.marks, base.current = marks, found
     return found
+
+
+def fingerprint(boxes: Iterable[tuple[Box, torch.Tensor]]) -> str:
+    """The same for one tensor, of which this process has all the boxes."""
+    return _totals([{("", box.offset): _weighted_sum(data, box) for box, data in boxes}]).get("", "")
 
 
 def _parts(key: str, item: Any, describer: TensorDescriber, context: StateContext) -> Iterator[tuple[str, LocalTensor]]:

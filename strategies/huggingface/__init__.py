@@ -1,5 +1,8 @@
 """Hugging Face's folders, for reading."""
 
+from ckpt.core.hints import Hints
+
+HINTS = Hints(layouts={"model": "huggingface"})
 FOLDER = "huggingface"
 """Where a checkpoint keeps a model's config and tokenizer."""
 PICKLED_WEIGHTS = r"(.*pytorch_model.*|adapter_model)\.bin"

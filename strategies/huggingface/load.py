@@ -19,7 +19,7 @@ from ckpt.core.shard import ShardedTensor
 from ckpt.storage import Storage
 from ckpt.strategies.block_reads import BlockRead
 from ckpt.strategies.foreign import ForeignCheckpoint, Found, PlainFile, parsing, row_major_reads
-from ckpt.strategies.huggingface import FOLDER, PICKLED_WEIGHTS
+from ckpt.strategies.huggingface import FOLDER, HINTS, PICKLED_WEIGHTS
 
 T = TypeVar("T")
 
@@ -110,7 +110,8 @@ class HuggingFaceCheckpoint(ForeignCheckpoint):
             tensors[f"model.{tensor}"] = TensorEntry(("model", tensor), dtype, shape)
             self._places[f"model.{tensor}"] = file, offset
         attachments = tuple(f"{FOLDER}/{name}" for name in companions_in(found.storage, found.storage.files()))
-        super().__init__(found.storage, Manifest(backend="huggingface", tensors=tensors, attachments=attachments))
+        manifest = Manifest(backend="huggingface", tensors=tensors, attachments=attachments, hints=HINTS)
+        super().__init__(found.storage, manifest)
 
     def pieces(self, key: str) -> tuple[Box, ...]:
         return (Box.whole(self.manifest.tensors[key].shape),)

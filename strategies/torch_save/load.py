@@ -12,10 +12,11 @@ import torch
 
 from ckpt.core.box import Box
 from ckpt.core.errors import CheckpointError, CorruptCheckpointError
+from ckpt.core.hints import Hints
 from ckpt.core.manifest import Manifest, TensorEntry, ValueEntry
 from ckpt.core.memory import DTYPE_NAME
 from ckpt.strategies.foreign import Found, PlainFile, parsing
-from ckpt.strategies.huggingface import FOLDER
+from ckpt.strategies.huggingface import FOLDER, HINTS
 from ckpt.strategies.huggingface.load import PICKLED, companions_in, joined, weight_files
 from ckpt.strategies.torch_save.legacy import MAGIC, open_legacy
 from ckpt.strategies.torch_save.pickled_shards import Assembled, AssembledCheckpoint, Wrapper, assemble, stand_ins
@@ -73,6 +74,7 @@ class TorchSaveCheckpoint(AssembledCheckpoint):
             values=values,
             tuples=tuple(self._state.tuples),
             attachments=tuple(f"{FOLDER}/{name}" for name in companions),
+            hints=HINTS if is_pretrained else Hints(),
         )
         super().__init__(named, manifest)
 

@@ -1,1 +1,1 @@
-"""transformers: the config that is stored with a model, and the export of a folder that it loads."""
+"""transformers and PEFT: their folders as weights for their models, and the export of folders that they load."""

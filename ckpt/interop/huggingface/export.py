@@ -1,199 +1,146 @@
-"""Writes a checkpoint's model as a Hugging Face folder, one slab at a time."""
+"""Lays a model out as `save_pretrained` would: its names, its ties and its dtypes."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial, reduce
-from typing import Any, NamedTuple
+import re
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 
-from ckpt.core.box import Shape
-from ckpt.core.buffers import in_batches
-from ckpt.core.errors import CheckpointError
-from ckpt.core.memory import DTYPE_NAME, TORCH_DTYPE, bytes_of
-from ckpt.interop.huggingface.architecture import Architecture, UnknownArchitectureError
-from ckpt.interop.weights.lora import refuse_adapters
-from ckpt.interop.weights.maps import with_huggingface_names
-from ckpt.pipeline.slabs import same_tensor, slabs, unread
-from ckpt.storage import Storage
-from ckpt.storage.output import check_vacant, new_folder
+from ckpt.core.errors import CheckpointError, enumerate_some
+from ckpt.core.memory import DTYPE_NAME
+from ckpt.core.weight_map import MappedWeight
+from ckpt.interop.huggingface.architecture import Architecture, UnknownArchitectureError, with_dtype
+from ckpt.interop.huggingface.conversions import FromFile, Traits, to_file
+from ckpt.interop.huggingface.files import bulk_dtype
+from ckpt.interop.huggingface.folder import Folder, Weight, as_json, in_shards
+from ckpt.interop.huggingface.hub import CONFIG
+from ckpt.interop.huggingface.quantized import scales_in
+from ckpt.pipeline.slabs import same_tensor
 from ckpt.strategies.checkpoint import Checkpoint
-from ckpt.strategies.data_file import encode_header
-from ckpt.strategies.huggingface import FOLDER
-from ckpt.strategies.huggingface.load import DTYPE_OF_CODE, INDEX, SINGLE
+from ckpt.strategies.mapped import MappedCheckpoint, weights_of
 
-_CONFIG, _HEAD = "config.json", "lm_head.weight"
+_HEAD = "lm_head.weight"
 _EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "shared.weight", "word_embeddings.weight", "embed_in.weight")
-_CODE_OF_DTYPE = {name: code for code, name in DTYPE_OF_CODE.items()}
-_CASTABLE = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
-class _Weight(NamedTuple):
-    name: str
-    key: str
-    dtype: torch.dtype
-    """As it is written."""
-    shape: Shape
+class ModelExport:
+    """`model` holds a model's weights under their own names. `traits` are those that were stored with it."""
 
-    @property
-    def nbytes(self) -> int:
-        return torch.Size(self.shape).numel() * self.dtype.itemsize
-
-
-@dataclass(slots=True)
-class Exported:
-    tensors: int = 0
-    nbytes: int = 0
-    files: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-
-def export(
-    source: Checkpoint,
-    output: Storage,
-    dtype: str | None,
-    max_shard_bytes: int,
-    base: Mapping[str, bytes] | None = None,
-) -> Exported:
-    """`base` is a config, and perhaps a tokenizer's files for a checkpoint that has none."""
-    check_vacant(output)
-    base = base or {}
-    result = Exported()
-    prefix = f"{FOLDER}/"
-    files = {n.removeprefix(prefix): source.attachment(n) for n in source.manifest.attachments if n.startswith(prefix)}
-    files = {**base, **files}
-    source, notes = with_huggingface_names(source, partial(_config, base.get(_CONFIG, files.get(_CONFIG)), source))
-    result.notes += notes
-    weights = _weights(source, TORCH_DTYPE[dtype] if dtype else None, result.notes)
-    refuse_adapters({name: weight.shape for name, weight in weights.items()})
-    config = _config(base.get(_CONFIG, files.get(_CONFIG)), source)
-    _settle_tie(source, weights, config, result.notes)
-    # A Hugging Face folder under its own config keeps its names, which from_pretrained may translate.
-    if source.manifest.backend == "huggingface" and not base:
-        result.notes.append("The weights keep the names that they had, and were not checked against the config.")
-    else:
-        _check_architecture(config, {name: weight.shape for name, weight in weights.items()}, result.notes)
-    if not any("token" in name or "vocab" in name or "processor" in name for name in files):
-        result.notes.append("There is no tokenizer to export. --hf-config takes one from the folder that it names.")
-    if floats := {weight.dtype for weight in weights.values() if weight.dtype in _CASTABLE}:
-        stored = reduce(torch.promote_types, floats)  # from_pretrained casts all weights to it.
-        config |= dict.fromkeys({"dtype", "torch_dtype"} & {"dtype", *config}, DTYPE_NAME[stored])
-
-    groups = list(in_batches(weights.values(), lambda weight: weight.nbytes, max_shard_bytes))
-    numbered = [f"model-{i + 1:05d}-of-{len(groups):05d}.safetensors" for i in range(len(groups))]
-    names = numbered if len(groups) > 1 else [SINGLE]
-    result.tensors, result.nbytes = len(weights), sum(weight.nbytes for weight in weights.values())
-    files.pop(_CONFIG, None)
-    if len(groups) > 1:
-        weight_map = {weight.name: name for name, group in zip(names, groups, strict=True) for weight in group}
-        files[INDEX] = json.dumps(
-            {"metadata": {"total_size": result.nbytes}, "weight_map": weight_map}, indent=2
-        ).encode()
-    files[_CONFIG] = json.dumps(config, indent=2).encode() + b"\n"  # Last, since without it nothing loads.
-    result.files = [*names, *files]
-    with new_folder(output) as storage:
+    def __init__(self, model: Checkpoint, config: Mapping[str, Any], traits: Traits | None) -> None:
+        self._model, self._config, self._notes = model, dict(config), list[str]()
+        self._architecture: Architecture | None = None
         try:
-            for name, group in zip(names, groups, strict=True):
-                _write_weights(source, group, storage, name)
-            for name, content in files.items():
-                storage.put(name, content)
-        except BaseException:
-            storage.delete(result.files)
-            raise
-    return result
+            self._architecture = Architecture.of(config, len(model.manifest.tensors))
+        except UnknownArchitectureError as reason:
+            self._notes.append(f"The weights were not checked against the config, since {reason}.")
+        self._traits = traits or (self._architecture.traits if self._architecture else Traits(tied=[_HEAD]))
 
+    def folder(self, files: Mapping[str, bytes], dtype: torch.dtype | None, max_shard_bytes: int) -> Folder:
+        """`files` are those that go beside the weights and the config."""
+        stored, parts = self._as_it_is() if self._model.manifest.hints.layouts else self._as_saved()
+        kept = self._float32_names(dtype) if dtype and dtype.itemsize < 4 else set()
+        kept |= scales_in(weights_of(self._model, ""))
+        weights = [Weight.of(stored, name, dtype if kept.isdisjoint(own) else None) for name, own in parts.items()]
+        config = self._config
+        if bulk := bulk_dtype((w.dtype, w.shape.numel()) for w in weights if kept.isdisjoint(parts[w.name])):
+            config = with_dtype(config, DTYPE_NAME[bulk])
+            self._note_wider(
+                [w.name for w in weights if w.dtype.is_floating_point and w.dtype.itemsize > bulk.itemsize], parts, bulk
+            )
+        if not any("token" in name or "vocab" in name or "processor" in name for name in files):
+            self._notes.append("There is no tokenizer to export. --hf-config takes one from the folder that it names.")
+        shards, index = in_shards(weights, max_shard_bytes)
+        others = {name: content for name, content in files.items() if name != CONFIG}
+        return Folder(shards, others | index | {CONFIG: as_json(config)}, self._notes)
 
-def _weights(source: Checkpoint, cast: torch.dtype | None, notes: list[str]) -> dict[str, _Weight]:
-    weights = {}
+    def _as_saved(self) -> tuple[Checkpoint, dict[str, set[str]]]:
+        """The file's tensors, and for each the names of the model's weights that it is made of."""
+        if self._architecture is not None:
+            self._check({name: entry.shape for name, entry in self._model.manifest.tensors.items()})
+        weights = self._without_ties(
+            {n: w for n, w in weights_of(self._model, "").items() if n not in self._traits.unsaved}
+        )
+        if self._architecture is not None:
+            weights = to_file(self._architecture.model, weights, self._traits.conversions)
+        return MappedCheckpoint(self._model, weights, prefix=""), {n: w.origins() for n, w in weights.items()}
 
-    def add(key: str, dtype: torch.dtype, shape: Shape) -> None:
-        dtype = cast if cast and dtype in _CASTABLE else dtype
-        if DTYPE_NAME[dtype] not in _CODE_OF_DTYPE:
-            raise CheckpointError(f"{key!r} has the dtype {DTYPE_NAME[dtype]}, which safetensors cannot hold.")
-        weights[key.removeprefix("model.")] = _Weight(key.removeprefix("model."), key, dtype, shape)
+    def _as_it_is(self) -> tuple[Checkpoint, dict[str, set[str]]]:
+        """The same, for weights that are laid out as in a file already. They keep their names."""
+        weights = weights_of(self._model, "")
+        parts = {name: {name} for name in self._without_ties(weights)}
+        if self._architecture is not None and not self._config.get("quantization_config"):
+            loaded = FromFile(self._architecture.model).map(weights)[0]
+            self._check({name: weight.shape for name, weight in loaded.items()})
+            for name, weight in loaded.items():
+                for origin in weight.origins() & parts.keys():
+                    parts[origin].add(name)
+        return self._model, parts
 
-    for key, entry in source.manifest.tensors.items():
-        if key.startswith("model."):
-            add(key, TORCH_DTYPE[entry.dtype], entry.shape)
-    for key in (key for key in source.manifest.values if key.startswith("model.")):
-        if not isinstance(value := source.value(key), torch.Tensor):
-            raise CheckpointError(f"{key!r} is part of the model but no tensor, so the export would lack it.")
-        add(key, value.dtype, tuple(value.shape))
-        notes.append(f"{key!r} differed between ranks. The export has the first rank's.")
-    if not weights:
-        raise CheckpointError(f"{source.storage.url} has no tensors under 'model', which is what is exported.")
-    return weights
+    def _check(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        if self._architecture and (mismatch := self._architecture.mismatch(shapes, "the checkpoint")):
+            raise CheckpointError(
+                f"The weights do not fit the config: {mismatch}. The export would differ from what was trained. "
+                "Pass the right config with --hf-config, or save the transformers model itself under 'model'."
+            )
 
+    def _without_ties(self, weights: dict[str, MappedWeight]) -> dict[str, MappedWeight]:
+        """Of the names that the config ties, the one that `save_pretrained` keeps, unless they differ here."""
+        weights = dict(weights)
+        groups = [(names, held) for names in self._ties(weights) if (held := [n for n in names if n in weights])]
+        if apart := [n for _, held in groups for n in held[1:] if not same_tensor(self._model, held[0], n)]:
+            self._untie(apart)
+        for names, held in groups if not self._model.manifest.hints.layouts else ():
+            weights |= {name: weights[held[0]] for name in names if name not in held}
+        for names in self._ties(weights):
+            alike = sorted(name for name in names if name in weights and name not in apart)
+            spare = [name for name in alike if any(re.search(pattern, name) for pattern in self._traits.tied)]
+            for name in spare[: len(alike) - 1]:
+                del weights[name]
+        return weights
 
-def _config(text: bytes | None, source: Checkpoint) -> dict[str, Any]:
-    if text is None:
-        raise CheckpointError(f"{source.storage.url} holds no Hugging Face config. Pass one with --hf-config.")
-    try:
-        config = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"The config is not valid JSON ({error}). Pass a good one with --hf-config.") from None
-    if not isinstance(config, dict):
-        raise CheckpointError("The config is not a JSON object. Pass a good one with --hf-config.")
-    if not isinstance(config.get("architectures"), list | None):
-        raise CheckpointError("The config's architectures are not a list. Pass a good one with --hf-config.")
-    return config
+    def _ties(self, names: Mapping[str, object]) -> list[list[str]]:
+        """The groups of names that loading would tie. Without an architecture, only the usual one can be told."""
+        if self._architecture is None:
+            embedding = next((name for name in names if name.endswith(_EMBEDDINGS)), None)
+            is_tied = embedding and _HEAD in names and self._config.get("tie_word_embeddings") is not False
+            return [[str(embedding), _HEAD]] if is_tied else []
+        groups: dict[str, list[str]] = {}
+        for name, first in self._architecture.first_names.items():
+            groups.setdefault(first, []).append(name)
+        return [group for group in groups.values() if group[1:]]
 
-
-def _check_architecture(config: Mapping[str, Any], shapes: Mapping[str, Shape], notes: list[str]) -> None:
-    try:
-        mismatch = Architecture.of(config).mismatch(shapes, "the checkpoint")
-    except UnknownArchitectureError as reason:
-        notes.append(f"The weights were not checked against the config, since {reason}.")
-        return
-    if mismatch:
-        raise CheckpointError(
-            f"The weights do not fit the config: {mismatch}. The export would differ from what was trained. "
-            "Pass the right config with --hf-config, or save the transformers model itself under 'model'."
+    def _untie(self, apart: list[str]) -> None:
+        """Some classes tie whatever the config says, and read another meaning into it. Their config stays as it is."""
+        config = _untied(self._config)
+        if self._architecture is not None:
+            untied = Architecture.of(config, len(self._model.manifest.tensors))
+            if all(untied.first_names.get(name) != name for name in apart):
+                return
+            self._architecture = untied
+        self._config = config
+        self._notes.append(
+            f"{enumerate_some(apart)} trained apart from the embedding, so tie_word_embeddings is now false."
         )
 
+    def _float32_names(self, dtype: torch.dtype) -> set[str]:
+        listed = {name for name in self._model.manifest.tensors if self._traits.keeps_float32(name, dtype)}
+        return listed | (self._architecture.float32_names(dtype) if self._architecture else set())
 
-def _settle_tie(source: Checkpoint, weights: dict[str, _Weight], config: dict[str, Any], notes: list[str]) -> None:
-    """With `tie_word_embeddings`, transformers takes the embedding for the head, whatever was trained."""
-    head, tensors = weights.get(_HEAD), source.manifest.tensors
-    embedding = next((weight for weight in weights.values() if weight.name.endswith(_EMBEDDINGS)), None)
-    if head is None or embedding is None or config.get("tie_word_embeddings") is False:
-        return
-    if not {head.key, embedding.key} <= tensors.keys():
-        return
-    if not same_tensor(source, head.key, embedding.key):
-        if config.get("tie_word_embeddings"):
-            notes.append("The head was trained apart from the embedding, so tie_word_embeddings is now false.")
-        config["tie_word_embeddings"] = False
-    elif config.get("tie_word_embeddings"):
-        del weights[_HEAD]
-
-
-def _write_weights(source: Checkpoint, weights: Sequence[_Weight], storage: Storage, name: str) -> None:
-    """The safetensors library wants a file's tensors in memory all at once, so this streams the format itself."""
-    weights = sorted(weights, key=lambda weight: -weight.dtype.itemsize)
-    header: dict[str, Mapping[str, object]] = {"__metadata__": {"format": "pt"}}
-    size = 0
-    for weight in weights:
-        start, size = size, size + weight.nbytes
-        code = _CODE_OF_DTYPE[DTYPE_NAME[weight.dtype]]
-        header[weight.name] = {"dtype": code, "shape": weight.shape, "data_offsets": (start, size)}
-    head = encode_header(header)
-    with storage.create(name, len(head) + size) as file:
-        file.write(memoryview(head))
-        for weight in weights:
-            is_tensor = weight.key in source.manifest.tensors
-            parts = (
-                (slab.view() for slab in slabs(source, [unread(source, weight.key)]))
-                if is_tensor
-                else [source.value(weight.key)]
+    def _note_wider(self, names: list[str], parts: Mapping[str, set[str]], bulk: torch.dtype) -> None:
+        kept = (
+            self._float32_names(bulk) | scales_in(weights_of(self._model, "")) if names and bulk.itemsize < 4 else set()
+        )
+        if rounded := [name for name in names if kept.isdisjoint(parts[name])]:
+            self._notes.append(
+                f"The config's dtype is {DTYPE_NAME[bulk]}, like most weights. from_pretrained will round "
+                f"{enumerate_some(rounded, 3)} to it, unless it is given a wider dtype."
             )
-            for part in parts:
-                cast = part.to(weight.dtype)
-                if cast is not part and (cast.isinf() & part.isfinite()).any():
-                    raise CheckpointError(
-                        f"{weight.key!r} overflows {DTYPE_NAME[weight.dtype]}. Choose another --dtype."
-                    )
-                file.write(bytes_of(cast))
+
+
+def _untied(config: Mapping[str, Any]) -> dict[str, Any]:
+    parts = {
+        key: _untied(part) for key, part in config.items() if isinstance(part, dict) and part.get("tie_word_embeddings")
+    }
+    return {**config, **parts, "tie_word_embeddings": False}

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from ckpt.core.box import Box, Shape
+from ckpt.core.box import Shape
 from ckpt.core.errors import CheckpointError, enumerate_some
-from ckpt.core.weight_map import MappedWeight, Segment, WeightMap
+from ckpt.core.weight_map import MappedWeight, WeightMap
 from ckpt.distributed.coordinator import Coordinator
 from ckpt.interop.megatron.families import EMBEDDING, HEAD, OUTSIDE_LAYERS, Rule
 from ckpt.interop.megatron.geometry import Geometry, TensorParallelRank
@@ -68,8 +68,7 @@ class MegatronMapper:
                     "Check that the config is this model's."
                 )
             if HEAD in rule.parts and entry.shape[:1] == (1,):  # A value model's.
-                whole = Box.whole(entry.shape)
-                return {HEAD: MappedWeight(entry.dtype, entry.shape, [Segment(whole, key, whole)])}
+                return {HEAD: MappedWeight.of(key, entry.dtype, entry.shape)}
             return geometry.map(rule, TensorParallelRank(), under, key, entry.dtype, entry.shape[len(layer) :], layer)
 
         weights: dict[str, MappedWeight] = {}

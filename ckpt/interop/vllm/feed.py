@@ -12,6 +12,7 @@ from ckpt.core.errors import CheckpointError
 from ckpt.core.memory import bytes_of
 from ckpt.interop.huggingface.architecture import Architecture
 from ckpt.interop.vllm.engine import Engine
+from ckpt.interop.weights.assembly import Assembler
 from ckpt.interop.weights.sources import Stream, WeightSource
 
 
@@ -22,14 +23,22 @@ class Feed:
         shapes = weights.shapes | {alias: weights.shapes[name] for alias, name in weights.aliases.items()}
         own, tied = engine.architecture(), engine.architecture(at_most_tied=True)
         mismatch = own.mismatch(shapes, "the source")
-        self._converter = own if own.stored is not own and not mismatch else None
-        if mismatch and own.stored.mismatch(shapes, "the source"):
+        stored_mismatch = own.stored.mismatch(shapes, "the source")
+        # Some conversions change neither names nor shapes, so only a file's origin shows that it has been through them.
+        is_stored = not stored_mismatch and (bool(mismatch) or weights.is_pretrained)
+        if mismatch and not is_stored:
             raise CheckpointError(
                 f"The weights do not fit the engine's model: {mismatch}. Nothing was changed. Start the engine from "
                 "the config of the model that is trained."
             )
         _check_meaning(weights, engine, own)
-        if mismatch:
+        kept = own.kept_in(engine.dtype, as_stored=is_stored)
+        # An engine may hold more in float32 than transformers does, such as `A_log`. It casts what it does not.
+        kept |= {name for name, shape in shapes.items() if len(shape) < 2 and not name.endswith((".weight", ".bias"))}
+        self.unrounded = {weights.aliases.get(name, name) for name in kept}
+        self._file_map = None if is_stored else own.file_map
+        self._expected = set(own.file_map)
+        if is_stored:
             own, tied = own.stored, tied.stored
         self.is_drained = False
         self._feeds: dict[str, dict[str, None]] = {}
@@ -38,11 +47,11 @@ class Feed:
         self._memory_of = tied.first_names
         counts = Counter(memory for names in self._feeds.values() for memory in {self._memory_of[n] for n in names})
         self._contested = {memory for memory, count in counts.items() if count > 1}
-        self._expected = set(own.stored.first_names.values()) if self._converter else set(own.first_names.values())
 
     def tensors(self, stream: Stream) -> Iterator[tuple[str, torch.Tensor]]:
         digests: dict[str, tuple[str, bytes]] = {}
-        fed: set[str] = set()
+        taken, fed = set[str](), set[str]()
+        assembler = None if self._file_map is None else Assembler(self._file_map)
         for streamed, tensor in stream:
             for name in self._feeds[streamed]:
                 if (memory := self._memory_of[name]) in self._contested:
@@ -53,10 +62,13 @@ class Feed:
                             f"The engine ties {streamed!r} to {first!r}, but they differ in the source. Start it with "
                             "tie_word_embeddings=False."
                         )
-                parts = self._converter.as_stored({name: tensor}) if self._converter else {name: tensor}
-                yield from ((part, data) for part, data in parts.items() if part not in fed)
-                fed.update(parts)
-            del tensor, parts  # Or they would stay while the next bucket arrives.
+                if name not in taken:
+                    taken.add(name)
+                    for part, data in assembler.add(name, tensor) if assembler else [(name, tensor)]:
+                        fed.add(part)
+                        yield part, data
+                        del data
+            del tensor  # Or it would stay while the next bucket arrives.
         self.is_drained = self._expected <= fed
 
 

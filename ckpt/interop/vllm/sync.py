@@ -65,15 +65,14 @@ def sync(engine: Engine | None, source: Any, ranks: Coordinator, options: SyncOp
     own = None if engine is None else (engine.dtype, _settings(engine))
     dtype, config = ranks.decide("comparing engines", own, _common)
     weights = open_weights(source, config, ranks, options.storage_options)
-    with contextlib.closing(weights.stream(dtype, options.bucket_bytes)) as stream:
-        if engine is None:
-            ranks.barrier("checking the weights")
+    if engine is not None:
+        engine.check_idle()
+    feed = None if engine is None else Feed(weights, engine)
+    with contextlib.closing(weights.stream(dtype, options.bucket_bytes, feed.unrounded if feed else ())) as stream:
+        if engine is None or feed is None:
             for _ in stream:
                 pass
             return
-        engine.check_idle()
-        feed = Feed(weights, engine)
-        ranks.barrier("checking the weights")
         try:
             engine.load(feed.tensors(stream), options.scratch_dir, options.bucket_bytes // 4)
         except CheckpointError as error:

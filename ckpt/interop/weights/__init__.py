@@ -34,7 +34,7 @@ def stream_weights(
         source: A module, however it is sharded, its sharded state dict, the list of this rank's chunks, or the path of
             a checkpoint. It must not change until the stream ends.
         config: The Hugging Face config, for a model whose tensors are fused or have other names.
-        dtype: Floating-point weights are cast to it before they are sent.
+        dtype: Floating-point weights are cast to it before they are sent, unless the model keeps them in float32.
         bucket_bytes: The stream holds at most twice this, plus the largest tensor.
 
     Raises:

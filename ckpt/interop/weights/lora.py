@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ _PEFT_PREFIX = "base_model.model."
 _ADAPTER = re.compile(r"(^|\.)(lora_\w+|base_layer|modules_to_save|ia3_l|prompt_encoder|parametrizations)(\.|$)")
 
 
-def refuse_adapters(names: Mapping[str, Shape]) -> None:
+def refuse_adapters(names: Collection[str]) -> None:
     if _ADAPTER.search(".".join(names)):
         adapter = [name for name in names if _ADAPTER.search(name)][-1]
         raise CheckpointError(
@@ -67,15 +67,15 @@ class Lora:
         if adapted := [name for pair in ties.items() for name in pair if self._updates.get(name)]:
             raise CheckpointError(f"{adapted[0]!r} is tied and has an adapter, so it cannot be merged. Untie it.")
         factors = self._factors()
-        renamed = {self._renamed(name): shape for name, shape in shapes.items() if name not in factors}
-        return renamed, {self._renamed(name): self._renamed(first) for name, first in ties.items()}
+        renamed = {self.renamed(name): shape for name, shape in shapes.items() if name not in factors}
+        return renamed, {self.renamed(name): self.renamed(first) for name, first in ties.items()}
 
     def is_merged(self, name: str) -> bool:
         """Such a tensor is sent as it is: casting it first would round a small update away."""
         return bool(self._updates) and (bool(self._updates.get(name)) or ".lora_" in name)
 
     def merge(
-        self, stream: Generator[tuple[str, torch.Tensor], None, None], dtype: torch.dtype | None
+        self, stream: Generator[tuple[str, torch.Tensor], None, None], cast: Callable[[str, torch.dtype], torch.dtype]
     ) -> Generator[tuple[str, torch.Tensor], None, None]:
         if not self._updates:
             yield from stream
@@ -91,8 +91,8 @@ class Lora:
                     for down, up, scale, transposed in updates:
                         first, second = arrived.pop(up).to(total.dtype), arrived.pop(down).to(total.dtype)
                         (total.T if transposed else total).addmm_(first, second, alpha=scale)
-                    tensor = total.to(dtype or tensor.dtype)
-                yield self._renamed(name), tensor
+                    tensor = total.to(cast(self.renamed(name), tensor.dtype))
+                yield self.renamed(name), tensor
         finally:
             stream.close()
 
@@ -111,7 +111,7 @@ class Lora:
     def _factors(self) -> set[str]:
         return {factor for updates in self._updates.values() for update in updates for factor in update[:2]}
 
-    def _renamed(self, name: str) -> str:
+    def renamed(self, name: str) -> str:
         layer, found, field = name.rpartition(".base_layer.")
         if found and f"{layer}.base_layer.weight" in self._updates:
             name = f"{layer}.{field}"

@@ -6,7 +6,7 @@ import json
 import os
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -18,6 +18,9 @@ from ckpt.core.compat.tensors import without_wrappers
 from ckpt.core.errors import CheckpointError, CheckpointWarning, enumerate_some
 from ckpt.core.memory import TORCH_DTYPE
 from ckpt.distributed.coordinator import Coordinator
+from ckpt.interop.huggingface.architecture import Architecture
+from ckpt.interop.huggingface.conversions import Traits
+from ckpt.interop.huggingface.quantized import SCALES
 from ckpt.interop.weights.gather import Gather, vote
 from ckpt.interop.weights.lora import Lora, refuse_adapters
 from ckpt.interop.weights.maps import WEIGHT_MAPPERS, chunks_of, with_huggingface_names
@@ -36,6 +39,8 @@ from ckpt.strategies.registry import open_checkpoint
 from ckpt.strategies.source import open_source
 
 Stream = Generator[tuple[str, torch.Tensor], None, None]
+Cast = Callable[[str, torch.dtype], torch.dtype]
+"""From a weight's name and its own dtype to the dtype in which it is streamed."""
 
 _SMALLEST_BUCKET = 1 << 10
 _WRAPPERS = 8
@@ -52,18 +57,34 @@ class WeightSource(ABC):
     """The weights that are not in floating point."""
     config: Mapping[str, Any] = {}
     """The source's own Hugging Face config, if it has one."""
+    is_pretrained = False
+    """Whether it is laid out as in a Hugging Face folder."""
     _ranks: Coordinator
 
-    def stream(self, dtype: torch.dtype | None, bucket_bytes: int) -> Stream:
+    def stream(self, dtype: torch.dtype | None, bucket_bytes: int, unrounded: Collection[str] = ()) -> Stream:
+        """A weight is not narrowed if any rank has it in `unrounded`, or if its model keeps it in float32."""
         if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)):
             raise CheckpointError(f"dtype must be a floating-point torch.dtype or None, not {dtype!r}.")
         if not isinstance(bucket_bytes, int) or bucket_bytes < _SMALLEST_BUCKET:
             raise CheckpointError(f"bucket_bytes must be an int of {_SMALLEST_BUCKET} or more, not {bucket_bytes!r}.")
-        self._ranks.decide("comparing settings", (str(dtype), bucket_bytes), _check_alike)
-        return self._stream(dtype, bucket_bytes)
+        own = {*unrounded, *(self._kept_in(dtype) if dtype is not None and dtype.itemsize < 4 else ())}
+        kept = self._ranks.decide("comparing settings", (str(dtype), bucket_bytes, own), _agree)
+
+        def cast(name: str, own: torch.dtype) -> torch.dtype:
+            is_code = own.itemsize == 1 and any(f"{name}{end}" in self.shapes for end in SCALES)
+            if dtype is None or not own.is_floating_point or is_code:
+                return own
+            return (
+                own if (name in kept or name.endswith("weight_scale_inv")) and own.itemsize > dtype.itemsize else dtype
+            )
+
+        return self._stream(cast, bucket_bytes)
 
     @abstractmethod
-    def _stream(self, dtype: torch.dtype | None, bucket_bytes: int) -> Stream: ...
+    def _kept_in(self, dtype: torch.dtype) -> Collection[str]: ...
+
+    @abstractmethod
+    def _stream(self, cast: Cast, bucket_bytes: int) -> Stream: ...
 
 
 def open_weights(source: Any, config: Any, ranks: Coordinator, storage_options: StorageOptions) -> WeightSource:
@@ -84,9 +105,9 @@ def open_weights(source: Any, config: Any, ranks: Coordinator, storage_options: 
                 return weights
         if not (stages := Stages(chunks)).names_are_distinct():
             raise CheckpointError("The modules in the list share names. Pass one model, or the stages of one.")
-        lora, configs = Lora(chunks), (getattr(m, "config", None) for m in islice(chunks[0].modules(), _WRAPPERS))
-        own_config = next((vars(own) for own in configs if hasattr(own, "model_type")), {})
-        return _Live(_described(lora.in_order(stages.state_dict()), chunks), ranks, lora=lora, config=own_config)
+        lora, outer = Lora(chunks), islice(chunks[0].modules(), _WRAPPERS)
+        owner = next((module for module in outer if hasattr(getattr(module, "config", None), "model_type")), None)
+        return _Live(_described(lora.in_order(stages.state_dict()), chunks), ranks, lora=lora, owner=owner)
 
 
 class _Live(WeightSource):
@@ -96,11 +117,12 @@ class _Live(WeightSource):
         ranks: Coordinator,
         *,
         lora: Lora | None = None,
-        config: Mapping[str, Any] = {},
+        owner: Any = None,
         ties: Mapping[str, str] = {},
     ) -> None:
-        """`ties` are those that the tensors' memory does not show."""
-        self._lora, self._ranks, self.config = lora or Lora([]), ranks, config
+        """`ties` are those that the tensors' memory does not show. `owner` is the module with the config."""
+        self._lora, self._ranks, self._owner = lora or Lora([]), ranks, owner
+        self.config = {} if owner is None else vars(owner.config)
         shared = find_ties(held)
         metadata = {name: local.describe()._replace(kind="", tied_to=shared.get(name)) for name, local in held.items()}
         self._gather = Gather(RankMetadata.of(metadata), {name: local.pieces for name, local in held.items()}, ranks)
@@ -110,11 +132,15 @@ class _Live(WeightSource):
         if not self.shapes:
             raise CheckpointError("The source holds no tensors. Pass a model, or its state dict.")
 
-    def _stream(self, dtype: torch.dtype | None, bucket_bytes: int) -> Stream:
-        def cast(name: str, own: torch.dtype) -> torch.dtype:
-            return own if self._lora.is_merged(name) else _cast(own, dtype)
+    def _kept_in(self, dtype: torch.dtype) -> Collection[str]:
+        traits = Traits() if self._owner is None else Traits.of(self._owner)
+        return [name for name in self.shapes if traits.keeps_float32(name, dtype)]
 
-        return self._lora.merge(self._gather.run(cast, bucket_bytes), dtype)
+    def _stream(self, cast: Cast, bucket_bytes: int) -> Stream:
+        def sent(name: str, own: torch.dtype) -> torch.dtype:
+            return own if self._lora.is_merged(name) else cast(self._lora.renamed(name), own)
+
+        return self._lora.merge(self._gather.run(sent, bucket_bytes), cast)
 
 
 class _Stored(WeightSource):
@@ -125,7 +151,7 @@ class _Stored(WeightSource):
         checkpoint, notes = with_huggingface_names(checkpoint, lambda: self.config if config is None else config)
         for note in notes:
             warnings.warn(note, CheckpointWarning, stacklevel=4)
-        self._checkpoint, self._ranks = checkpoint, ranks
+        self._checkpoint, self._ranks, self.is_pretrained = checkpoint, ranks, bool(checkpoint.manifest.hints.layouts)
         self._prefix = prefix = model_prefix(checkpoint.manifest)
         entries = {key: entry for key, entry in checkpoint.manifest.tensors.items() if key.startswith(prefix)}
         ties = {key: entry.tied_to for key, entry in entries.items() if entry.tied_to in entries}
@@ -141,7 +167,14 @@ class _Stored(WeightSource):
         if not self.shapes:
             raise CheckpointError(f"{checkpoint.storage.url} holds no tensors. Pass the checkpoint of a model.")
 
-    def _stream(self, dtype: torch.dtype | None, bucket_bytes: int) -> Stream:
+    def _kept_in(self, dtype: torch.dtype) -> Collection[str]:
+        try:
+            architecture = Architecture.of(self.config, len(self.shapes)) if self.config else None
+        except CheckpointError:  # The stream itself needs no architecture.
+            architecture = None
+        return architecture.kept_in(dtype, as_stored=self.is_pretrained) if architecture else ()
+
+    def _stream(self, cast: Cast, bucket_bytes: int) -> Stream:
         checkpoint, ranks = self._checkpoint, self._ranks
         strategy = default_strategy(checkpoint, ranks, in_parts=True)
         reader = strategy.reader(folder_argument(checkpoint.storage), ranks, checkpoint)
@@ -151,7 +184,7 @@ class _Stored(WeightSource):
             while names and size < bucket_bytes // 2:
                 key = self._prefix + (name := names.pop())
                 shard = unread(checkpoint, checkpoint.manifest.tensors[key].tied_to or key)
-                shard.dtype = _cast(shard.dtype, dtype)
+                shard.dtype = cast(name, shard.dtype)
                 batch.append((name, shard))
                 size += shard.nbytes
             vote(ranks, stopping=False)
@@ -173,11 +206,8 @@ def _described(state: Mapping[str, Any], modules: Sequence[nn.Module] = ()) -> d
     return held
 
 
-def _check_alike(settings: list[tuple[str, int]]) -> None:
+def _agree(reports: list[tuple[str, int, set[str]]]) -> set[str]:
     """Refuse settings that differ between ranks, with which one would take another's bytes for something else."""
-    if len(distinct := sorted(set(settings))) > 1:
+    if len(distinct := sorted({report[:2] for report in reports})) > 1:
         raise CheckpointError(f"All ranks must pass the same dtype and bucket_bytes, but they pass {distinct}.")
-
-
-def _cast(own: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
-    return wanted if wanted is not None and own.is_floating_point else own
+    return set[str]().union(*(kept for _, _, kept in reports))

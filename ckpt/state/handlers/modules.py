@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,11 +15,12 @@ from ckpt.core.box import Shape
 from ckpt.core.compat.fsdp1 import FullyShardedDataParallel
 from ckpt.core.compat.tensors import parameters_by_name, resizes_on_load, unsaved_buffers, without_wrappers
 from ckpt.core.errors import CheckpointError, enumerate_some
-from ckpt.state.handler import Restore
+from ckpt.state.handler import Handled, Restore
 from ckpt.state.handlers.fsdp1 import FlatModule
 from ckpt.state.handlers.parameters import FlatRange, ParamInfo
 from ckpt.state.handlers.stateful import stages_of
-from ckpt.state.handlers.unsaved import check_buffers, check_ties, digests_of
+from ckpt.state.handlers.unsaved import Unsaved, check_ties, digests_of, restore_buffers
+from ckpt.state.libraries import fresh_buffers
 from ckpt.state.live import StateContext
 from ckpt.state.load_context import LoadContext
 from ckpt.state.trainable import Trainable, fingerprints, left_out, rebase
@@ -62,6 +63,11 @@ class Stages:
                 for name, parameter in module.named_parameters(remove_duplicate=False):
                     yield bare(name), parameter, _shape(parameter), None
 
+    def named_modules(self) -> Iterator[tuple[str, nn.Module]]:
+        """Each module, outer ones first, with the prefix of its tensors' names."""
+        for (_, bare), children in zip(self._modules, self._children, strict=True):
+            yield from ((bare(f"{name}." if name else ""), child) for name, child in children)
+
     def names_are_distinct(self) -> bool:
         if len(self._modules) == 1:
             return True
@@ -74,7 +80,7 @@ class Stages:
 
     def export(self, context: StateContext) -> Branch:
         """A lazy module that has not run has None in place of its tensors."""
-        context.hints.buffers.update(digests_of(self._unsaved_buffers(context)))
+        context.hints.buffers.update(digests_of((_prefix(context) + b.name, b.tensor) for b in self._unsaved_buffers()))
         state = self.state_dict()
         state.update({name: None for name, item in state.items() if type(item) in _LAZY})
         if self._trainable is not None:
@@ -107,9 +113,9 @@ class Stages:
                 else:
                     module.load_state_dict(state)
             if self._trainable is not None:
-                rebase(self._trainable, base)
+                rebase(self._trainable, base, self._filled(context))
             if context.is_selected:
-                check_buffers(self._unsaved_buffers(context), context)
+                restore_buffers(list(self._unsaved_buffers()), partial(fresh_buffers, self), context)
 
         return restore
 
@@ -143,11 +149,18 @@ class Stages:
             )
         return base
 
-    def _unsaved_buffers(self, context: StateContext) -> Iterator[tuple[str, torch.Tensor]]:
+    def _filled(self, context: LoadContext) -> set[str]:
+        """The names that a load has filled, unless from a pretrained model, which the program loads at each start."""
+        if context.saved.manifest.hints.layouts and not context.is_resume:
+            return set()
+        prefix, missing = _prefix(context), context.missing()
+        return {name for name in self.state_dict() if context.selects(prefix + name) and prefix + name not in missing}
+
+    def _unsaved_buffers(self) -> Iterator[Unsaved]:
         for (_, bare), children in zip(self._modules, self._children, strict=True):
             for prefix, child in children:
                 for name, buffer in unsaved_buffers(child):
-                    yield _prefix(context) + bare(f"{prefix}.{name}" if prefix else name), buffer
+                    yield Unsaved(bare(f"{prefix}.{name}" if prefix else name), buffer, child)
 
 
 class ModuleHandler:
@@ -174,6 +187,14 @@ class Models:
         if id(obj) not in self._stages:  # Making one walks the whole model.
             self._stages[id(obj)] = obj, Stages([obj] if isinstance(obj, nn.Module) else obj)
         return self._stages[id(obj)][1]
+
+    def in_state(self) -> Iterator[tuple[str, Stages]]:
+        """Each model, with the prefix of its keys."""
+        for path, key, value in self._context.leaves(stop=self._context.handler_for):
+            if not isinstance(value, torch.Tensor) and isinstance(
+                self._context.handler_for(value, path), ModuleHandler
+            ):
+                yield f"{key}." if path else "", self.of(value.obj if isinstance(value, Handled) else value)
 
     def params_in(self, tensor: torch.Tensor) -> list[ParamInfo]:
         return self._params.get(id(tensor), [])

@@ -1,8 +1,10 @@
-"""Warns of what a module's state dict cannot restore, and `to_empty` destroys: ties, and buffers that are not saved."""
+"""What a module's state dict cannot restore, and `to_empty` destroys: ties, and buffers that are not saved."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
+from typing import NamedTuple
 
 import torch
 import xxhash
@@ -15,6 +17,14 @@ from ckpt.state.load_context import LoadContext
 
 _digests = WeakTensorKeyDictionary()
 """So that a buffer which stays as it is costs one wait for its accelerator, and not one at every save."""
+
+
+class Unsaved(NamedTuple):
+    """A buffer that is not persistent."""
+
+    name: str
+    tensor: torch.Tensor
+    module: torch.nn.Module
 
 
 def digests_of(buffers: Iterable[tuple[str, torch.Tensor]]) -> dict[str, str]:
@@ -30,18 +40,41 @@ def digests_of(buffers: Iterable[tuple[str, torch.Tensor]]) -> dict[str, str]:
     return found
 
 
-def check_buffers(buffers: Iterable[tuple[str, torch.Tensor]], context: LoadContext) -> None:
-    """A buffer of another shape or dtype has been rebuilt, as a cache is, and is not compared."""
-    saved = context.saved.manifest.hints.buffers
-    wanted = {key: buffer for key, buffer in buffers if key in saved}
-    here = digests_of(wanted.items())
-    differing = [key for key, own in here.items() if own != saved[key] and own[:-16] == saved[key][:-16]]
-    if differing := differing + [key for key, buffer in wanted.items() if buffer.is_meta]:
+def restore_buffers(
+    buffers: Sequence[Unsaved], fresh: Callable[[], Mapping[str, torch.Tensor]], context: LoadContext
+) -> None:
+    """Gives buffers the values of a newly built model, where those are known to be right, and warns of other doubts.
+
+    A buffer of another shape or dtype than at the save has been rebuilt, as a cache is, and is left alone.
+    """
+    prefix, hints = f"{context.key}." if context.path else "", context.saved.manifest.hints
+    here = digests_of((buffer.name, buffer.tensor) for buffer in buffers)
+    differing, newly_built = [], cache(fresh)
+    for name, tensor, module in buffers:
+        own, saved = here.get(name, ""), hints.buffers.get(prefix + name)
+        if not tensor.is_meta and (not own or own == saved or (saved and own[:-16] != saved[:-16])):
+            continue
+        new = newly_built().get(name)
+        new = new.to(tensor.dtype) if new is not None and new.shape == tensor.shape else None
+        digest = None if new is None else digests_of([(name, new)]).get(name)
+        if new is not None and (digest == saved if saved else hints.layouts or tensor.is_meta):
+            if tensor.is_meta or not torch.equal(tensor.cpu(), new):
+                setattr(
+                    module, name.rpartition(".")[2], new.to(_device_of(context) if tensor.is_meta else tensor.device)
+                )
+        elif saved or (digest and digest != own):
+            differing.append(prefix + name)
+    if differing:
         context.warn(
             f"The buffers {enumerate_some(differing)} are not persistent, so they were not saved, and they differ from "
-            "those of the run that saved. After to_empty() they hold garbage: compute them again before loading. If "
-            "they change in training, register them with persistent=True."
+            "those of the run that saved, or of a new model. After to_empty() they hold garbage: compute them again "
+            "before loading. If they change in training, register them with persistent=True."
         )
+
+
+def _device_of(context: LoadContext) -> torch.device:
+    devices = (parameter.device for module in context.modules() for parameter in module.parameters())
+    return next((device for device in devices if device.type != "meta"), torch.device("cpu"))
 
 
 def check_ties(state: Mapping[str, object], context: LoadContext) -> None:

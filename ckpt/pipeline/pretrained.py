@@ -1,0 +1,82 @@
+"""What the pipelines ask of the model libraries: a model on a hub, a view that fits a model, and a model's files."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from torch import nn
+
+from ckpt.core.shard import ShardedTensor
+from ckpt.distributed.coordinator import Coordinator
+from ckpt.state.handlers.modules import Models, Stages
+from ckpt.state.libraries import MODEL_LIBRARIES
+from ckpt.state.live import LiveState
+from ckpt.state.tree import leaves_of, parts_of
+from ckpt.strategies.checkpoint import Checkpoint
+from ckpt.strategies.mapped import MappedCheckpoint
+from ckpt.strategies.source import TORCH_SUFFIXES
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+class Adapted(NamedTuple):
+    """A checkpoint, as seen by the models of a state."""
+
+    views: Sequence[MappedCheckpoint] = ()
+    """Each is laid over the next, and the last over the checkpoint."""
+    optional: frozenset[str] = frozenset()
+    """The keys of the state that need not be in it."""
+
+    @property
+    def notes(self) -> list[str]:
+        return [note for view in self.views for note in view.notes]
+
+    def as_saved(self, shards: list[ShardedTensor]) -> tuple[list[ShardedTensor], list[Callable[[], None]]]:
+        """The checkpoint's own shards on the same memory, and the functions that compute what they leave unfilled."""
+        computations = []
+        for view in self.views:
+            shards, compute = view.as_saved(shards)
+            computations.append(compute)
+        return shards, computations
+
+    def origins(self, keys: Iterable[str]) -> set[str]:
+        """The checkpoint's own keys behind these of the view."""
+        for view in self.views:
+            keys = {origin for key in keys for origin in view.origins(key)}
+        return set(keys)
+
+
+def adapt(checkpoint: Checkpoint, live: LiveState) -> Adapted:
+    views, optional, libraries = list[MappedCheckpoint](), set[str](), MODEL_LIBRARIES.parts()
+    for prefix, model in live.shared(Models).in_state() if libraries else ():
+        found = (library.adapt(model, checkpoint, prefix) for library in libraries)
+        if own := next(filter(None, found), None):
+            checkpoint = MappedCheckpoint(checkpoint, own.weights, own.notes, prefix=prefix, keeps_the_rest=True)
+            views.insert(0, checkpoint)
+            optional |= {prefix + name for name in own.optional}
+    return Adapted(views, frozenset(optional))
+
+
+def may_be_on_a_hub(location: object) -> bool:
+    is_id = type(location) is str and _HUB_ID.fullmatch(location) is not None
+    return is_id and not str(location).endswith((".safetensors", ".json", *TORCH_SUFFIXES))
+
+
+def download(name: str, state: object, ranks: Coordinator) -> str | None:
+    """The folder of a model on a hub, unless `name` begins a path that exists or the state holds no library's model."""
+    modules = [value for _, _, value in leaves_of(state) if isinstance(value, nn.Module)]
+    owners = [library for library in MODEL_LIBRARIES.parts() if library.owns(Stages(modules))]
+    is_wanted = bool(owners) and not os.path.lexists(name.partition("/")[0])
+    return owners[0].download(name, ranks) if ranks.decide("looking for the path", is_wanted, all) else None
+
+
+def model_files(model: object, is_whole_state: bool = True) -> dict[str, bytes]:
+    """The files that describe a model, or the stages of one."""
+    libraries = MODEL_LIBRARIES.parts()
+    if not libraries or not (modules := [part for part in parts_of(model) if isinstance(part, nn.Module)]):
+        return {}
+    described = (library.files(Stages(modules), is_whole_state) for library in libraries)
+    return next(filter(None, described), {})

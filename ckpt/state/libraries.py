@@ -1,0 +1,58 @@
+"""Model libraries, such as transformers: how their files fit their models, and what a state dict of theirs lacks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import nn
+
+from ckpt.core.plugins import Registry
+from ckpt.core.weight_map import WeightMap
+from ckpt.distributed.coordinator import Coordinator
+from ckpt.strategies.checkpoint import Checkpoint
+
+
+class Model(Protocol):
+    """A module or the stages of one, under the names that it has without torch's wrappers."""
+
+    def named_modules(self) -> Iterable[tuple[str, nn.Module]]:
+        """Each module, outer ones first, with the prefix of its tensors' names."""
+
+    def state_dict(self) -> Mapping[str, Any]: ...
+
+
+class Adaptation(NamedTuple):
+    """What a checkpoint holds for a model, under the model's own names."""
+
+    weights: WeightMap
+    optional: frozenset[str] = frozenset()
+    """The names that may stay as they are."""
+    notes: Sequence[str] = ()
+    """Warnings for the user."""
+
+
+class ModelLibrary(Protocol):
+    """For a model of any other library, its methods return nothing."""
+
+    def adapt(self, model: Model, checkpoint: Checkpoint, prefix: str) -> Adaptation | None:
+        """None also if the keys under `prefix` are the model's already. It must not wait for other ranks."""
+
+    def fresh_buffers(self, model: Model) -> Mapping[str, torch.Tensor]:
+        """The buffers that are not persistent, with the values that a newly built model has."""
+
+    def files(self, model: Model, is_whole_state: bool) -> dict[str, bytes]:
+        """What to store with the model, for an export. Of a larger state, only what no other source could supply."""
+
+    def owns(self, model: Model) -> bool: ...
+
+    def download(self, name: str, ranks: Coordinator) -> str:
+        """The local folder of a model on the library's hub. All ranks call it together."""
+
+
+MODEL_LIBRARIES = Registry[ModelLibrary]("model libraries")
+
+
+def fresh_buffers(model: Model) -> dict[str, torch.Tensor]:
+    return {name: item for library in MODEL_LIBRARIES.parts() for name, item in library.fresh_buffers(model).items()}

@@ -1,0 +1,3 @@
+from tests.tools.conftest import cli
+
+__all__ = ["cli"]
