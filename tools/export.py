@@ -78,6 +78,8 @@ def _folder(
     record, traits = _stored(source, ADAPTERS, AdapterRecord), _stored(source, TRAITS, Traits)
     model, notes = _model_of(source, config, has_config=record is not None or hub.CONFIG in files)
     frozen = {key.removeprefix(model_prefix(source.manifest)): own for key, own in source.manifest.hints.frozen.items()}
+    if record is not None:
+        record.check_exportable()
     if record is not None and not arguments.merge:
         return adapter_folder(model, record, files, dtype)
     if record is None:

@@ -123,6 +123,8 @@ def _load(state: object, where: Location | Opener, options: LoadOptions) -> tupl
         # 5. Restore: objects take their state. That may involve collectives, so every rank has its data by now.
         try:
             notes = [*adapted.notes, *walk.restore()]
+            for key in walk.claimed.intersection(adapted.changes):
+                adapted.changes[key]()
         except CheckpointError:
             raise
         except Exception as error:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from torch import nn
+from torch import nn, optim
 
 from ckpt.core.shard import ShardedTensor
 from ckpt.distributed.coordinator import Coordinator
@@ -29,6 +29,8 @@ class Adapted(NamedTuple):
     """Each is laid over the next, and the last over the checkpoint."""
     optional: frozenset[str] = frozenset()
     """The keys of the state that need not be in it."""
+    changes: Mapping[str, Callable[[], None]] = {}
+    """For some keys, what to do to their model once they are loaded."""
 
     @property
     def notes(self) -> list[str]:
@@ -50,14 +52,18 @@ class Adapted(NamedTuple):
 
 
 def adapt(checkpoint: Checkpoint, live: LiveState) -> Adapted:
-    views, optional, libraries = list[MappedCheckpoint](), set[str](), MODEL_LIBRARIES.parts()
-    for prefix, model in live.shared(Models).in_state() if libraries else ():
-        found = (library.adapt(model, checkpoint, prefix) for library in libraries)
+    if not (libraries := MODEL_LIBRARIES.parts()):
+        return Adapted()
+    views, optional, changes = list[MappedCheckpoint](), set[str](), dict[str, Callable[[], None]]()
+    has_optimizer = any(isinstance(value, optim.Optimizer) for _, _, value in leaves_of(live.root))
+    for prefix, model in live.shared(Models).in_state():
+        found = (library.adapt(model, checkpoint, prefix, has_optimizer) for library in libraries)
         if own := next(filter(None, found), None):
             checkpoint = MappedCheckpoint(checkpoint, own.weights, own.notes, prefix=prefix, keeps_the_rest=True)
             views.insert(0, checkpoint)
             optional |= {prefix + name for name in own.optional}
-    return Adapted(views, frozenset(optional))
+            changes |= {prefix + name: change for name, change in own.changes.items()}
+    return Adapted(views, frozenset(optional), changes)
 
 
 def may_be_on_a_hub(location: object) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -31,12 +31,14 @@ class Adaptation(NamedTuple):
     """The names that may stay as they are."""
     notes: Sequence[str] = ()
     """Warnings for the user."""
+    changes: Mapping[str, Callable[[], None]] = {}
+    """For some names, what to do to the model once they are loaded."""
 
 
 class ModelLibrary(Protocol):
     """For a model of any other library, its methods return nothing."""
 
-    def adapt(self, model: Model, checkpoint: Checkpoint, prefix: str) -> Adaptation | None:
+    def adapt(self, model: Model, checkpoint: Checkpoint, prefix: str, has_optimizer: bool) -> Adaptation | None:
         """None also if the keys under `prefix` are the model's already. It must not wait for other ranks."""
 
     def fresh_buffers(self, model: Model) -> Mapping[str, torch.Tensor]:

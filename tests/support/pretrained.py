@@ -46,6 +46,10 @@ def with_garbage(model):
     return model
 
 
+def empty_like(model, wrap=lambda model: model):
+    return with_garbage(wrap(on_meta(type(model), model.config)))
+
+
 def tensors_of(model):
     """Whole parameters and buffers, also those that are not persistent."""
     named = (*model.state_dict().items(), *model.named_buffers(remove_duplicate=False))

@@ -127,9 +127,9 @@ def test_a_head_that_was_tied_against_its_config_is_kept(cli, path, out):
     assert torch.equal(logits(pretrained(out)), logits(model))
 
 
-def test_unmerged_lora_adapters_are_refused_and_merged_ones_exported(cli, path, out):
+def test_lora_without_its_config_is_refused_and_the_advice_works(cli, path, out):
     model = peft.get_peft_model(tiny_qwen(), peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
-    CheckpointManager(model).save_checkpoint(path)
+    ckpt.save({"model": model.state_dict()}, path)
     line = cli("export", path, out).refusal()
     assert "LoRA" in line and "merge" in line
     assert not out.exists()

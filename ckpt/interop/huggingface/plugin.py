@@ -15,6 +15,7 @@ from ckpt.interop.huggingface.adapters.live import Adapters
 from ckpt.interop.huggingface.files import describe, stored_json
 from ckpt.interop.huggingface.pretrained import as_pretrained
 from ckpt.interop.huggingface.skeleton import initial_values
+from ckpt.interop.huggingface.ties import untied
 from ckpt.state.libraries import MODEL_LIBRARIES, Adaptation, Model
 from ckpt.strategies.checkpoint import Checkpoint
 from ckpt.strategies.huggingface import FOLDER
@@ -22,7 +23,7 @@ from ckpt.strategies.mapped import weights_of
 
 
 class HuggingFace:
-    def adapt(self, model: Model, checkpoint: Checkpoint, prefix: str) -> Adaptation | None:
+    def adapt(self, model: Model, checkpoint: Checkpoint, prefix: str, has_optimizer: bool) -> Adaptation | None:
         adapters, is_pretrained = Adapters.of(model), bool(checkpoint.manifest.hints.layouts)
         if adapters and adapters.are_in(checkpoint, prefix):
             return None
@@ -41,7 +42,8 @@ class HuggingFace:
             optional |= {inner + name for name in found.optional}
             notes += found.notes
         found = Adaptation(weights, frozenset(optional), notes)
-        return adapters.around(found) if adapters else found
+        found = adapters.around(found) if adapters else found
+        return untied(found, model, checkpoint, has_optimizer) if is_pretrained else found
 
     def fresh_buffers(self, model: Model) -> dict[str, torch.Tensor]:
         plain = adapters.base_name if (adapters := Adapters.of(model)) else str

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -15,6 +16,9 @@ from ckpt.interop.huggingface.conversions import FromFile, ignored, may_be_absen
 from ckpt.interop.huggingface.quantized import dequantized
 from ckpt.interop.huggingface.skeleton import class_of, initial_values, skeleton_of
 from ckpt.state.libraries import Adaptation
+
+_SPARE = re.compile(r"(^|\.)(pooler\.|masked_spec_embed$)")
+"""Parts that only some tasks use, so that a published folder and its own class often disagree about them."""
 
 
 def as_pretrained(
@@ -38,6 +42,9 @@ def as_pretrained(
         name: present[id(tensor)] for name, tensor in state.items() if name not in found and id(tensor) in present
     }
     absent = {name for name in state if name not in found and may_be_absent(skeleton, name)}
+    spare = sorted(name for name in state if name not in found and name not in absent and _SPARE.search(name))
+    notes = [f"The folder lacks {enumerate_some(spare)}, which now have their initial values."] if spare else []
+    absent.update(spare)
     if found and not absent.isdisjoint(names):
         found |= {name: constant(tensor) for name, tensor in initial_values(model, absent).items() if name in absent}
 
@@ -48,8 +55,9 @@ def as_pretrained(
     kept = {
         key: weights[key] for key, name in left.items() if key in names or (name not in silent and key not in heads)
     }
-    note = f"A {type(skeleton).__name__} has no place for {enumerate_some(heads)}, which were not loaded."
-    return Adaptation(kept | found, frozenset(absent), [note] if heads else [])
+    if heads:
+        notes.append(f"A {type(skeleton).__name__} has no place for {enumerate_some(heads)}, which were not loaded.")
+    return Adaptation(kept | found, frozenset(absent), notes)
 
 
 def constant(tensor: torch.Tensor) -> MappedWeight:
@@ -59,7 +67,7 @@ def constant(tensor: torch.Tensor) -> MappedWeight:
 
 def _is_head(key: str, model: Any, stored: Collection[str], config: Mapping[str, Any] | None) -> bool:
     """Whether a tensor belongs to a head for another task, without which the model computes what it should."""
-    if "pooler" in key.split(".")[:2]:
+    if _SPARE.search(key):
         return True
     base = f"{model.base_model_prefix}."
     is_outside = not key.startswith(base) and any(name.startswith(base) for name in stored)

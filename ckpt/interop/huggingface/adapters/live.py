@@ -86,6 +86,8 @@ class Adapters:
         """A base model's weights under this model's names. The adapters stay as they are."""
         names = [name for name in self._state if name not in self._added]
         found = {name: base.weights[base_name(name)] for name in names if base_name(name) in base.weights}
+        # An adapter's copy of a module starts with the base's values, but is not tied to them.
+        found |= {name: weight._replace() for name, weight in found.items() if self._names.owner(name)}
         for config in self._configs.values() if found else ():
             if (method := getattr(config, "init_lora_weights", True)) not in _LEAVE_THE_BASE:
                 raise CheckpointError(

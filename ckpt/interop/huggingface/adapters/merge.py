@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import sys
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -79,17 +80,21 @@ def _with_adapters(model: nn.Module, record: AdapterRecord, adapters: list[str])
 def _layers(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
     """The outermost layers that have an adapter."""
     for name, child in module.named_children():
-        if hasattr(child, "merged_adapters"):
+        if _is_layer(child):
             yield f"{prefix}{name}.", child
         else:
             yield from _layers(child, f"{prefix}{name}.")
+
+
+def _is_layer(module: nn.Module) -> bool:
+    return isinstance(module, sys.modules["peft"].tuners.tuners_utils.BaseTunerLayer)
 
 
 def _merge(empty: nn.Module, adapters: list[str], tensors: dict[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
     layer: Any = copy.deepcopy(empty)
     try:
         layer.load_state_dict(tensors, assign=True)
-        for part in reversed([part for part in layer.modules() if hasattr(part, "merged_adapters")]):
+        for part in reversed([part for part in layer.modules() if _is_layer(part)]):
             if not part.merged:
                 part.merge(adapter_names=adapters)
     except Exception as error:

@@ -6,6 +6,8 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from ckpt.core.errors import CheckpointError
+
 ADAPTERS = "adapters.json"
 
 
@@ -19,3 +21,10 @@ class AdapterRecord(BaseModel, frozen=True):
     """The adapters that the base's weights already contain."""
     trained: list[str] = []
     """The parameters of the base that train beside the adapters."""
+
+    def check_exportable(self) -> None:
+        for config in (config for config in self.configs.values() if config.get("num_virtual_tokens")):
+            raise CheckpointError(
+                f"An adapter of the type {config.get('peft_type')} learns a prompt, which only its model can compute. "
+                "Load the checkpoint into that, and call save_pretrained."
+            )
