@@ -5,6 +5,7 @@ READY := $(VENV)/.ready
 MEGATRON_NEWEST := 0.21.0
 NEWEST := .megatron/$(MEGATRON_NEWEST)
 NEWEST_TESTS := $(addprefix tests/interop/megatron/test_,strategies.py sharded_state_dicts.py optimizers.py)
+TRANSFORMERS_4 := .transformers/4.57.6
 VLLM := 0.32.0
 VLLM_VENV := .venv-vllm
 VLLM_INSTALL := $(VLLM_VENV)/bin/uv pip install --quiet --python $(VLLM_VENV)/bin/python
@@ -33,7 +34,7 @@ TEST_PACKAGES := pytest pytest-timeout pytest-xdist hypothesis cloudpickle torch
 # uv installs packages uncompiled, and each rank imports thousands of their modules.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-versions stress test-install test-megatron-newest test-vllm lint bench
+.PHONY: demo test test-quick test-versions stress test-install test-megatron-newest test-transformers-4 test-vllm lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py $(if $(MODEL),--model $(MODEL))
@@ -53,15 +54,20 @@ test-versions: $(READY) $(VERSIONS:%=.venv-%/.ready) .venv-bare/.ready
 	CKPT_TEST_DEVICE=cpu .venv-bare/bin/python -m pytest tests/gpu
 	CKPT_TEST_DEVICE=cpu .venv-bare/bin/python -m benchmarks gpu --repeats 1
 
-# The trials of the promises and the sweep of optimizers, at full length.
+# The trials of the promises and the sweeps of optimizers and architectures, at full length.
 stress: $(READY)
-	CKPT_STRESS=1 $(BIN)/python -m pytest -s --timeout 0 tests/promises tests/interop/test_optimizer_sweep.py $(ARGS)
+	CKPT_STRESS=1 $(BIN)/python -m pytest -s --timeout 0 tests/promises tests/interop/test_optimizer_sweep.py \
+		tests/interop/huggingface/test_sweep.py $(ARGS)
 
 test-install: $(READY)
 	$(BIN)/python -m pytest tests/packaging/check_install.py $(ARGS)
 
 test-megatron-newest: $(READY) $(NEWEST)/.ready
 	PYTHONPATH=$(abspath $(NEWEST)) EXPECTED_MEGATRON=$(MEGATRON_NEWEST) $(BIN)/python -m pytest $(NEWEST_TESTS) $(ARGS)
+
+test-transformers-4: $(READY) $(TRANSFORMERS_4)/.ready
+	PYTHONPATH=$(abspath $(TRANSFORMERS_4)) $(BIN)/python -m pytest --numprocesses 2 --dist loadfile \
+		-p no:huggingface_hub -m "not transformers_5" tests/interop/huggingface $(ARGS)
 
 test-vllm: $(VLLM_VENV)/.ready
 	$(VLLM_VENV)/bin/python -m pytest tests/interop/vllm/engine $(ARGS)
@@ -105,6 +111,13 @@ $(NEWEST)/.ready: | $(READY)
 		megatron-core==$(MEGATRON_NEWEST)
 	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $(NEWEST) triton==3.9.0
 	echo "$$AS_PYTHON_312" > $(NEWEST)/sitecustomize.py
+	touch $@
+
+# Laid over the usual environment too.
+$(TRANSFORMERS_4)/.ready: | $(READY)
+	rm -rf $(TRANSFORMERS_4)
+	$(BIN)/python -m pip install --quiet --no-deps --target $(TRANSFORMERS_4) \
+		transformers==$(notdir $(TRANSFORMERS_4)) "huggingface_hub<1" "tokenizers==0.22.*"
 	touch $@
 
 # vLLM pins much, so it gets an environment of its own. What its wheel requires after torch is for CUDA, and left out,

@@ -28,6 +28,7 @@ SUITES = {
     "inspect": "tree_view:SUITE",
     "megatron": "megatron:SUITE",
     "sync": "sync:SUITE",
+    "pretrained": "pretrained:SUITE",
 }
 
 

@@ -328,16 +328,28 @@ def test_the_command_line(page, monkeypatch):
 
 @runs("docs/huggingface.md")
 def test_hugging_face(page):
-    pretrained, model, managed = (language_model(seed) for seed in range(3))
-    pretrained.save_pretrained("models/smollm2")
+    import peft
+    from torch.distributed.fsdp import fully_shard
+    from transformers import AutoConfig, AutoModelForCausalLM
 
-    page.run("ckpt.load", ckpt=ckpt, model=model, manager=CheckpointManager(managed))
-    for loaded in (model, managed):
-        assert_same(loaded.state_dict(), pretrained.state_dict())
+    (pretrained := language_model()).save_pretrained("models/base")
+    names = {"ckpt": ckpt, "torch": torch, "AutoConfig": AutoConfig, "AutoModelForCausalLM": AutoModelForCausalLM}
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        model = page.run("to_empty", **names, fully_shard=fully_shard, device="cpu")["model"]
+        assert_same(model.state_dict(), pretrained.state_dict())
+    finally:
+        ckpt.release()
+        dist.destroy_process_group()
 
-    save_step_500(model)
-    page.command("export")
-    assert_same(type(model).from_pretrained("models/tuned").state_dict(), pretrained.bfloat16().state_dict())
+    save_step_500(pretrained)
+    page.command("tuned")
+    page.run("LoraConfig", **names, peft=peft, config=pretrained.config)
+    page.command("adapter")
+    page.command("--merge")
+    assert peft.PeftConfig.from_pretrained("models/adapter").peft_type == "LORA"
+    assert_same(type(pretrained).from_pretrained("models/merged").state_dict(), pretrained.state_dict())
+    assert_same(type(pretrained).from_pretrained("models/tuned").state_dict(), pretrained.bfloat16().state_dict())
 
 
 def follow_the_vllm_page(page):

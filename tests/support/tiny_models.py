@@ -7,7 +7,6 @@ import re
 
 import torch
 import transformers
-from transformers.conversion_mapping import _build_checkpoint_conversion_mapping
 from transformers.models.auto import modeling_auto
 
 EXTRAS = (
@@ -116,6 +115,10 @@ class NotBuildable(Exception):
 
 @functools.cache
 def _table_keys():
+    if transformers.__version__.startswith("4."):
+        return frozenset()
+    from transformers.conversion_mapping import _build_checkpoint_conversion_mapping
+
     return frozenset(_build_checkpoint_conversion_mapping()) - {"legacy"}
 
 
@@ -173,7 +176,7 @@ def _shrunk(config):
     if isinstance(layers, int) and layers > LAYERS:
         fields |= _cut_layers(fields, layers)
     for field, value in fields.items():
-        fields[field] = _shrunk(value) if isinstance(value, transformers.PreTrainedConfig) else _capped(field, value)
+        fields[field] = _shrunk(value) if isinstance(value, transformers.PretrainedConfig) else _capped(field, value)
     # Latent attention, and a default without grouped queries, keep a key and a value for every head.
     if "num_key_value_heads" in fields and "num_attention_heads" in fields:
         ungrouped = vars(config)["num_key_value_heads"] == vars(config)["num_attention_heads"]

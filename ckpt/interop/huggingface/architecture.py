@@ -128,7 +128,9 @@ def _build(text: str, tensors: int | None) -> Architecture:
     return Architecture(str(name), {key: tuple(tensor.shape) for key, tensor in weights.items()}, first_names, model)
 
 
-def _checked(fields: dict[str, Any]) -> dict[str, Any]:
+def _checked(fields: dict[str, Any]) -> Any:
+    if fields.keys() == {"__float__"} and fields["__float__"] in ("Infinity", "-Infinity", "NaN"):
+        return float(fields["__float__"])  # As transformers writes what JSON has no number for.
     for name, value in fields.items():
         counts = value if isinstance(value, list) else [value]
         if _LAYERS.fullmatch(name) and any(isinstance(n, int | float) and n > limits.LAYERS for n in counts):

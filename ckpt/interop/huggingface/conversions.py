@@ -16,6 +16,8 @@ from ckpt.core.errors import CheckpointError
 from ckpt.core.weight_map import MappedWeight, WeightMap
 from ckpt.interop.huggingface.tracing import Convert, Tensors, traced
 
+_ROUTER_BIAS = r"(e_score_correction|expert)_bias$"
+"""Rounding it makes a router choose other experts. Remote code and transformers 4 do not list it."""
 _LEGACY = {
     r"LayerNorm\.gamma$": "LayerNorm.weight",
     r"LayerNorm\.beta$": "LayerNorm.bias",
@@ -61,7 +63,7 @@ class Traits:
 
     def keeps_float32(self, name: str, dtype: torch.dtype) -> bool:
         """Whether a model in `dtype` holds this weight in float32 all the same."""
-        patterns = (*self.float32, *(self.never_float16 if dtype == torch.float16 else ()))
+        patterns = (_ROUTER_BIAS, *self.float32, *(self.never_float16 if dtype == torch.float16 else ()))
         return dtype.itemsize < 4 and any(re.search(pattern.replace("*", ".*"), name) for pattern in patterns)
 
 
@@ -76,13 +78,21 @@ def ignored(model: Any, names: Collection[str]) -> set[str]:
         *(model._keys_to_ignore_on_load_unexpected or ()),
         *(end for end in (r"rotary_emb\.inv_freq$", r"position_ids$") if any(re.search(end, b) for b in buffers)),
     ]
-    return {name for name in names if any(re.search(pattern, name) for pattern in patterns)}
+    unsaved = {own for name in buffers for own in (name, name.removeprefix(f"{model.base_model_prefix}."))}
+    return {name for name in names if name in unsaved or any(re.search(pattern, name) for pattern in patterns)}
 
 
 def may_be_absent(model: Any, name: str) -> bool:
     """Whether `from_pretrained` makes this weight up without a word."""
     patterns = (*(model._keys_to_ignore_on_load_missing or ()), *map(re.escape, model._keys_to_ignore_on_save or ()))
     return name.endswith(".num_batches_tracked") or any(re.search(pattern, name) for pattern in patterns)
+
+
+def initialize(model: Any) -> None:
+    """Also the modules that count as initialized."""
+    for module in model.modules():
+        module._is_hf_initialized = False
+    model.initialize_weights()
 
 
 class FromFile:

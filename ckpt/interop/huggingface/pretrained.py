@@ -30,8 +30,7 @@ def as_pretrained(
     """
     if not any(name.endswith(("_scale_inv", "weight_scale", "_blocks")) for name in names):
         weights = dequantized(weights, _block_size(config or {}))
-    if (skeleton := skeleton_of(model)) is None:
-        return Adaptation(weights)
+    skeleton = skeleton_of(model) or model
     state = skeleton.state_dict(keep_vars=True)
     # A file without a config may be the model's own state dict, which some conversions would change all the same.
     is_converted = config is None and all(name in state for name in weights)

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from ckpt.interop.huggingface.conversions import has_tables
+from ckpt.interop.huggingface.conversions import has_tables, initialize
 
 
 def class_of(model: nn.Module) -> Any:
@@ -27,29 +27,24 @@ def is_stock(model: nn.Module) -> bool:
 def skeleton_of(model: Any) -> Any:
     """The whole model on the meta device, however `model` is wrapped, cut or adapted. None if it takes arguments."""
     with contextlib.suppress(Exception), _own_randomness(), torch.device("meta"):
-        return class_of(model)(copy.deepcopy(model.config))
+        return _another(model)
     return None
 
 
 def initial_values(model: Any, parameters: Collection[str] = ()) -> dict[str, torch.Tensor]:
-    """The buffers of a new model like this one, and as far as they can be had, these of its parameters."""
-    if not (has_tables() and is_stock(model)):  # Only these promise that initializing sets every buffer.
-        with contextlib.suppress(Exception), _own_randomness(), torch.device("cpu"), on_parameters(_to_meta):
-            return dict(class_of(model)(copy.deepcopy(model.config)).named_buffers(remove_duplicate=False))
-        return {}
-    if (new := skeleton_of(model)) is None:
+    """The buffers of a new model like this one, and these of its parameters. Nothing if it takes arguments."""
+    # Only the stock models of transformers 5 promise that initializing them sets every buffer.
+    if (new := skeleton_of(model) if has_tables() and is_stock(model) else _with_buffers(model)) is None:
         return {}
     tensors = dict(new.named_buffers(remove_duplicate=False))
     tensors |= {name: tensor for name, tensor in new.named_parameters(remove_duplicate=False) if name in parameters}
-    for name, tensor in tensors.items():
-        empty, (owner, _, attribute) = torch.zeros_like(tensor, device="cpu"), name.rpartition(".")
-        setattr(
-            new.get_submodule(owner),
-            attribute,
-            nn.Parameter(empty, False) if isinstance(tensor, nn.Parameter) else empty,
-        )
-    with _own_randomness():
-        new.initialize_weights()
+    if unset := {name: tensor for name, tensor in tensors.items() if tensor.is_meta}:
+        for name, tensor in unset.items():
+            (owner, _, attribute), zeros = name.rpartition("."), torch.zeros_like(tensor, device="cpu")
+            is_parameter = isinstance(tensor, nn.Parameter)
+            setattr(new.get_submodule(owner), attribute, nn.Parameter(zeros, False) if is_parameter else zeros)
+        with _own_randomness():
+            initialize(new)
     return {name: new.get_parameter_or_buffer(name).detach() for name in tensors}
 
 
@@ -63,6 +58,20 @@ def on_parameters(hook: Callable[[nn.Parameter], nn.Parameter | None]) -> Iterat
 
     with register_module_parameter_registration_hook(on_this_thread):
         yield
+
+
+def _with_buffers(model: Any) -> Any:
+    """Like a skeleton, but with the buffers that its constructor computes."""
+    with contextlib.suppress(Exception), _own_randomness(), torch.device("cpu"), on_parameters(_to_meta):
+        return _another(model)
+    return None
+
+
+def _another(model: Any) -> Any:
+    config = copy.deepcopy(model.config)
+    if isinstance(dtype := getattr(config, "dtype", None), str):  # As `save_pretrained` leaves it.
+        config.dtype = getattr(torch, dtype)
+    return class_of(model)(config)
 
 
 def _to_meta(parameter: nn.Parameter) -> nn.Parameter | None:

@@ -15,7 +15,9 @@ from ckpt.core.errors import CheckpointError
 from ckpt.state.handlers.modules import bare_namer
 
 _PEFT_PREFIX = "base_model.model."
-_ADAPTER = re.compile(r"(^|\.)(lora_\w+|base_layer|modules_to_save|ia3_l|prompt_encoder|parametrizations)(\.|$)")
+_ADAPTER = re.compile(
+    r"(^|\.)(lora_\w+|base_layer|modules_to_save|ia3_l|prompt_encoder\.\w+\.embedding|parametrizations)(\.|$)"
+)
 
 
 def refuse_adapters(names: Collection[str]) -> None:

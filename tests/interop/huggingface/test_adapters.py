@@ -137,7 +137,7 @@ def test_an_adapter_that_to_empty_has_spoilt_is_named(path):
 
 def test_a_base_that_peft_has_changed_is_not_overwritten(path):
     tiny_qwen().save_pretrained(path)
-    with pytest.raises(ckpt.CheckpointError, match="pissa.*Load the base first"):
+    with pytest.raises(ckpt.CheckpointError, match=r"pissa.*Load the base first"):
         ckpt.load(with_lora(tiny_qwen(), init_lora_weights="pissa"), path)
 
 

@@ -83,14 +83,23 @@ def test_the_head_of_another_task_is_left_out_with_a_warning(path):
         assert_loads_alike(whole.model, path)
 
 
+@pytest.mark.transformers_5
+@on_ranks(2)
 def test_a_new_head_is_named_and_the_advice_works(path):
-    (saved := tiny_qwen()).save_pretrained(path)
-    model = transformers.Qwen2ForSequenceClassification(copy.deepcopy(saved.config))
+    (saved := tiny_qwen()).save_pretrained(path, is_main_process=dist.get_rank() == 0)
+    dist.barrier()
+    model = empty_like(classifier(saved), sharded)
     with pytest.raises(ckpt.CheckpointError, match=r"(?s)score.weight.*strict=False"):
         ckpt.load(model, path)
+    model.initialize_weights()
     with pytest.warns(ckpt.CheckpointWarning):
         assert ckpt.load(model, path, strict=False).missing == ("model.score.weight",)
-    assert_equal(model.model.state_dict(), saved.model.state_dict())
+    assert_equal(tensors_of(model.model), tensors_of(saved.model))
+    assert 0 < tensors_of(model)["score.weight"].std() < 0.1
+
+
+def classifier(model):
+    return transformers.Qwen2ForSequenceClassification(copy.deepcopy(model.config))
 
 
 @pytest.mark.parametrize("name", ["model.layers.3.mlp.up_proj.weight", "adapter.weight"])
@@ -175,6 +184,7 @@ def test_experts_load_from_pickled_weights(path, shards):
     assert_loads_alike(model, path)
 
 
+@pytest.mark.transformers_5
 def test_a_missing_expert_is_refused(path):
     (model := tiny_model("mixtral")).save_pretrained(path)
     rewrite(path, lambda tensors: {n: t for n, t in tensors.items() if "layers.0.block_sparse_moe.experts.1." not in n})
@@ -182,6 +192,7 @@ def test_a_missing_expert_is_refused(path):
         ckpt.load(model, path)
 
 
+@pytest.mark.transformers_5
 def test_a_converted_folder_still_loads_as_one(cli, tmp_path, path):
     (saved := tiny_model("qwen3_vl_moe")).save_pretrained(path)
     assert cli("convert", path, tmp_path / "converted").code == 0
@@ -196,6 +207,7 @@ def test_a_model_inside_another_is_found_with_rename(path):
     assert_equal(tensors_of(model.policy), tensors_of(saved))
 
 
+@pytest.mark.transformers_5
 @pytest.mark.parametrize("name", ["mixtral", "qwen3_vl_moe"])
 @on_ranks(2)
 def test_each_byte_is_read_once_in_any_layout(name, tmp_path):
@@ -269,6 +281,7 @@ def quantize(folder, block):
     return values
 
 
+@pytest.mark.transformers_5
 @on_ranks(3)
 def test_block_scaled_fp8_is_dequantized_as_transformers_does_it(tmp_path):
     saved = tiny_model("qwen3_moe")

@@ -3,6 +3,7 @@
 `make stress` tries them all. Otherwise it is the families that people train most, and one for each kind of conversion.
 """
 
+import copy
 import warnings
 
 import pytest
@@ -26,7 +27,10 @@ FAMILIES = [
     "gemma3",
     "llama4",
 ]
-KINDS = ["vit", "sarvam_moe", "ernie4_5_vl_moe"]
+KINDS = ["vit", "sarvam_moe", "ernie4_5_vl_moe", "nemotron_h"]
+
+INNER_PARTS = ["MaskFormerDetrDecoder", "UnlimitedOcrSamVisionEncoder", "UnlimitedOcrVisionEncoder"]
+"""transformers does not offer these classes by name, so an export cannot build them."""
 
 
 @pytest.fixture(params=architectures() if STRESS else FAMILIES + KINDS)
@@ -37,12 +41,14 @@ def name(request):
 @pytest.fixture
 def theirs(name, tmp_path):
     try:
-        (model := tiny_model(name)).save_pretrained(tmp_path / "theirs")
+        config = copy.deepcopy((model := tiny_model(name)).config)
     except NotBuildable as reason:
         pytest.skip(str(reason))
-    return type(model), model.config
+    model.save_pretrained(tmp_path / "theirs")
+    return type(model), config
 
 
+@pytest.mark.transformers_5
 @on_ranks(3)
 def test_a_model_comes_back_under_the_same_names_with_the_same_values(name, theirs, tmp_path):
     model_class, config = theirs
@@ -58,7 +64,8 @@ def test_a_model_comes_back_under_the_same_names_with_the_same_values(name, thei
 
     if dist.get_rank() == 0:
         export(tmp_path / "step", tmp_path / "ours")
-        assert_equal(files_of(tmp_path / "ours"), files_of(tmp_path / "theirs"))
+        saved = expected.state_dict() if name in INNER_PARTS else files_of(tmp_path / "theirs")
+        assert_equal(files_of(tmp_path / "ours"), saved)
     if dist.get_rank() == 1:
         export(tmp_path / "step", tmp_path / "narrow", "--dtype", "bfloat16")
         ours, same = (model_class.from_pretrained(tmp_path / f, dtype=torch.bfloat16) for f in ("narrow", "theirs"))
