@@ -6,6 +6,8 @@ MEGATRON_NEWEST := 0.21.0
 NEWEST := .megatron/$(MEGATRON_NEWEST)
 NEWEST_TESTS := $(addprefix tests/interop/megatron/test_,strategies.py sharded_state_dicts.py optimizers.py)
 TRANSFORMERS_4 := .transformers/4.57.6
+HOSTS := .trainers/hosts
+TITAN_VENV := .venv-titan
 VLLM := 0.32.0
 VLLM_VENV := .venv-vllm
 VLLM_INSTALL := $(VLLM_VENV)/bin/uv pip install --quiet --python $(VLLM_VENV)/bin/python
@@ -31,10 +33,12 @@ VERSION_newest := 3.13 torch
 VERSION_bare := $(VERSION_middle)
 TEST_PACKAGES := pytest pytest-timeout pytest-xdist hypothesis cloudpickle torchdata s3fs zarr
 
+WITH_HOSTS := PYTHONPATH=$(abspath $(HOSTS)) CKPT_TITAN_PYTHON=$(abspath $(TITAN_VENV))/bin/python
+
 # uv installs packages uncompiled, and each rank imports thousands of their modules.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-versions stress test-install test-megatron-newest test-transformers-4 test-vllm lint bench
+.PHONY: demo test test-quick test-versions stress test-install test-megatron-newest test-transformers-4 test-trainers test-vllm lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py $(if $(MODEL),--model $(MODEL))
@@ -68,6 +72,9 @@ test-megatron-newest: $(READY) $(NEWEST)/.ready
 test-transformers-4: $(READY) $(TRANSFORMERS_4)/.ready
 	PYTHONPATH=$(abspath $(TRANSFORMERS_4)) $(BIN)/python -m pytest --numprocesses 2 --dist loadfile \
 		-p no:huggingface_hub -m "not transformers_5" tests/interop/huggingface $(ARGS)
+
+test-trainers: $(READY) $(HOSTS)/.ready $(TITAN_VENV)/.ready
+	$(WITH_HOSTS) $(BIN)/python -m pytest --numprocesses 2 --dist loadfile tests/hosts $(ARGS)
 
 test-vllm: $(VLLM_VENV)/.ready
 	$(VLLM_VENV)/bin/python -m pytest tests/interop/vllm/engine $(ARGS)
@@ -118,6 +125,19 @@ $(TRANSFORMERS_4)/.ready: | $(READY)
 	rm -rf $(TRANSFORMERS_4)
 	$(BIN)/python -m pip install --quiet --no-deps --target $(TRANSFORMERS_4) \
 		transformers==$(notdir $(TRANSFORMERS_4)) "huggingface_hub<1" "tokenizers==0.22.*"
+	touch $@
+
+# Laid over the usual environment too, whose own tests show that DeepSpeed's folders are read without it.
+$(HOSTS)/.ready: | $(READY)
+	rm -rf $(HOSTS)
+	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(BIN)/python -m pip install --quiet --no-deps --target $(HOSTS) \
+		deepspeed==0.20.4 hjson msgpack ninja py-cpuinfo lightning==2.6.6 lightning-utilities torchmetrics trl==1.20.0
+	touch $@
+
+# torchtitan needs a newer torch than the usual one.
+$(TITAN_VENV)/.ready: pyproject.toml | $(READY)
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(TITAN_VENV)
+	$(BIN)/uv pip install --quiet --python $(TITAN_VENV)/bin/python --requirements pyproject.toml torch torchtitan==0.4.0 s3fs
 	touch $@
 
 # vLLM pins much, so it gets an environment of its own. What its wheel requires after torch is for CUDA, and left out,

@@ -49,6 +49,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     export.add_argument("--dtype", type=_dtype, help="float32, bfloat16 or float16 (default: as stored)")
     export.add_argument("--max-shard-size", type=_size, default="5GB", metavar="SIZE", help="default: 5GB")
+    export.add_argument("--tokenizer", metavar="PATH", help="the folder or Hub id of a tokenizer or processor to add")
     export.add_argument("--hf-config", metavar="PATH", help="a config.json to use, or its folder or Hub id")
     export.add_argument("--merge", action="store_true", help="write the base model with the adapter merged into it")
     export.add_argument("--base", metavar="PATH", help="for --merge, the folder, checkpoint or Hub id of the base")

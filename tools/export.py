@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,10 +19,11 @@ from ckpt.core.weight_map import MappedWeight
 from ckpt.interop.huggingface import hub
 from ckpt.interop.huggingface.adapters.base import with_base
 from ckpt.interop.huggingface.adapters.export import adapter_folder
+from ckpt.interop.huggingface.adapters.names import AdapterNames
 from ckpt.interop.huggingface.adapters.record import ADAPTERS, AdapterRecord
 from ckpt.interop.huggingface.conversions import Traits
-from ckpt.interop.huggingface.export import ModelExport
-from ckpt.interop.huggingface.files import TRAITS
+from ckpt.interop.huggingface.export import ModelExport, has_tokenizer
+from ckpt.interop.huggingface.files import TRAITS, stored_json
 from ckpt.interop.huggingface.folder import Folder
 from ckpt.interop.huggingface.pretrained import constant
 from ckpt.interop.weights.lora import refuse_adapters
@@ -52,10 +53,19 @@ def export(
         )
     base = None if arguments.base is None else open_base(_local(arguments.base, with_weights=True))
     given = {} if arguments.hf_config is None else _files_at(Path(_local(arguments.hf_config)))
-    files = _files_of(base) | given | _files_of(source) | {name: given[name] for name in given.keys() & {hub.CONFIG}}
+    own = _files_of(source)
+    files = _files_of(base) | given | own | {name: given[name] for name in given.keys() & {hub.CONFIG}}
+    if arguments.tokenizer is not None:
+        found = _files_at(Path(_local(arguments.tokenizer)), required=())
+        if not has_tokenizer(found):
+            raise CheckpointError(f"--tokenizer {arguments.tokenizer} holds no tokenizer. Pass its folder or Hub id.")
+        files |= {name: found[name] for name in found.keys() - {hub.CONFIG, hub.GENERATION_CONFIG}}
 
     folder = _folder(source, base, files, arguments)
-    weights = [weight for own in folder.weights.values() for weight in own]
+    if hub.CONFIG in own and files[hub.CONFIG] != own[hub.CONFIG]:
+        note = "--hf-config has replaced the config that was trained with. To take only a tokenizer, use --tokenizer."
+        folder = Folder(folder.weights, folder.files, [*folder.notes, note])
+    weights = [weight for shard in folder.weights.values() for weight in shard]
     nbytes = sum(weight.nbytes for weight in weights)
     stored = sum(weight.source.manifest.tensors[weight.name].nbytes for weight in weights)
     with progress_bar(base or source, "Exporting", stored):
@@ -78,6 +88,11 @@ def _folder(
     record, traits = _stored(source, ADAPTERS, AdapterRecord), _stored(source, TRAITS, Traits)
     model, notes = _model_of(source, config, has_config=record is not None or hub.CONFIG in files)
     frozen = {key.removeprefix(model_prefix(source.manifest)): own for key, own in source.manifest.hints.frozen.items()}
+    if is_folder := record is None and hub.ADAPTER_CONFIG in files and bool(source.manifest.hints.layouts):
+        record = AdapterRecord.of_folder(stored_json(source, f"{FOLDER}/{hub.ADAPTER_CONFIG}") or {})
+        names = AdapterNames(record.markers)
+        weights = {names.in_model(name, "default"): weight for name, weight in weights_of(model, "").items()}
+        model, record = MappedCheckpoint(model, weights, prefix=""), record.model_copy(update={"trained": [*weights]})
     if record is not None:
         record.check_exportable()
     if record is not None and not arguments.merge:
@@ -94,8 +109,11 @@ def _folder(
         settings = config()
     else:
         base = base and _model_of(base, config, has_config=True)[0]
-        model, settings, more = with_base(model, base, record, config(), frozen)
+        model, settings, more = with_base(
+            model, base, record, config() if base or not is_folder else {}, None if is_folder else frozen
+        )
         notes += more
+    files = {name: content for name, content in files.items() if name != hub.ADAPTER_CONFIG}
     folder = ModelExport(model, settings, traits).folder(files, dtype, arguments.max_shard_size)
     return Folder(folder.weights, folder.files, [*notes, *folder.notes])
 
@@ -148,11 +166,11 @@ def _files_of(source: Checkpoint | None) -> dict[str, bytes]:
     return {name.removeprefix(f"{FOLDER}/"): source.attachment(name) for name in names}
 
 
-def _files_at(path: Path) -> dict[str, bytes]:
+def _files_at(path: Path, required: Collection[str] = (hub.CONFIG,)) -> dict[str, bytes]:
     if not path.is_dir():
         return {hub.CONFIG: path.read_bytes()}
     folder = open_storage(path)
-    return {name: folder.get(name) for name in {hub.CONFIG, *companions_in(folder, folder.files())}}
+    return {name: folder.get(name) for name in {*required, *companions_in(folder, folder.files())}}
 
 
 def _local(location: str, with_weights: bool = False) -> str:

@@ -21,7 +21,7 @@ from ckpt.distributed.coordinator import Coordinator
 from ckpt.pipeline.event import Event
 from ckpt.pipeline.gc_pause import gc_paused
 from ckpt.pipeline.matching import LoadReport, left_out, match
-from ckpt.pipeline.pretrained import adapt, download, may_be_on_a_hub
+from ckpt.pipeline.pretrained import adapt, download, may_be_on_a_hub, take_settings
 from ckpt.pipeline.progress import progress_bar
 from ckpt.pipeline.slabs import model_prefix
 from ckpt.state.handlers.modules import Stages
@@ -119,6 +119,7 @@ def _load(state: object, where: Location | Opener, options: LoadOptions) -> tupl
                 error.advising(advice)
             raise
         ranks.barrier("reading")
+        take_settings(checkpoint, live, walk.claimed)
 
         # 5. Restore: objects take their state. That may involve collectives, so every rank has its data by now.
         try:
@@ -166,9 +167,13 @@ def _as_saved(state: object, manifest: Manifest, is_renamed: bool) -> object:
     """A module that is passed by itself stands for "model", if the checkpoint has its weights there."""
     if not isinstance(state, nn.Module):
         return state
-    names = [name for name, *_ in Stages([state]).named_parameters()]
+    model = Stages([state])
+    names = [name for name, *_ in model.named_parameters()]
     bare, nested = (sum(prefix + name in manifest.tensors for name in names) for prefix in ("", "model."))
-    is_nested = manifest.hints.layouts or nested > bare or (not bare and not is_renamed and model_prefix(manifest))
+    if manifest.hints.layouts:  # A program's own wrapper may hold the pretrained model as its `model`.
+        is_pretrained = any(not prefix and hasattr(part, "base_model_prefix") for prefix, part in model.named_modules())
+        return {"model": state} if is_pretrained or nested >= bare else state
+    is_nested = nested > bare or (not bare and not is_renamed and model_prefix(manifest))
     return {"model": state} if is_nested else state
 
 

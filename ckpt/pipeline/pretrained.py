@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import nn, optim
 
+from ckpt.core.errors import CheckpointError
 from ckpt.core.shard import ShardedTensor
 from ckpt.distributed.coordinator import Coordinator
 from ckpt.state.handlers.modules import Models, Stages
@@ -16,6 +19,7 @@ from ckpt.state.libraries import MODEL_LIBRARIES
 from ckpt.state.live import LiveState
 from ckpt.state.tree import leaves_of, parts_of
 from ckpt.strategies.checkpoint import Checkpoint
+from ckpt.strategies.huggingface import GENERATION_CONFIG
 from ckpt.strategies.mapped import MappedCheckpoint
 from ckpt.strategies.source import TORCH_SUFFIXES
 
@@ -66,6 +70,23 @@ def adapt(checkpoint: Checkpoint, live: LiveState) -> Adapted:
     return Adapted(views, frozenset(optional), changes)
 
 
+def take_settings(checkpoint: Checkpoint, live: LiveState, loaded: Collection[str]) -> None:
+    """Hand the model that was loaded the settings that were stored beside its weights. All ranks call it together."""
+
+    def read() -> bytes | None:
+        with contextlib.suppress(CheckpointError, OSError):
+            return checkpoint.attachment(GENERATION_CONFIG)
+        return None
+
+    if GENERATION_CONFIG in checkpoint.manifest.attachments and (
+        text := live.ranks.broadcast("reading settings", read)
+    ):
+        for prefix, model in live.shared(Models).in_state():
+            if prefix in ("", "model.") and any(key.startswith(prefix) for key in loaded):
+                for library in MODEL_LIBRARIES.parts():
+                    library.take_generation_config(model, text)
+
+
 def may_be_on_a_hub(location: object) -> bool:
     is_id = type(location) is str and _HUB_ID.fullmatch(location) is not None
     return is_id and not str(location).endswith((".safetensors", ".json", *TORCH_SUFFIXES))
@@ -85,4 +106,8 @@ def model_files(model: object, is_whole_state: bool = True) -> dict[str, bytes]:
     if not libraries or not (modules := [part for part in parts_of(model) if isinstance(part, nn.Module)]):
         return {}
     described = (library.files(Stages(modules), is_whole_state) for library in libraries)
-    return next(filter(None, described), {})
+    try:
+        return next(filter(None, described), {})
+    except (TypeError, ValueError) as error:  # A program may have put anything into a config.
+        logging.getLogger("ckpt").warning("The model's config is not stored, so an export needs --hf-config: %s", error)
+        return {}

@@ -35,6 +35,14 @@ class Adaptation(NamedTuple):
     """For some names, what to do to the model once they are loaded."""
 
 
+class Exceptions(NamedTuple):
+    """The frozen tensors that `Trainable` treats otherwise, since the program may not make them alike again."""
+
+    unused: frozenset[str] = frozenset()
+    """They are left out, and not compared."""
+    stored: frozenset[str] = frozenset()
+
+
 class ModelLibrary(Protocol):
     """For a model of any other library, its methods return nothing."""
 
@@ -47,6 +55,11 @@ class ModelLibrary(Protocol):
     def files(self, model: Model, is_whole_state: bool) -> dict[str, bytes]:
         """What to store with the model, for an export. Of a larger state, only what no other source could supply."""
 
+    def frozen_exceptions(self, model: Model) -> Exceptions | None: ...
+
+    def take_generation_config(self, model: Model, text: bytes) -> None:
+        """Unless the program has given the model one of its own."""
+
     def owns(self, model: Model) -> bool: ...
 
     def download(self, name: str, ranks: Coordinator) -> str:
@@ -54,6 +67,10 @@ class ModelLibrary(Protocol):
 
 
 MODEL_LIBRARIES = Registry[ModelLibrary]("model libraries")
+
+
+def frozen_exceptions(model: Model) -> Exceptions:
+    return next(filter(None, (library.frozen_exceptions(model) for library in MODEL_LIBRARIES.parts())), Exceptions())
 
 
 def fresh_buffers(model: Model) -> dict[str, torch.Tensor]:

@@ -19,6 +19,8 @@ from ckpt.state.live import StateContext
 from ckpt.state.subclasses import SubclassHandler
 from ckpt.state.tensors import LocalTensor, TensorDescriber, has_inner_tensors, is_tensor
 
+UNCOMPARED = "any"
+"""Stands for the fingerprint of a tensor that the training does not use."""
 _BLOCK_NUMEL = 1 << 20
 _Sums = dict[tuple[str, Shape], int]
 """By the key and the offset of a box."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -49,8 +49,8 @@ class ModelExport:
             self._note_wider(
                 [w.name for w in weights if w.dtype.is_floating_point and w.dtype.itemsize > bulk.itemsize], parts, bulk
             )
-        if not any("token" in name or "vocab" in name or "processor" in name for name in files):
-            self._notes.append("There is no tokenizer to export. --hf-config takes one from the folder that it names.")
+        if not has_tokenizer(files):
+            self._notes.append("There is no tokenizer to export. --tokenizer takes one from the folder that it names.")
         shards, index = in_shards(weights, max_shard_bytes)
         others = {name: content for name, content in files.items() if name != CONFIG}
         return Folder(shards, others | index | {CONFIG: as_json(config)}, self._notes)
@@ -137,6 +137,10 @@ class ModelExport:
                 f"The config's dtype is {DTYPE_NAME[bulk]}, like most weights. from_pretrained will round "
                 f"{enumerate_some(rounded, 3)} to it, unless it is given a wider dtype."
             )
+
+
+def has_tokenizer(files: Iterable[str]) -> bool:
+    return any("token" in name or "vocab" in name or "processor" in name for name in files)
 
 
 def _untied(config: Mapping[str, Any]) -> dict[str, Any]:

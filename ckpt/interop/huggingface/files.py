@@ -31,6 +31,8 @@ def describe(model: Any) -> dict[str, bytes]:
     config.architectures = [cls.__name__]
     if dtype := bulk_dtype((p.dtype, p.numel()) for p in model.parameters()):
         setattr(config, "dtype" if hasattr(config, "dtype") else "torch_dtype", dtype)
+    if getattr(model, "hf_quantizer", None) is None and all(p.dtype in FLOATS for p in model.parameters()):
+        vars(config).pop("quantization_config", None)  # It was built from a quantized model's config, and is not one.
     files = {} if is_stock(model) else _code_of(cls, config)
     files[CONFIG] = config.to_json_string().encode()
     if (generation := getattr(model, "generation_config", None)) is not None:

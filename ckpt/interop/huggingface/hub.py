@@ -11,7 +11,7 @@ from ckpt.core.errors import NoCheckpointError
 from ckpt.core.extras import import_extra
 from ckpt.strategies.huggingface.load import PICKLED, SAFETENSORS
 
-CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG = "config.json", "adapter_config.json", "generation_config.json"
 
 
 def newest_commit(name: str) -> str:
@@ -28,11 +28,12 @@ def download(name: str, commit: str, with_weights: bool = True, with_companions:
         config = _fetch(name, CONFIG, commit)
         kinds = (SAFETENSORS, PICKLED)
         files = [f"{kind.single}{end}" for kind in kinds for end in ("", ".index.json")] if config else []
-        found = (_fetch(name, file, commit) for file in files or [kind.adapter for kind in kinds])
+        found = (_fetch(name, file, commit) for file in [*files, *(kind.adapter for kind in kinds)])
         if (config := config or _fetch(name, ADAPTER_CONFIG, commit)) is None:
             raise FileNotFoundError(f"it has no {CONFIG}")
-        if with_weights and (first := next(filter(None, found), None)) and first.suffix == ".json":
-            for file in sorted(set(json.loads(first.read_bytes())["weight_map"].values())):
+        if with_weights and (first := next(filter(None, found), None)):
+            shards = json.loads(first.read_bytes())["weight_map"].values() if first.suffix == ".json" else ()
+            for file in (*sorted(set(shards)), ADAPTER_CONFIG if "adapter" in first.name else GENERATION_CONFIG):
                 _fetch(name, file, commit)
         if with_companions:
             patterns = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", "*.py"]

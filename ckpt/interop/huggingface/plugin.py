@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import itertools
+import json
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from ckpt.core.errors import CheckpointError
 from ckpt.core.weight_map import MappedWeight
 from ckpt.distributed.coordinator import Coordinator
 from ckpt.interop.huggingface import hub
 from ckpt.interop.huggingface.adapters.live import Adapters
+from ckpt.interop.huggingface.adapters.names import PREFIX
 from ckpt.interop.huggingface.files import describe, stored_json
 from ckpt.interop.huggingface.pretrained import as_pretrained
 from ckpt.interop.huggingface.skeleton import initial_values
 from ckpt.interop.huggingface.ties import untied
-from ckpt.state.libraries import MODEL_LIBRARIES, Adaptation, Model
+from ckpt.state.libraries import MODEL_LIBRARIES, Adaptation, Exceptions, Model
 from ckpt.strategies.checkpoint import Checkpoint
 from ckpt.strategies.huggingface import FOLDER
 from ckpt.strategies.mapped import weights_of
@@ -32,6 +38,11 @@ class HuggingFace:
         weights, optional, notes = weights_of(checkpoint, prefix), set[str](), list[str]()
         if adapters and adapters.are_all_of(weights):
             return adapters.from_folder(weights, stored_json(checkpoint, f"{FOLDER}/{hub.ADAPTER_CONFIG}"))
+        if not adapters and weights and all(name.startswith(PREFIX) for name in weights):
+            raise CheckpointError(
+                f"{checkpoint.storage.url} holds an adapter, and this model has none. Load the base, add an adapter "
+                "with peft.get_peft_model(model, peft.PeftConfig.from_pretrained(folder)), and load the folder then."
+            )
         plain = adapters.base_name if adapters else str
         for inner, pretrained in _pretrained_in(model) if is_pretrained else ():
             inner, config = plain(inner), stored_json(checkpoint, f"{FOLDER}/{hub.CONFIG}")
@@ -65,6 +76,28 @@ class HuggingFace:
         first = next(_pretrained_in(model), None)
         return (describe(first[1]) if first else {}) | (adapters.files() if adapters else {})
 
+    def frozen_exceptions(self, model: Model) -> Exceptions | None:
+        """The modules that an adapter has its own copy of, and embeddings that have got new rows, as PEFT stores."""
+        if not Adapters.of(model):
+            return None
+        resized = [
+            module
+            for _, pretrained in _pretrained_in(model)
+            if _is_resized(pretrained)
+            for module in (pretrained.get_input_embeddings(), pretrained.get_output_embeddings())
+        ]
+        prefixes = tuple(prefix for prefix, module in model.named_modules() if any(module is one for one in resized))
+        unused = frozenset(name for name in model.state_dict() if ".original_module." in name)
+        return Exceptions(unused, frozenset(name for name in model.state_dict() if name.startswith(prefixes)) - unused)
+
+    def take_generation_config(self, model: Model, text: bytes) -> None:
+        for _, pretrained in itertools.islice(_pretrained_in(model), 1):
+            if (own := getattr(pretrained, "generation_config", None)) is not None:
+                with contextlib.suppress(ValueError, TypeError, RecursionError):
+                    stored = json.loads(text)
+                    if own == type(own).from_model_config(pretrained.config) and isinstance(stored, dict):
+                        pretrained.generation_config = type(own).from_dict(stored)
+
     def owns(self, model: Model) -> bool:
         return next(_pretrained_in(model), None) is not None
 
@@ -80,6 +113,20 @@ def _pretrained_in(model: Model) -> Iterator[tuple[str, Any]]:
         if base and isinstance(module, base) and not prefix.startswith(tuple(prefixes)):
             prefixes.append(prefix)
             yield prefix, module
+
+
+def _is_resized(pretrained: Any) -> bool:
+    size = getattr(pretrained.config.get_text_config(), "vocab_size", None)
+    kind: Any = type(pretrained.config)
+    return _published_vocabulary(kind, pretrained.config.name_or_path) not in (None, size)
+
+
+@functools.cache
+def _published_vocabulary(kind: Any, name: str) -> int | None:
+    """The size of a model's vocabulary by the folder that it came from, if that is on this machine."""
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        return int(kind.from_pretrained(name, local_files_only=True).get_text_config().vocab_size) if name else None
+    return None
 
 
 def _split(weights: dict[str, MappedWeight], prefix: str) -> tuple[dict[str, MappedWeight], dict[str, MappedWeight]]:

@@ -20,10 +20,10 @@ from ckpt.state.handlers.fsdp1 import FlatModule
 from ckpt.state.handlers.parameters import FlatRange, ParamInfo
 from ckpt.state.handlers.stateful import stages_of
 from ckpt.state.handlers.unsaved import Unsaved, check_ties, digests_of, restore_buffers
-from ckpt.state.libraries import fresh_buffers
+from ckpt.state.libraries import fresh_buffers, frozen_exceptions
 from ckpt.state.live import StateContext
 from ckpt.state.load_context import LoadContext
-from ckpt.state.trainable import Trainable, fingerprints, left_out, rebase
+from ckpt.state.trainable import UNCOMPARED, Trainable, fingerprints, left_out, rebase
 from ckpt.state.tree import Branch, OwnSize
 
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel, FullyShardedDataParallel)
@@ -84,7 +84,9 @@ class Stages:
         state = self.state_dict()
         state.update({name: None for name, item in state.items() if type(item) in _LAZY})
         if self._trainable is not None:
-            base = left_out(self._trainable, {name: state[name] for name in self._frozen(state)}, context)
+            unused, stored = frozen_exceptions(self)
+            frozen = {name: state[name] for name in self._frozen(state) if name not in stored}
+            base = left_out(self._trainable, frozen, context) | dict.fromkeys(unused.intersection(frozen), UNCOMPARED)
             context.hints.frozen.update({_prefix(context) + name: base[name] for name in base if context.rank == 0})
             state = Branch({name: item for name, item in state.items() if name not in base})
         return state
@@ -141,7 +143,7 @@ class Stages:
             for name, item in own.items()
         )
         here = fingerprints({name: item for name, item in items if name in base}, context)
-        if differing := [prefix + name for name in base if here.get(name) != base[name]]:
+        if differing := [prefix + name for name in base if base[name] not in (here.get(name), UNCOMPARED)]:
             raise CheckpointError(
                 f"The checkpoint holds only what trained, and its frozen base is not this one: "
                 f"{enumerate_some(differing)} had other values. Load the same base first. To use another all the same, "

@@ -57,7 +57,9 @@ def restore_buffers(
         new = newly_built().get(name)
         new = new.to(tensor.dtype) if new is not None and new.shape == tensor.shape else None
         digest = None if new is None else digests_of([(name, new)]).get(name)
-        if new is not None and (digest == saved if saved else hints.layouts or tensor.is_meta):
+        if new is not None and (
+            digest == saved if saved else tensor.is_meta or (hints.layouts and not _is_rescaled(tensor, new))
+        ):
             if tensor.is_meta or not torch.equal(tensor.cpu(), new):
                 setattr(
                     module, name.rpartition(".")[2], new.to(_device_of(context) if tensor.is_meta else tensor.device)
@@ -70,6 +72,14 @@ def restore_buffers(
             "those of the run that saved, or of a new model. After to_empty() they hold garbage: compute them again "
             "before loading. If they change in training, register them with persistent=True."
         )
+
+
+def _is_rescaled(buffer: torch.Tensor, new: torch.Tensor) -> bool:
+    """Whether the program has scaled it in place, as is done to rotary frequencies. Garbage does not look like that."""
+    if not any(versions([buffer])) or not buffer.is_floating_point() or buffer.unique().numel() < 2:
+        return False
+    ratios = buffer.cpu() / new
+    return bool(((ratios > 1e-3) & (ratios < 1e3)).all())
 
 
 def _device_of(context: LoadContext) -> torch.device:

@@ -67,6 +67,65 @@ def setup(request, tmp_path):
     return trained(with_lora(pretrained(tmp_path / "base"), **settings)), settings
 
 
+def test_a_folder_of_pefts_is_merged_and_exported(setup, tmp_path):
+    model, _ = setup
+    model.save_pretrained(tmp_path / "theirs")
+    export(tmp_path / "theirs", tmp_path / "adapter")
+    assert_equal(files_of(tmp_path / "adapter"), files_of(tmp_path / "theirs"))
+    export(tmp_path / "theirs", tmp_path / "merged", "--merge", "--base", tmp_path / "base")
+    torch.testing.assert_close(logits(pretrained(tmp_path / "merged")), logits(model), atol=1e-4, rtol=1e-4)
+    with pytest.raises(ckpt.CheckpointError, match="holds an adapter, and this model has none"):
+        ckpt.load(pretrained(tmp_path / "base"), tmp_path / "theirs")
+
+
+def with_a_new_head(folder):
+    return transformers.AutoModelForSequenceClassification.from_pretrained(folder, pad_token_id=0)
+
+
+def with_more_tokens(folder):
+    model = pretrained(folder)
+    model.resize_token_embeddings(model.config.vocab_size + 3, mean_resizing=False)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("start", "settings"),
+    [
+        (with_a_new_head, {"task_type": "SEQ_CLS"}),
+        (with_more_tokens, {}),
+        (with_more_tokens, {"modules_to_save": ["embed_tokens", "lm_head"]}),
+    ],
+)
+def test_a_base_with_new_random_weights_resumes_exports_and_merges(tmp_path, start, settings):
+    tiny_qwen().save_pretrained(base := tmp_path / "base")
+    model = trained(with_lora(start(base), **settings))
+    ckpt.save(ckpt.Trainable(model), tmp_path / "step")
+    ckpt.load(ckpt.Trainable(again := with_lora(start(base), **settings)), tmp_path / "step")
+    assert torch.equal(logits(again), logits(model))
+
+    export(tmp_path / "step", tmp_path / "adapter")
+    assert torch.equal(logits(peft.PeftModel.from_pretrained(start(base), tmp_path / "adapter")), logits(model))
+    model.save_pretrained(tmp_path / "theirs")
+    ckpt.load(again := with_lora(start(base), **settings), tmp_path / "theirs")
+    assert torch.equal(logits(again), logits(model))
+
+    export(tmp_path / "step", tmp_path / "merged", "--merge", "--base", base)
+    merged = type(model.get_base_model()).from_pretrained(tmp_path / "merged")
+    torch.testing.assert_close(logits(merged), logits(model), atol=1e-4, rtol=1e-4)
+
+
+@on_ranks(2)
+def test_an_adapter_from_the_meta_device_is_reset_as_the_docs_say(tmp_path):
+    base = tiny_qwen()
+    base.save_pretrained(tmp_path / "base")
+    dist.barrier()
+    model = empty_like(base, with_lora)
+    for layer in (layer for layer in model.modules() if isinstance(layer, peft.tuners.lora.LoraLayer)):
+        layer.reset_lora_parameters("default", True)
+    ckpt.load(model, tmp_path / "base")
+    assert torch.equal(logits(model), logits(base))
+
+
 @pytest.mark.parametrize("wrap", [ckpt.Trainable, lambda model: model], ids=["adapter alone", "whole"])
 def test_an_adapter_and_a_merged_model_give_pefts_logits(setup, wrap, tmp_path):
     model, _ = setup

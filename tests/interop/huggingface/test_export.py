@@ -163,3 +163,42 @@ def test_a_processor_is_exported(path, out):
     exported = type(processor).from_pretrained(out)
     assert exported.feature_extractor.to_dict() == processor.feature_extractor.to_dict()
     assert exported.tokenizer("Héllo") == processor.tokenizer("Héllo")
+
+
+def test_the_bases_generation_config_survives_a_start_a_resume_and_an_export(tmp_path, path, out):
+    base = tiny_qwen()
+    base.generation_config.update(eos_token_id=[2, 7], do_sample=True, temperature=0.6)
+    base.save_pretrained(tmp_path / "base")
+    for _ in range(2):
+        with CheckpointManager(tiny_qwen(), root=path, every=1) as manager:
+            manager.resume(tmp_path / "base", select="model")
+            manager.step()
+    export(path, out)
+    assert transformers.GenerationConfig.from_pretrained(out) == base.generation_config
+
+    (own := tiny_qwen()).generation_config.max_new_tokens = 5
+    ckpt.load(own, tmp_path / "base")
+    assert (own.generation_config.max_new_tokens, own.generation_config.eos_token_id) != (None, [2, 7])
+
+
+def test_a_tokenizer_is_added_without_its_folders_config(tmp_path, path, out):
+    tiny_qwen().save_pretrained(tmp_path / "base")
+    (tmp_path / "base" / "tokenizer.json").write_text("{}")
+    (model := tiny_qwen()).config.rms_norm_eps = 0.25
+    ckpt.save(model, path)
+    export(path, out, "--tokenizer", tmp_path / "base")
+    assert config_of(out)["rms_norm_eps"] == 0.25 and config_of(out, "tokenizer.json") == {}
+
+
+def test_a_config_that_is_no_json_does_not_cost_the_save(path, caplog):
+    (model := tiny_qwen()).config.class_weights = torch.ones(3)
+    ckpt.save(model, path)
+    assert "config is not stored" in caplog.text
+    assert_equal(ckpt.read(path), model.state_dict())
+
+
+def test_a_dequantized_model_is_not_exported_as_quantized(path, out):
+    (model := tiny_qwen()).config.quantization_config = {"quant_method": "fp8"}
+    ckpt.save(model, path)
+    export(path, out)
+    assert "quantization_config" not in config_of(out)

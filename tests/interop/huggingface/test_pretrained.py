@@ -335,3 +335,18 @@ def test_mxfp4_is_dequantized_as_transformers_does_it(path):
     ckpt.load(model, path)
     expected = type(model).from_pretrained(path, quantization_config=transformers.Mxfp4Config(dequantize=True))
     assert_equal(model.state_dict(), {name: t.bfloat16() for name, t in expected.state_dict().items()})
+
+
+def test_a_wrapper_that_holds_the_model_under_that_name_is_loaded(path):
+    (model := tiny_qwen()).save_pretrained(path)
+    wrapper = torch.nn.ModuleDict({"model": type(model)(model.config)})
+    ckpt.load(wrapper, path)
+    assert torch.equal(logits(wrapper.model), logits(model))
+
+
+def test_a_buffer_that_the_program_has_changed_stays(path):
+    (model := tiny_qwen()).save_pretrained(path)
+    scaled = model.model.rotary_emb.inv_freq.div_(4).clone()
+    with pytest.warns(ckpt.CheckpointWarning, match="inv_freq"):
+        ckpt.load(model, path)
+    assert torch.equal(model.model.rotary_emb.inv_freq, scaled)

@@ -18,7 +18,7 @@ from ckpt.interop.huggingface.files import FLOATS, stored_json
 from ckpt.interop.huggingface.hub import CONFIG
 from ckpt.interop.huggingface.pretrained import as_pretrained
 from ckpt.pipeline.slabs import read_box, slabs, unread
-from ckpt.state.trainable import fingerprint
+from ckpt.state.trainable import UNCOMPARED, fingerprint
 from ckpt.strategies.checkpoint import Checkpoint
 from ckpt.strategies.huggingface import FOLDER
 from ckpt.strategies.mapped import MappedCheckpoint, weights_of
@@ -31,12 +31,19 @@ class Merged(NamedTuple):
 
 
 def with_base(
-    model: Checkpoint, base: Checkpoint | None, record: AdapterRecord, config: dict[str, Any], frozen: Mapping[str, str]
+    model: Checkpoint,
+    base: Checkpoint | None,
+    record: AdapterRecord,
+    config: dict[str, Any],
+    frozen: Mapping[str, str] | None,
 ) -> Merged:
-    """Both checkpoints hold weights under their own names. `frozen` has the fingerprints of what `model` lacks."""
+    """Both checkpoints hold weights under their own names. `frozen` has the fingerprints of what `model` lacks.
+
+    It is None for an adapter's folder, which does not record them.
+    """
     weights, notes = weights_of(model, ""), list[str]()
     is_quantized = bool(config.get("quantization_config"))
-    if base is None and (frozen or is_quantized):
+    if base is None and (frozen or frozen is None or is_quantized):
         named = record.configs[record.active[0]].get("base_model_name_or_path")
         raise CheckpointError(
             f"{model.storage.url} {'has a quantized' if is_quantized else 'does not hold its'} base. Name the model "
@@ -46,6 +53,8 @@ def with_base(
         config, names = {k: v for k, v in config.items() if k != "quantization_config"}, AdapterNames(record.markers)
         weights = {name: weight for name, weight in weights.items() if names.owner(name) or name in record.trained}
         notes.append("The adapter was trained on a quantized base, so --base could not be compared with that.")
+    elif frozen is None:
+        notes.append("An adapter's folder does not record its base, so --base could not be compared with that.")
     elif base is not None and not frozen:
         base = None
         notes.append("The checkpoint holds its own base, so the weights of --base were not used.")
@@ -59,9 +68,8 @@ def with_base(
             own = as_pretrained(skeleton, weights_of(base, ""), stored_json(base, f"{FOLDER}/{CONFIG}"), ())
             base = MappedCheckpoint(base, own.weights, prefix="")
         dtype = TORCH_DTYPE.get(str(config.get("dtype") or config.get("torch_dtype")))
-        theirs = _as_trained(
-            base, {} if is_quantized else {base_name(name): own for name, own in frozen.items()}, dtype
-        )
+        compared = {base_name(name): own for name, own in (frozen or {}).items() if own != UNCOMPARED}
+        theirs = _as_trained(base, {} if is_quantized else compared, dtype)
     return Merged(MappedCheckpoint(model, merged(weights, theirs, record, skeleton), prefix=""), config, notes)
 
 

@@ -76,6 +76,8 @@ class Adapters:
         others = [name for name in self._state if self._names.owner(name) is None]
         places = {PREFIX + base_name(name): name for name in others}
         places |= {self._names.in_folder(name): name for name in (*others, *owned)}
+        # Beside a resized embedding that an adapter has a copy of, PEFT stores that copy under a second name.
+        weights = {name: weight for name, weight in weights.items() if ".modules_to_save." not in name}
         if not places.keys() >= weights.keys():
             weights = self._upgraded(weights, active)
         found = {places.get(name, name): weight for name, weight in weights.items()}
@@ -166,7 +168,7 @@ class Adapters:
                     doubtful.append(name)
         warning = (
             f"The base was loaded, and {enumerate_some(doubtful, 3)} stay as they were, unlike a new adapter's. "
-            "After to_empty() they hold garbage, and DoRA's magnitudes are those of the old base. Load an adapter "
-            "now, or else load the base first and add the adapter then."
+            "After to_empty() they hold garbage: load an adapter now, or call reset_lora_parameters('default', True) "
+            "on each LoraLayer before this load. For DoRA, load the base before adding the adapter and sharding."
         )
         return [warning] if doubtful else []

@@ -13,6 +13,7 @@ _WRAPPER = re.compile(r"(?<![^.])(base_layer|original_module|token_adapter|modul
 class AdapterNames:
     def __init__(self, markers: Mapping[str, str]) -> None:
         """`markers` has, for each adapter, how its method's attributes begin, such as "lora_"."""
+        self._markers = markers
         self._patterns = {
             adapter: re.compile(
                 rf"(?<![^.])(modules_to_save|(?:trainable_tokens_|{re.escape(marker)})\w*)\.{re.escape(adapter)}(?![^.])"
@@ -32,6 +33,13 @@ class AdapterNames:
         if (adapter := self.owner(name)) is not None:
             name = self._patterns[adapter].sub(r"\1", name).replace("modules_to_save.", "")
         return PREFIX + re.sub(r"(?<=lora_magnitude_vector)\.weight$", "", name.removeprefix(PREFIX))
+
+    def in_model(self, name: str, adapter: str) -> str:
+        """For a name in this adapter's folder. A module that it trains whole keeps the base's name."""
+        name = re.sub(r"(?<=lora_magnitude_vector)$", ".weight", name)
+        return re.sub(
+            rf"(?<![^.])((?:trainable_tokens_|{re.escape(self._markers[adapter])})\w*)", rf"\1.{adapter}", name, count=1
+        )
 
 
 def base_name(name: str) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from ckpt.core.errors import CheckpointError
+from ckpt.core.extras import import_extra
 
 ADAPTERS = "adapters.json"
 
@@ -21,6 +22,13 @@ class AdapterRecord(BaseModel, frozen=True):
     """The adapters that the base's weights already contain."""
     trained: list[str] = []
     """The parameters of the base that train beside the adapters."""
+
+    @classmethod
+    def of_folder(cls, config: dict[str, Any]) -> AdapterRecord:
+        """For a folder of PEFT's, with this `adapter_config.json`."""
+        markers = import_extra("peft.mapping", "hf", "Exporting an adapter").PEFT_TYPE_TO_PREFIX_MAPPING
+        marker = markers.get(str(config.get("peft_type")), "prompt_")
+        return cls(configs={"default": config}, markers={"default": marker}, active=["default"])
 
     def check_exportable(self) -> None:
         for config in (config for config in self.configs.values() if config.get("num_virtual_tokens")):
