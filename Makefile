@@ -33,8 +33,6 @@ VERSION_newest := 3.13 torch
 VERSION_bare := $(VERSION_middle)
 TEST_PACKAGES := pytest pytest-timeout pytest-xdist hypothesis cloudpickle torchdata s3fs zarr
 
-WITH_HOSTS := PYTHONPATH=$(abspath $(HOSTS)) CKPT_TITAN_PYTHON=$(abspath $(TITAN_VENV))/bin/python
-
 # uv installs packages uncompiled, and each rank imports thousands of their modules.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -60,6 +58,7 @@ test-versions: $(READY) $(VERSIONS:%=.venv-%/.ready) .venv-bare/.ready
 
 # The trials of the promises and the sweeps of optimizers and architectures, at full length.
 stress: $(READY)
+	CKPT_STRESS=1 $(MAKE) test-trainers ARGS="-rP --timeout 0 -k kills"
 	CKPT_STRESS=1 $(BIN)/python -m pytest -s --timeout 0 tests/promises tests/interop/test_optimizer_sweep.py \
 		tests/interop/huggingface/test_sweep.py $(ARGS)
 
@@ -74,7 +73,8 @@ test-transformers-4: $(READY) $(TRANSFORMERS_4)/.ready
 		-p no:huggingface_hub -m "not transformers_5" tests/interop/huggingface $(ARGS)
 
 test-trainers: $(READY) $(HOSTS)/.ready $(TITAN_VENV)/.ready
-	$(WITH_HOSTS) $(BIN)/python -m pytest --numprocesses 2 --dist loadfile tests/hosts $(ARGS)
+	PYTHONPATH=$(abspath $(HOSTS)) CKPT_HOSTS=usual $(BIN)/python -m pytest --numprocesses 2 tests/hosts $(ARGS)
+	CKPT_HOSTS=torchtitan $(TITAN_VENV)/bin/python -m pytest --numprocesses 2 tests/hosts $(ARGS)
 
 test-vllm: $(VLLM_VENV)/.ready
 	$(VLLM_VENV)/bin/python -m pytest tests/interop/vllm/engine $(ARGS)
@@ -137,7 +137,8 @@ $(HOSTS)/.ready: | $(READY)
 # torchtitan needs a newer torch than the usual one.
 $(TITAN_VENV)/.ready: pyproject.toml | $(READY)
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(TITAN_VENV)
-	$(BIN)/uv pip install --quiet --python $(TITAN_VENV)/bin/python --requirements pyproject.toml torch torchtitan==0.4.0 s3fs
+	$(BIN)/uv pip install --quiet --python $(TITAN_VENV)/bin/python --requirements pyproject.toml torch torchtitan==0.4.0 \
+		transformers s3fs pytest pytest-timeout pytest-xdist cloudpickle
 	touch $@
 
 # vLLM pins much, so it gets an environment of its own. What its wheel requires after torch is for CUDA, and left out,

@@ -76,6 +76,8 @@ class Checkpoint(ShardReader):
     """Reads what is the same for all backends: plain values, attachments and placements."""
 
     has_checksums = runs_on_any_thread = True
+    spare_parts: frozenset[str] = frozenset()
+    """The top-level names that are not unexpected if a state lacks them, as an optimizer beside a model's files."""
 
     def __init__(self, storage: Storage, manifest: Manifest) -> None:
         self.storage, self.manifest = storage, manifest

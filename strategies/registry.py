@@ -28,6 +28,7 @@ from ckpt.strategies.folder import data_in, manifest_bytes, markers_in
 from ckpt.strategies.foreign import Found, parsing
 from ckpt.strategies.huggingface import PICKLED_WEIGHTS
 from ckpt.strategies.source import TORCH_SUFFIXES, Source, open_source
+from ckpt.strategies.trainers import TRAINER_STATE, ZERO_MODEL_FILE
 
 
 @dataclass(frozen=True, slots=True)
@@ -234,9 +235,13 @@ register_backend(
 # A trainer's folder may hold exported weights too, so the formats with more in them come first.
 _PER_RANK_FILE, _DCP_FILE = r"(model|optim|extra_state)_world_size_\d+_rank_\d+\.pt", r"\.metadata|.*\.distcp"
 register_format("per_rank", _PER_RANK_FILE, _built_in("torch_save.per_rank:PerRankCheckpoint"))
+register_format("trainer", re.escape(TRAINER_STATE), _built_in("trainers.folders:trainer_folder"))
+register_format("accelerate", r"random_states_\d+\.pkl", _built_in("trainers.folders:accelerate_folder"))
+register_format("deepspeed", ZERO_MODEL_FILE, _built_in("trainers.zero:ZeroCheckpoint"))
 register_format(
     "megatron", _DCP_FILE, _built_in("megatron.load:MegatronCheckpoint"), _built_in("megatron.load:saved_by_megatron")
 )
 register_format("dcp", _DCP_FILE, _built_in("torch_dist.load:DcpCheckpoint"))
 register_format("huggingface", r".*\.safetensors(\.index\.json)?", _built_in("huggingface.load:HuggingFaceCheckpoint"))
+register_format("deepspeed run", "latest", _built_in("trainers.zero:newest_in"), _built_in("trainers.zero:names_a_tag"))
 register_format("torch_save", rf"{PICKLED_WEIGHTS}(\.index\.json)?", _built_in("torch_save.load:TorchSaveCheckpoint"))

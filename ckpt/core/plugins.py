@@ -11,13 +11,15 @@ T = TypeVar("T")
 # For each registry, the modules that add to it on import. Each is imported once its framework has been: until then
 # none of that framework's objects can turn up, and importing it would take seconds.
 _MEGATRON = {"ckpt.interop.megatron.state.plugin": "megatron.core"}
+_DEEPSPEED = {"ckpt.interop.deepspeed.plugin": "deepspeed.runtime.engine"}
 _BUILT_IN = {
-    "handlers": {"ckpt.state.handlers": "torch", **_MEGATRON},
+    "handlers": {"ckpt.state.handlers": "torch", **_MEGATRON, **_DEEPSPEED},
+    "partitioners": _DEEPSPEED,
     "random streams": _MEGATRON,
     "optimizer wrappers": _MEGATRON,
     "model libraries": {"ckpt.interop.huggingface.plugin": "transformers"},
     "stream kinds": {"ckpt.interop.datasets.plugin": "datasets.iterable_dataset"},  # Many have their own "datasets".
-    "weight mappers": {"ckpt.interop.megatron.weight_map": "torch"},
+    "weight mappers": {"ckpt.interop.megatron.weight_map": "torch", "ckpt.interop.torchtitan.weight_map": "torch"},
 }
 
 

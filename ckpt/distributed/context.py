@@ -109,6 +109,10 @@ class Context:
             return self._stagers[-1]
         return next(filter(is_same_state, idle), idle[0]) if len(idle) > 1 else idle[0]
 
+    def running_save(self, is_chosen: Callable[[Stager], bool]) -> PendingSave | None:
+        """The newest save, if it is still running and its stager is chosen."""
+        return next((last for last in self._pending[-1:] if not last.task.done() and is_chosen(last.stager)), None)
+
     def spare_stager(self, is_same_state: Callable[[Stager], bool]) -> Stager | None:
         """The stager for the next save of some tensors, or None while a save is using it. This waits for nothing."""
         if (stager := next(filter(is_same_state, self._stagers), None)) is None:

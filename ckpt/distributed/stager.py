@@ -9,11 +9,12 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
+import xxhash
 
 from ckpt.core.box import Box, Shape
 from ckpt.core.compat.threads import start_thread
 from ckpt.core.devices import device_of, devices_of, on_device, pinned
-from ckpt.core.memory import aligned, carve, copy_each, flat_bytes, host_bytes, is_dense, storage_address
+from ckpt.core.memory import aligned, bytes_of, carve, copy_each, flat_bytes, host_bytes, is_dense, storage_address
 from ckpt.core.shard import ShardedTensor, is_main_replica
 
 _Pairs = list[tuple[torch.Tensor, torch.Tensor]]
@@ -128,15 +129,29 @@ class Stager:
             self._reserved = None
         return self._reserved is None
 
+    def holds(self, shards: Sequence[ShardedTensor]) -> bool:
+        """Whether the buffer has the very values that staging these shards would put there."""
+        mine = [shard for shard in shards if is_main_replica(shard.replica_id)]
+        if [(shard.dtype, shard.box.shape) for shard in mine] != self._layout:
+            return False
+        digest = xxhash.xxh3_128_digest
+        return all(
+            digest(bytes_of(s.view())) == digest(bytes_of(slot)) for s, slot in zip(mine, self._slots, strict=True)
+        )
+
+    def as_staged(self, shards: Sequence[ShardedTensor]) -> list[ShardedTensor]:
+        """The same shards, on the buffer as it is. Those that this rank does not write have no data."""
+        slots = iter(self._slots)
+        return [s.with_data(next(slots) if is_main_replica(s.replica_id) else None, s.replica_id) for s in shards]
+
     def stage(
         self, shards: Sequence[ShardedTensor], can_wait: Callable[[torch.Tensor], bool] | None = None
     ) -> tuple[list[ShardedTensor], StagedCopies]:
-        """The same shards, in the buffer. Those that this rank does not write have no data.
+        """Copy the shards into the buffer, and return them `as_staged`.
 
         Also returns the copies of the tensors that `can_wait`, which the caller must finish before they are written.
         """
-        is_written = [shard.replica_id == 0 or is_main_replica(shard.replica_id) for shard in shards]
-        mine = [shard for shard, written in zip(shards, is_written, strict=True) if written]
+        mine = [shard for shard in shards if is_main_replica(shard.replica_id)]
         sources = [shard.view() for shard in mine]
         if (layout := [(shard.dtype, shard.box.shape) for shard in mine]) != self._layout:
             self._lay_out(mine)
@@ -151,11 +166,7 @@ class Stager:
         for pair in zip(self._slots, sources, strict=True):
             (later if can_wait is not None and can_wait(pair[1]) else now).append(pair)
         StagedCopies(now, self._streams).finish()
-        slots = iter(self._slots)
-        staged = [
-            s.with_data(next(slots) if ours else None, s.replica_id) for s, ours in zip(shards, is_written, strict=True)
-        ]
-        return staged, StagedCopies(later, self._streams, is_watched=True)
+        return self.as_staged(shards), StagedCopies(later, self._streams, is_watched=True)
 
     def free(self) -> None:
         if self._pin is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -40,8 +41,10 @@ def number_in(url: str) -> int | None:
 def foreign_steps(root: Storage, but_for: Iterable[str] = ()) -> list[ForeignStep]:
     """The newest last. A folder counts if it is named like a step and holds a checkpoint's files, or is DCP's."""
     found = [ForeignStep(None, root, "DCP")] if ".metadata" in root.files() else []
-    for name in sorted(set(root.folders()).difference(but_for)):
+    for name in sorted(set(root.folders()) - (ours := set(but_for))):
         match, folder = _NUMBERED.fullmatch(name), root.child(name)
+        if folder.is_link() and os.path.basename(os.path.realpath(folder.url)) in ours:
+            continue  # A trainer's own name for one of the run's steps.
         with contextlib.suppress(PermissionError):
             if match is None:
                 found += [ForeignStep(None, folder, "DCP")] if ".metadata" in folder.files() else []

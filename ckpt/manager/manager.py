@@ -28,6 +28,7 @@ from ckpt.manager.schedule import Schedule
 from ckpt.manager.session import Places, Session, committed_steps
 from ckpt.manager.settings import Settings, open_argument, places_of
 from ckpt.manager.siblings import Sibling
+from ckpt.manager.start import load_step_of
 from ckpt.manager.trigger import SaveTrigger, announce
 from ckpt.pipeline.event import Event
 from ckpt.pipeline.load import LoadOptions, load_state
@@ -166,7 +167,7 @@ class CheckpointManager:
         def start() -> int:
             assert start_from is not None
             source = open_argument("start_from", start_from, self._save_options.storage_options, self._timeout)
-            step = self._session.start_from(start_from, source, partial(self._restore, options))
+            step = load_step_of(start_from, source, partial(self._restore, options), self._context, self._timeout)
             return step if Selection(select).covers("optimizer") else 0
 
         self._trigger.shield_workers()
@@ -190,20 +191,7 @@ class CheckpointManager:
             Preempted: On all ranks at the same step, once that step is committed.
             Superseded: If a newer job has taken the run over.
         """
-        position = self._session.position
-        if not self._trigger.stepping:
-            check_metric_types(metrics)
-            self._trigger.begin(self._context, position.step, partial(check_positions, self._tracked))
-            self._sibling.join(self._context, position.step)
-        self._session.count_step(may_fail=self._failures.limit > 0)
-        self._sibling.note_step(position.step)
-        decision = self._trigger.decide(position.step, self._context.has_failed())
-        if decision.stop or self._sibling.is_told_to_stop:
-            self._stop(position.step, metrics)
-        elif decision.save:
-            self._save(position.step, metrics)
-        else:
-            self._reservation.note_step(self._context, self._state)
+        self._step(metrics, is_due=False)
 
     def save(self, step: int, metrics: Metrics = None) -> None:
         """Save now, in the background, as `step`. A save that is still running is waited for first."""
@@ -236,7 +224,7 @@ class CheckpointManager:
         """Save to this very path, and return once it is committed. Other files in that folder are left alone."""
         lineage = self._session.position.lineage() if self._trigger.stepping else None
         save_state(
-            self._state(),
+            self._state_to_save(is_last=False),
             path,
             replace(self._save_options, is_last=self._is_stopping()),
             annotate=lambda: self._annotations(None, None, lineage),
@@ -264,7 +252,7 @@ class CheckpointManager:
         if path is None:
             return None
         options = LoadOptions(select=select, strict=strict, rename=rename, resize=resize, allow_pickle=allow_pickle)
-        report, manifest, url = self._load(path, options)
+        report, manifest, url = self._load(self._state(), path, options)
         if self._places and all(map(Selection(select).covers, ("model", "optimizer"))):
             self._session.note_load(manifest, url, partial(sample_of_weights, self.model))
             self._stored_step = None
@@ -297,12 +285,31 @@ class CheckpointManager:
     def _state(self) -> dict[str, Any]:
         return training_state(self.model, self.optimizer, self.lr_scheduler, self._extra, self._dataloader)
 
+    def _state_to_save(self, is_last: bool) -> dict[str, Any]:
+        return self._state()
+
     def _moved(self, is_stored: bool) -> int:
         step = self._session.position.step
         self._stored_step = step if is_stored else None
         self._sibling.join(self._context, step)
         self._trigger.schedule.restart_period()
         return step
+
+    def _step(self, metrics: Metrics, is_due: bool) -> None:
+        position = self._session.position
+        if not self._trigger.stepping:
+            check_metric_types(metrics)
+            self._trigger.begin(self._context, position.step, partial(check_positions, self._tracked))
+            self._sibling.join(self._context, position.step)
+        self._session.count_step(may_fail=self._failures.limit > 0)
+        self._sibling.note_step(position.step)
+        decision = self._trigger.decide(position.step, self._context.has_failed())
+        if decision.stop or self._sibling.is_told_to_stop:
+            self._stop(position.step, metrics)
+        elif decision.save or is_due:
+            self._save(position.step, metrics)
+        else:
+            self._reservation.note_step(self._context, self._state)
 
     def _save(self, step: int, metrics: Metrics, last: bool = False) -> None:
         def annotate() -> Annotations:
@@ -333,7 +340,7 @@ class CheckpointManager:
                 raise
             tier, lineage = session.tier(), session.position.saving(step)
             save_state(
-                self._state(),
+                self._state_to_save(last),
                 tier.target(step),
                 replace(session.options_for(step, self._save_options), is_last=last or self._is_stopping()),
                 in_background=True,
@@ -360,14 +367,16 @@ class CheckpointManager:
         return Annotations(step=step, metrics=checked, attachments=files, lineage=lineage, metadata=self._metadata)
 
     def _restore(self, options: LoadOptions, path: Location) -> tuple[Manifest, bool]:
-        report, manifest, _ = self._load(path, options, is_resume=True)
+        report, manifest, _ = self._load(self._state(), path, options, is_resume=True)
         is_plain = options.select is None and options.rename is None
         left_out = parts_left_out(manifest, self._state(), log_them=is_plain and self._context.rank == 0)
         warn_of_resizing(report)
         return manifest, is_plain and not (left_out or report.unexpected or report.resized)
 
-    def _load(self, path: Location, options: LoadOptions, is_resume: bool = False) -> tuple[LoadReport, Manifest, str]:
-        state, select = self._state(), options.select
+    def _load(
+        self, state: dict[str, Any], path: Location, options: LoadOptions, is_resume: bool = False
+    ) -> tuple[LoadReport, Manifest, str]:
+        select = options.select
         options = replace(
             options,
             select=list(state) if select is None else select,

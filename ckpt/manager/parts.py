@@ -15,6 +15,7 @@ from ckpt.core.memory import bytes_of, local_of, sample, storage_address
 from ckpt.pipeline.matching import LoadReport
 from ckpt.state.handler import Handled
 from ckpt.state.handlers.dataloader import position_of
+from ckpt.state.handlers.parameters import PARTITIONERS
 from ckpt.state.handlers.rng import RngHandler
 from ckpt.state.saved import SavedTree
 from ckpt.state.tree import is_stateful, parts_of
@@ -23,6 +24,8 @@ log = logging.getLogger("ckpt")
 
 
 def training_state(model: Any, optimizer: Any, lr_scheduler: Any, extra: Any, dataloader: Any) -> dict[str, Any]:
+    for own in filter(None, (partitioner.optimizer_and_scheduler(model) for partitioner in PARTITIONERS.parts())):
+        optimizer, lr_scheduler = own[0] if optimizer is None else optimizer, lr_scheduler or own[1]
     state = {"model": model, "optimizer": optimizer, "lr_scheduler": lr_scheduler}
     for name, part in state.items():
         items = parts_of(part)

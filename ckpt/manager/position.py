@@ -54,6 +54,10 @@ class Position:
     def release(self) -> None:
         self.claimed = None
 
+    def skip_to(self, step: int) -> None:
+        """For a trainer whose count may go up by more than one."""
+        self.step = step
+
     def advance(self) -> None:
         if self._doubt:
             raise CheckpointError(self._doubt)

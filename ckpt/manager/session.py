@@ -7,11 +7,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple, cast
 
-from ckpt.core.errors import CheckpointError, NoCheckpointError, StorageError
-from ckpt.core.manifest import MANIFEST, Manifest
+from ckpt.core.errors import CheckpointError, StorageError
+from ckpt.core.manifest import Manifest
 from ckpt.distributed.context import Context
 from ckpt.manager.failures import Failures
-from ckpt.manager.foreign import number_in
 from ckpt.manager.history import Origin
 from ckpt.manager.owner import superseded
 from ckpt.manager.position import Position
@@ -23,7 +22,7 @@ from ckpt.manager.tiers.node import NodeTier, is_usable, with_local_commits
 from ckpt.manager.tiers.shared import SharedTier
 from ckpt.pipeline.event import Event
 from ckpt.pipeline.save import SaveOptions
-from ckpt.storage import Location, Storage
+from ckpt.storage import Storage
 from ckpt.strategies.registry import save_strategy
 from ckpt.strategies.safetensors.baseline import Baseline
 
@@ -81,34 +80,6 @@ class Session:
         self.position.move_to(step.number if step else start() if start else 0, _origin(found), history.generation)
         return step is not None
 
-    def start_from(self, location: Location, source: Storage, load: Callable[[Location], tuple[Manifest, bool]]) -> int:
-        """Load a checkpoint, or the newest step of another run, and return the number of that step."""
-        other = RunFolder(source)
-
-        def look() -> tuple[bool, str | None]:
-            try:
-                if MANIFEST in (files := source.files()):
-                    return False, None
-                steps = other.steps() if not other.journal.read() else None
-            except NotADirectoryError:
-                return False, None
-            if steps is None or any(step.state not in ("foreign", "unfinished") for step in steps):
-                return True, None
-            numbered = [step for step in other.foreign_steps(steps) if step.number is not None]
-            inner = "actor" if "actor" in source.folders() and not files else None
-            return False, numbered[-1].storage.url.removeprefix(f"{source.url}/") if numbered else inner
-
-        with self._context.ranks(f"look at {source.url}", self._timeout) as ranks:
-            is_run, inner = ranks.finish("listing", None, lambda _: look())
-        if not is_run:
-            chosen = source.child(inner) if inner else source
-            manifest = load(chosen if inner else location)[0]
-            return manifest.step if manifest.step is not None else number_in(chosen.url) or 0
-        tier = SharedTier(other, Retention(), self._context.rank, Baseline(), self._timeout)
-        if (step := Resumer(other, tier, self._context, self._timeout).load_newest(load).step) is None:
-            raise NoCheckpointError(f"start_from={source.url!r} is a run with no committed step. Check the path.")
-        return step.number
-
     def rollback(self, number: int, load: Load) -> None:
         position = self.position
         seen = position.seen
@@ -146,6 +117,20 @@ class Session:
         else:
             self.position.move_to(number, origin, generation if self.position.seen is None else self.position.seen)
             self._loaded = origin, weights, weights()
+
+    def note_state(self, number: int) -> None:
+        """A trainer has brought the state to this step of the run, from a checkpoint that it keeps elsewhere."""
+        resumer, later = self._resumer(), list[Step]()
+        while (found := resumer.find(later)).step and (found.step.number > number or found.step.state != "committed"):
+            later.append(found.step)
+        self.position.move_to(number, _origin(found), found.history.generation)
+
+    def newest(self) -> Step | None:
+        return self._resumer().find([]).step
+
+    def put_off_claim(self) -> None:
+        """Write nothing before the first save."""
+        self._is_claim_put_off = True
 
     def claim(self, saving: int | None) -> None:
         """Take the run, unless this job has it. `saving` is None if it is about to count steps."""

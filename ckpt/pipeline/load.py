@@ -24,7 +24,8 @@ from ckpt.pipeline.matching import LoadReport, left_out, match
 from ckpt.pipeline.pretrained import adapt, download, may_be_on_a_hub, take_settings
 from ckpt.pipeline.progress import progress_bar
 from ckpt.pipeline.slabs import model_prefix
-from ckpt.state.handlers.modules import Stages
+from ckpt.state.handlers.modules import Models, Stages
+from ckpt.state.handlers.parameters import PARTITIONERS
 from ckpt.state.live import LiveState
 from ckpt.state.load_walk import Extra, LoadWalk
 from ckpt.state.renaming import Rename, RenamedCheckpoint, idle_patterns, renamer
@@ -88,6 +89,7 @@ def _load(state: object, where: Location | Opener, options: LoadOptions) -> tupl
         checkpoint = where.open(ranks)
         manifest, url = checkpoint.manifest, checkpoint.storage.url
         live = stack.enter_context(LiveState(_as_saved(state, manifest, rename is not None), ranks))
+        rename = rename or _without_engine(live, manifest)
         strategy = options.strategy or default_strategy(checkpoint, ranks)
         if not isinstance(strategy, LoadShardedStrategy):
             raise CheckpointError(f"strategy must be a ckpt.strategies.LoadShardedStrategy, not {strategy!r}.")
@@ -100,6 +102,7 @@ def _load(state: object, where: Location | Opener, options: LoadOptions) -> tupl
                 renamed = RenamedCheckpoint(checkpoint, rename) if rename else None
                 adapted = adapt(renamed or checkpoint, live)
                 walk = LoadWalk(live, (*adapted.views, renamed or checkpoint)[0], selection, resize, options.extra)
+                _pass_over_spare_parts(checkpoint, walk)
                 clues = partial(_idle, options, checkpoint, walk)
                 report = match(walk, adapted, ranks, options.strict, options.caller_judges, clues)
 
@@ -152,6 +155,21 @@ def _opener(where: Location, state: object, options: LoadOptions, timeout: float
     return Opener(source.storage.url, open_on)
 
 
+def _without_engine(live: LiveState, manifest: Manifest) -> Callable[[str], str] | None:
+    """The first release stored the model of a DeepSpeed engine under the engine's attribute."""
+    rules: dict[str, str] = {}
+    for prefix, model in live.shared(Models).in_state() if PARTITIONERS.parts() else ():
+        keys = [f"{prefix}module.{name}" for name, *_ in model.named_parameters()] if model.has_engine else []
+        rules |= {f"{prefix}module.": prefix} if keys and all(key in manifest.tensors for key in keys) else {}
+    return renamer(rules) if rules else None
+
+
+def _pass_over_spare_parts(checkpoint: Checkpoint, walk: LoadWalk) -> None:
+    root = walk.live.root
+    for name in checkpoint.spare_parts.difference(root if isinstance(root, dict) else ()):
+        walk.claimed.update(walk.saved.keys_under((name,)))
+
+
 def _idle(options: LoadOptions, checkpoint: Checkpoint, walk: LoadWalk) -> list[str]:
     """The patterns that match nothing. That is no error, but it may be the cause of one."""
     saved, renamed = ([*each.tensors, *each.values] for each in (checkpoint.manifest, walk.saved.manifest))
@@ -173,7 +191,7 @@ def _as_saved(state: object, manifest: Manifest, is_renamed: bool) -> object:
     if manifest.hints.layouts:  # A program's own wrapper may hold the pretrained model as its `model`.
         is_pretrained = any(not prefix and hasattr(part, "base_model_prefix") for prefix, part in model.named_modules())
         return {"model": state} if is_pretrained or nested >= bare else state
-    is_nested = nested > bare or (not bare and not is_renamed and model_prefix(manifest))
+    is_nested = nested > bare or (not bare and not is_renamed and model_prefix(manifest) == "model.")
     return {"model": state} if is_nested else state
 
 

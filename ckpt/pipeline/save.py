@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -55,6 +56,9 @@ class SaveOptions:
     is_last: bool = False
     """Not a keyword: the job is about to stop, so replicas that differ are no reason to refuse this save."""
 
+    may_share: bool = False
+    """Not a keyword: rather than wait for a running save whose snapshot has the same values, write from that."""
+
     def check_reuse(self) -> None:
         if self.reuse_unchanged and (self.backend != "safetensors" or self.strategy is not None):
             other = repr(self.backend) if self.strategy is None else "a strategy="
@@ -95,6 +99,7 @@ def save_state(
         tolerates: Told of a failure in the background on every rank, and says whether the training goes on.
     """
     started, context = time.perf_counter(), context_for(options.group)
+    may_share = in_background and options.may_share
     with context.turn() as turn:
         with context.preparing("save", options.timeout) as timeout:
             if not isinstance(where, SaveTarget):
@@ -115,7 +120,8 @@ def save_state(
             flat = flatten(live)
             if devices_in_use():
                 wait_for_transfers(flat.memory())
-            stager = context.idle_stager(lambda used: used.may_have_staged(flat.memory)) if in_background else None
+            idle_stager = partial(context.idle_stager, lambda used: used.may_have_staged(flat.memory))
+            stager = idle_stager() if in_background and not may_share else None
 
             # 2. Plan: one pass over all ranks' descriptions says who writes what, unless the cache already does.
             flat, plan, differing = agree_on_plan(
@@ -133,8 +139,12 @@ def save_state(
                 strategy = ReusingSaveStrategy(reused, live.frozen_keys(contents.shards))
 
             # 3. Stage: a background save copies this rank's share, so that training may change the state.
-            guard = overlap() if overlap else None
-            if stager is not None:
+            shared = context.running_save(lambda used: used.holds(contents.shards)) if may_share else None
+            stager = shared.stager if shared else idle_stager() if may_share else stager
+            guard = overlap() if overlap and not shared else None
+            if shared is not None:
+                contents = replace(contents, shards=shared.stager.as_staged(contents.shards))
+            elif stager is not None:
                 shards, unfinished = stager.stage(contents.shards, guard.can_wait if guard else None)
                 contents = replace(contents, shards=shards)
                 if guard is not None:
@@ -143,6 +153,8 @@ def save_state(
 
         def write_and_commit() -> None:
             with ranks:
+                if shared is not None and (failure := shared.task.outcome()):  # This one may refer to that one.
+                    raise CheckpointError(f"The save before it failed: {failure}")
                 if guard is not None:
                     guard.finish(ranks.call)
                 with Commit(

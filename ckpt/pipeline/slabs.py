@@ -15,13 +15,15 @@ from ckpt.core.manifest import Manifest
 from ckpt.core.memory import TORCH_DTYPE, as_integers, carve, copy, host_bytes
 from ckpt.core.shard import ShardedTensor
 from ckpt.strategies.checkpoint import Checkpoint
+from ckpt.strategies.torch_save import MODEL_NAMES
 
 SLAB_BYTES = 32 << 20
 
 
 def model_prefix(manifest: Manifest) -> str:
     """How the keys of the model begin. Its state dict may also have been the whole state."""
-    return "model." if any(entry.path[0] == "model" and entry.path[1:] for entry in manifest.tensors.values()) else ""
+    names = {entry.path[0] for entry in manifest.tensors.values() if entry.path[1:]}
+    return next((f"{name}." for name in MODEL_NAMES if name in names), "")
 
 
 def unread(checkpoint: Checkpoint, key: str, box: Box | None = None) -> ShardedTensor:

@@ -47,7 +47,7 @@ class TorchSaveCheckpoint(AssembledCheckpoint):
         self._names, listed = (list(found.files), {}) if found.one_file else weight_files(found, PICKLED)
         named = found.storage.child(self._names[0]) if found.one_file else found.storage  # For messages to name.
         with ThreadPoolExecutor(found.storage.read_threads) as pool:
-            trees = dict(zip(self._names, pool.map(partial(_open, found), self._names), strict=True))
+            trees = dict(zip(self._names, pool.map(partial(open_tree, found), self._names), strict=True))
         self._tensors: dict[str, Assembled] = {}
         self._values_read: set[str] = set()
         self._bytes_in_values = 0
@@ -110,7 +110,15 @@ class TorchSaveCheckpoint(AssembledCheckpoint):
         return sum(self._found.files[name].size for name in self._names)
 
 
-def _open(found: Found, name: str) -> Any:
+def read_value(found: Found, name: str) -> Any:
+    """All that one file holds."""
+    if (refused := refused_in(tree := open_tree(found, name))) is not None:
+        raise not_allowed(found.storage.describe(name), refused)
+    return materialize(tree, found.storage.describe(name))
+
+
+def open_tree(found: Found, name: str) -> Any:
+    """What a file holds, with its tensors unread."""
     try:
         return _open_lazily(found, name)
     except CorruptCheckpointError:

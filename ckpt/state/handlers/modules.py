@@ -17,7 +17,7 @@ from ckpt.core.compat.tensors import parameters_by_name, resizes_on_load, unsave
 from ckpt.core.errors import CheckpointError, enumerate_some
 from ckpt.state.handler import Handled, Restore
 from ckpt.state.handlers.fsdp1 import FlatModule
-from ckpt.state.handlers.parameters import FlatRange, ParamInfo
+from ckpt.state.handlers.parameters import PARTITIONERS, FlatRange, ParamInfo, Partitioned
 from ckpt.state.handlers.stateful import stages_of
 from ckpt.state.handlers.unsaved import Unsaved, check_ties, digests_of, restore_buffers
 from ckpt.state.libraries import fresh_buffers, frozen_exceptions
@@ -27,6 +27,8 @@ from ckpt.state.trainable import UNCOMPARED, Trainable, fingerprints, left_out, 
 from ckpt.state.tree import Branch, OwnSize
 
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel, FullyShardedDataParallel)
+_TRAINERS_NAMES = re.compile(r"(model_)?state_dict|model_\d+")
+"""What trainers call a model in checkpoints whose optimizers know its parameters by their own names."""
 _LAZY = frozenset({nn.UninitializedParameter, nn.UninitializedBuffer})
 
 
@@ -34,12 +36,18 @@ class Stages:
     """One module, or the pipeline stages of one model that a rank holds."""
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
-        self._modules: list[tuple[nn.Module | FlatModule, Callable[[str], str]]] = []
+        self._modules: list[tuple[nn.Module | Partitioned, Callable[[str], str]]] = []
+        self.has_engine, partitioners = False, PARTITIONERS.parts()
         self._children = [list(module.named_modules(remove_duplicate=False)) for module in modules]
         for module, children in zip(modules, self._children, strict=True):
             wrappers = {name: child for name, child in children if isinstance(child, _WRAPPERS)}
             is_flat = any(isinstance(wrapper, FullyShardedDataParallel) for wrapper in wrappers.values())
-            self._modules.append((FlatModule(module) if is_flat else module, bare_namer(module, wrappers)))
+            view: Partitioned | None = FlatModule(module) if is_flat else None
+            for partitioner in partitioners:
+                engines = {name: child for name, child in children if partitioner.is_engine(child)}
+                self.has_engine, wrappers = self.has_engine or bool(engines), wrappers | engines
+                view = view or partitioner.view(module)
+            self._modules.append((view or module, bare_namer(module, wrappers)))
         trainables = [
             (bare(f"{name}." if name else ""), child)
             for (_, bare), children in zip(self._modules, self._children, strict=True)
@@ -52,7 +60,7 @@ class Stages:
     def named_parameters(self) -> Iterator[tuple[str, torch.Tensor, Shape, FlatRange | None]]:
         """Each name, the tensor that an optimizer steps for it, its true shape, and where it lies in that tensor."""
         for (module, bare), children in zip(self._modules, self._children, strict=True):
-            if isinstance(module, FlatModule):
+            if not isinstance(module, nn.Module):
                 yield from ((bare(name), *rest) for name, *rest in module.named_parameters())  # type: ignore[misc]
             elif getattr(module.named_parameters, "__func__", None) is nn.Module.named_parameters:
                 for prefix, child in children:  # The same names, without another walk.
@@ -93,7 +101,7 @@ class Stages:
 
     def prepare(self, context: LoadContext) -> Restore:
         for module, _ in self._modules:
-            if isinstance(module, FlatModule):
+            if not isinstance(module, nn.Module):
                 module.reshard()
         states = [_state(module) for module, _ in self._modules]
         restorers, base = [], self._check_base(states, context) if self._trainable is not None else {}
@@ -186,6 +194,7 @@ class Models:
         self._stages: dict[int, tuple[object, Stages]] = {}
 
     def of(self, obj: Any) -> Stages:
+        obj = obj.obj if isinstance(obj, Handled) else obj
         if id(obj) not in self._stages:  # Making one walks the whole model.
             self._stages[id(obj)] = obj, Stages([obj] if isinstance(obj, nn.Module) else obj)
         return self._stages[id(obj)][1]
@@ -196,7 +205,7 @@ class Models:
             if not isinstance(value, torch.Tensor) and isinstance(
                 self._context.handler_for(value, path), ModuleHandler
             ):
-                yield f"{key}." if path else "", self.of(value.obj if isinstance(value, Handled) else value)
+                yield f"{key}." if path else "", self.of(value)
 
     def params_in(self, tensor: torch.Tensor) -> list[ParamInfo]:
         return self._params.get(id(tensor), [])
@@ -222,9 +231,13 @@ class Models:
                 yield value, ParamInfo({key: key}, tuple(value.shape))
             elif isinstance(value, nn.Module) or isinstance(self._context.handler_for(value, path), ModuleHandler):
                 prefix, is_model = f"{key}." if path else "", path[-1:] == ("model",)
+                is_a_trainers = bool(path) and _TRAINERS_NAMES.fullmatch(str(path[-1]))
                 for name, tensor, shape, flat_range in self.of(value).named_parameters():
                     whole = prefix + name
-                    yield tensor, ParamInfo({name if is_model else whole: whole}, shape, flat_range)
+                    keys = (
+                        {name: whole} if is_model else {whole: whole, name: whole} if is_a_trainers else {whole: whole}
+                    )
+                    yield tensor, ParamInfo(keys, shape, flat_range)
 
 
 def bare_namer(module: nn.Module, wrappers: dict[str, nn.Module] | None = None) -> Callable[[str], str]:
@@ -266,8 +279,8 @@ def _wrappers_in(module: nn.Module) -> dict[str, nn.Module]:
     return {name: child for name, child in module.named_modules(remove_duplicate=False) if isinstance(child, _WRAPPERS)}
 
 
-def _state(module: nn.Module | FlatModule) -> dict[str, Any]:
-    if isinstance(module, FlatModule):
+def _state(module: nn.Module | Partitioned) -> dict[str, Any]:
+    if not isinstance(module, nn.Module):
         return module.state_dict()
     # Detaching a DTensor goes through its dispatcher, and costs more than saving a small one.
     keeps_vars = "keep_vars" in inspect.signature(module.state_dict).parameters

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
+from torch import nn
 
 from ckpt.core.box import Shape, boxes_of_range
+from ckpt.core.plugins import Registry
 from ckpt.state.tensors import ALL_RANKS, LocalTensor
 
 
@@ -40,3 +43,32 @@ class ParamInfo:
     @property
     def name(self) -> str:
         return next(iter(self.keys))
+
+
+class Partitioned(Protocol):
+    """Stands for a module whose parameters lie in flat partitions. Names still include the wrappers' attributes."""
+
+    def named_parameters(self) -> Iterator[tuple[str, torch.Tensor, Shape, FlatRange | None]]:
+        """Each name, the tensor that an optimizer steps for it, its true shape, and where it lies in that tensor."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def reshard(self) -> None:
+        """Drop the gathered copies of parameters, before a load."""
+
+    def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> None:
+        """The tensors have been filled in place."""
+
+
+class Partitioner(Protocol):
+    """A library that wraps a model in an engine, which holds it as `module`, and partitions its parameters."""
+
+    def is_engine(self, module: nn.Module) -> bool: ...
+
+    def view(self, module: nn.Module) -> Partitioned | None: ...
+
+    def optimizer_and_scheduler(self, model: object) -> tuple[Any, Any] | None:
+        """Those of an engine. Raises if it runs in a mode that cannot be saved."""
+
+
+PARTITIONERS = Registry[Partitioner]("partitioners")

@@ -13,6 +13,8 @@ from ckpt.core.values import encode_value
 from ckpt.state.handlers.data.generators import GLOBAL_GENERATORS, set_state, set_states, state_of, states_of
 from ckpt.state.handlers.data.samplers import Samplers
 
+LOOKAHEAD = 3
+"""How many batches a position can be taken back."""
 _COMPARED = 8
 _END: Any = object()
 
@@ -27,7 +29,7 @@ class Draws:
 
     def __init__(self, samplers: Samplers, prefetch: int, count: int = 0) -> None:
         self._samplers, self._generators = samplers, [*GLOBAL_GENERATORS, *samplers.generators]
-        self._kept = max(prefetch, _COMPARED)
+        self._kept = max(prefetch + LOOKAHEAD, _COMPARED)
         self.count, self.is_exhausted = count, False
         self.epochs = samplers.epochs()
         """The samplers' epochs as this pass has left them. If they differ, the program has set another."""

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections import deque
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from ckpt.core.compat import loaders
-from ckpt.state.handlers.data.draws import Draws
+from ckpt.state.handlers.data.draws import LOOKAHEAD, Draws
 from ckpt.state.handlers.data.generators import set_state, state_of
 from ckpt.state.handlers.data.samplers import Samplers
 from ckpt.state.handlers.data.workers import ReportingCollate, RestoringInit
@@ -26,6 +27,13 @@ class Progress:
     """The state of the generator from which the workers' seed was drawn."""
     reports: dict[int, bytes] = field(default_factory=dict)
     """Each worker's state after the last batch that the training has got from it."""
+    replaced: deque[tuple[int, bytes | None]] = field(default_factory=lambda: deque(maxlen=LOOKAHEAD))
+    """For each of the last few batches, its worker and the report that it has replaced."""
+
+    def back_to(self, taken: int) -> Progress:
+        """The progress as it was a few batches ago, for a host that fetches ahead of the training."""
+        earlier = self.reports | dict(list(reversed(self.replaced))[: self.taken - taken])
+        return replace(self, taken=taken, reports={worker: own for worker, own in earlier.items() if own is not None})
 
 
 def prefetch_of(loader: Any) -> int:
@@ -113,5 +121,6 @@ class Pass:
         progress.taken += 1
         if self._has_workers:
             batch, worker, report = batch
+            progress.replaced.append((worker, progress.reports.get(worker)))
             progress.reports[worker] = report
         return batch

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -30,6 +31,15 @@ def is_tracked_position(saved: object) -> bool:
     return isinstance(saved, dict) and _TAG in saved
 
 
+def is_alike(saved: dict[str, Any], loader: Any, context: LoadContext) -> bool:
+    """Whether a position was saved with the ranks and the settings that the loader has now."""
+    return bool(context.same_ranks and saved[_TAG] == _settings(loader))
+
+
+def saved_settings(saved: dict[str, Any]) -> dict[str, Any]:
+    return dict(saved[_TAG])
+
+
 def check_trackable(loader: Any, key: str) -> None:
     kind = type(loader).__name__
     if isinstance(loader.dataset, data.IterableDataset):
@@ -46,14 +56,14 @@ def check_trackable(loader: Any, key: str) -> None:
         raise CheckpointError(f"{key!r} has in_order=False, and so has no position to restore. Pass in_order=True.")
 
 
-def position(loader: Any, key: str) -> dict[str, Any]:
+def position(loader: Any, key: str, adjust: Callable[[Progress], Progress] = lambda same: same) -> dict[str, Any]:
     check_trackable(loader, key)
     if (tracker := tracker_of(loader)) is None:
         raise CheckpointError(
             f"{key!r} is a {type(loader).__name__}, which keeps no position. Give it to a CheckpointManager, as "
             "dataloader= or in extra=, when you build that. Or use torchdata's StatefulDataLoader."
         )
-    progress, samplers = tracker.progress(loader) or Progress(is_over=True), Samplers(loader)
+    progress, samplers = adjust(tracker.progress(loader) or Progress(is_over=True)), Samplers(loader)
     draws, elastic = progress.draws, None
     if samplers.elastic is not None:
         elastic = samplers.elastic.state_dict() if progress.is_over or not draws else draws.state_after(progress.taken)
@@ -90,17 +100,17 @@ class TrackedPosition:
         if not is_tracked_position(saved := context.value_of()):
             raise messages.other_loader(context, loader)
         samplers, settings = Samplers(loader), _settings(loader)
-        is_alike = context.same_ranks and saved[_TAG] == settings
+        fits = is_alike(saved, loader, context)
         if samplers.elastic is not None and saved["elastic"] is not None:
             samplers.elastic.check_state(saved["elastic"])
-        elif not is_alike and not _fits_any_layout(saved, samplers, context):
+        elif not fits and not _fits_any_layout(saved, samplers, context):
             raise messages.other_settings(context, saved[_TAG], settings)
         if saved["is_ambiguous"]:
             context.warn(
                 f"Two passes over {context.key!r} had begun when it was saved. It goes on after the one that was used "
                 "last, and the rest of the other is skipped. Use a second DataLoader to evaluate in mid-pass."
             )
-        return partial(self._restore, loader, context, saved, is_alike)
+        return partial(self._restore, loader, context, saved, fits)
 
     def _restore(self, loader: Any, context: LoadContext, saved: dict[str, Any], is_alike: bool) -> None:
         samplers = Samplers(loader)

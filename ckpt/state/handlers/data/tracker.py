@@ -83,6 +83,11 @@ class Tracker:
         self._iterators.clear()
         self.loads += 1
 
+    def accept_epochs(self) -> None:
+        """A host has set the samplers to the epoch of the restored pass, which they may have counted on from."""
+        if self._restored is not None and self._restored.draws is not None:
+            self._restored.draws.accept_epochs()
+
     def _still_open(self) -> list[Progress]:
         return [iterator.progress for iterator in self._iterators if not iterator.progress.is_over]
 

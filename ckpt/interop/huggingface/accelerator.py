@@ -1,0 +1,252 @@
+"""Accelerate's Accelerator, whose checkpoints are ckpt's. The private attributes that it relies on are all here."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import warnings
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import accelerate
+from accelerate.optimizer import AcceleratedOptimizer
+from torch import nn
+
+from ckpt.core.errors import CheckpointError, CheckpointWarning
+from ckpt.core.manifest import MANIFEST, Manifest
+from ckpt.interop.huggingface.prepared import Passes, batch_size_of
+from ckpt.interop.trainers import loaders
+from ckpt.interop.trainers.host import Host
+from ckpt.interop.trainers.manager import HostedManager, Objects, Slot, State, checked_settings, numbered
+from ckpt.state.handler import Handled, Restore
+from ckpt.state.live import StateContext
+from ckpt.state.load_context import LoadContext
+from ckpt.state.tree import PerRank
+from ckpt.storage import Location
+
+_HOST = Host("accelerate", "1.16")
+_RELIED_ON = {
+    "save_state": "output_dir safe_serialization",
+    "load_state": "input_dir load_kwargs",
+    "prepare_data_loader": "data_loader",
+    "skip_first_batches": "dataloader num_batches",
+    "backward": "loss",
+    "end_training": "",
+}
+_LISTS = ("_models", "_optimizers", "_schedulers", "_dataloaders", "_custom_objects")
+_HOOKS = ("_save_model_state_pre_hook", "_load_model_state_pre_hook")
+_HOOKS_FOLDER = "hooks"
+
+
+class Accelerator(accelerate.Accelerator):
+    """Accelerate's Accelerator, with checkpoints that are verified, atomic and resume on any number of ranks.
+
+    Args:
+        checkpointing: The keyword arguments of a `CheckpointManager`, for the checkpoints that have no folder of their
+            own. By default `root` is `project_dir/checkpoints`, and `keep_last` the `total_limit`.
+    """
+
+    step: int
+
+    def __init__(self, *args: Any, checkpointing: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
+        _HOST.require(accelerate.Accelerator, _RELIED_ON)
+        self._checkpointing = checked_settings(checkpointing)
+        if "every" in self._checkpointing:
+            raise CheckpointError(
+                "An Accelerator saves when save_state() is called, so checkpointing takes no 'every'."
+            )
+        self._manager: HostedManager | None = None
+        self._positions: dict[int, _Position] = {}
+        super().__init__(*args, **kwargs)
+        _HOST.require_attributes(self, (*_LISTS, *_HOOKS))
+
+    def save_state(self, output_dir: Location | None = None, *_: Any, **__: Any) -> Path | str:
+        """With automatic naming or a `root`, save the next step in the background. A given folder is saved at once."""
+        manager, number = self._managing(), self.save_iteration
+        if self.project_configuration.automatic_checkpoint_naming or output_dir is None:
+            folder = self._in_run(manager).run.folder(number)
+            if self._save_model_state_pre_hook:
+                self._run_save_hooks(folder.child(_HOOKS_FOLDER))
+            manager.arm()
+            manager.save(number)
+            if self._save_model_state_pre_hook:
+                manager.wait()
+                manager.on_rank_0("removal of old hooks' files", partial(_prune_hooks, manager, number))
+        else:
+            self._run_save_hooks(folder := manager.open(output_dir))
+            manager.save_checkpoint(folder)
+        self.project_configuration.iteration += 1
+        return Path(folder.url) if folder.is_local else folder.url
+
+    def load_state(self, input_dir: Location | None = None, load_kwargs: object = None, **options: Any) -> None:
+        """Without a folder, go on from the newest checkpoint, and do nothing if there is none."""
+        manager, loaded = self._managing(), list[Location]()
+
+        def load(path: Location) -> Manifest:
+            loaded.append(path)
+            return self._load(manager, path, options.get("strict", True))
+
+        if input_dir is None:
+            self._in_run(manager).resume_newest(load)
+        elif manager.has_root and manager.is_in_run(input_dir):
+            manager.resume_from(input_dir, load)
+        else:
+            load(input_dir)
+            return
+        manager.arm()
+        if loaded:
+            self.project_configuration.iteration = manager.position + 1
+
+    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+        loader = super().prepare_data_loader(data_loader, *args, **kwargs)
+        if id(loader) not in self._positions and (passes := Passes.of(loader)) is not None:
+            self._positions[id(loader)] = _Position(loader, passes, self)
+        return loader
+
+    def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
+        """A loader that `load_state` has put at this very batch is returned as it is."""
+        if (position := self._positions.get(id(dataloader))) is not None:
+            if position.passes.resumed_at == num_batches:
+                return dataloader
+            position.passes.forget_restored(dataloader)
+        return super().skip_first_batches(dataloader, num_batches)
+
+    def backward(self, loss: Any, **kwargs: Any) -> None:
+        for position in self._positions.values():
+            position.note_training()
+        super().backward(loss, **kwargs)
+
+    def free_memory(self, *objects: Any) -> Any:
+        self._close()
+        self._positions = {}
+        return super().free_memory(*objects)
+
+    def end_training(self) -> None:
+        self._close()
+        super().end_training()
+
+    def _managing(self) -> HostedManager:
+        if self._manager is None:
+            project, settings, folder = self.project_configuration, self._checkpointing, None
+            if project.automatic_checkpoint_naming and self.project_dir is not None:
+                folder = f"{os.fspath(self.project_dir)}/checkpoints", "checkpoint_", "random_states_0.pkl"
+                settings = {"root": folder[0]} | settings
+            if settings.get("root") is not None:
+                settings = {"keep_last": project.total_limit or None} | settings
+            model = self._models[0] if self._models else nn.Module()
+            optimizers = [_unwrapped(optimizer) for optimizer in self._optimizers]
+            self._manager = HostedManager(Objects(model, optimizers or None), settings, self._complete, folder)
+        return self._manager
+
+    @staticmethod
+    def _in_run(manager: HostedManager) -> HostedManager:
+        if not manager.has_root:
+            raise CheckpointError(
+                "No folder was given. Pass one, or checkpointing={'root': ...}, or a ProjectConfiguration with a "
+                "project_dir and automatic_checkpoint_naming=True."
+            )
+        return manager
+
+    def _complete(self, state: State, is_last: bool, own: Slot | None = None) -> State:
+        positions = (self._positions.get(id(loader)) for loader in self._dataloaders)
+        return {
+            **numbered("model", self._models),
+            **numbered("optimizer", map(_unwrapped, self._optimizers)),
+            **numbered("lr_scheduler", (getattr(scheduler, "scheduler", scheduler) for scheduler in self._schedulers)),
+            **numbered("registered", self._custom_objects),
+            **numbered("dataloader", (position and Handled(None, position) for position in positions)),
+            **numbered("scaler", [self.scaler]),
+            "accelerator": Handled({"step": self.step}, own or Slot()),
+            **{name: state[name] for name in ("extra", "rng") if name in state},
+        }
+
+    def _load(self, manager: HostedManager, path: Location, strict: bool) -> Manifest:
+        own, folder, models = Slot(), manager.open(path), list(self._models)
+        state = self._complete(manager.state(), False, own)
+        present = manager.parts_in(path, allow_pickle=True)  # Accelerate too unpickles its registered objects.
+        if surplus := [name for name in present if name.startswith("registered") and name not in state]:
+            raise CheckpointError(
+                f"{folder.url} holds {len(surplus)} more registered objects than this Accelerator has. Nothing was "
+                "loaded. Call register_for_checkpointing with the same objects as before the save."
+            )
+        for hook in self._load_model_state_pre_hook.values():
+            inner = folder.child(_HOOKS_FOLDER)
+            hook(models, inner.url if inner.is_local and os.path.isdir(inner.url) else folder.url)
+        taken = {name for name, model in numbered("model", self._models).items() if model not in models}
+        optional = {name for name in state if name.startswith(("dataloader", "accelerator"))} | taken
+        select = [name for name in state if name in present or name not in optional]
+        manifest = manager.load(state, path, select=select, strict=strict, allow_pickle=True)
+        self.step = (own.loaded or {}).get("step", self.step)
+        return manifest
+
+    def _run_save_hooks(self, folder: Any) -> None:
+        """The models are saved in any case, also those that a hook takes out of its list."""
+        for hook in self._save_model_state_pre_hook.values():
+            if not folder.is_local:
+                raise CheckpointError(
+                    f"A hook of save_state cannot write to {folder.url}. Register its state as an object."
+                )
+            os.makedirs(folder.url, exist_ok=True)
+            is_sharded = self.distributed_type in ("FSDP", "DEEPSPEED")
+            hook(self._models, [] if is_sharded else [model.state_dict() for model in self._models], folder.url)
+
+    def _close(self) -> None:
+        manager, self._manager = self._manager, None
+        if manager is not None:
+            manager.close()
+
+
+class _Position:
+    """Handles a prepared loader. Only a pass that the training has taken batches from goes on after a load."""
+
+    def __init__(self, loader: Any, passes: Passes, accelerator: Any) -> None:
+        self._loader, self.passes, self._accelerator = loader, passes, accelerator
+        self._trains, self._restored_at = False, 0
+
+    def note_training(self) -> None:
+        passes = self.passes
+        if passes.resumed_at is not None and not passes.is_asked_for:  # The program trains on a copy that skips.
+            passes.forget_restored(self._loader)
+        self._trains |= not passes.is_over
+        if self._restored_at and passes.taken > self._restored_at + self._accelerator.gradient_accumulation_steps:
+            warnings.warn(
+                "load_state has restored the dataloader's position, and the program has skipped batches beyond that. "
+                "Drop the skipping, or use accelerator.skip_first_batches.",
+                CheckpointWarning,
+                stacklevel=3,
+            )
+        self._restored_at = 0
+
+    def export(self, _: object, context: StateContext) -> PerRank[Any]:
+        return PerRank(self.passes.position(self._loader, is_over=not self._trains))
+
+    def prepare(self, _: object, context: LoadContext) -> Restore | None:
+        saved, loader, passes = context.value_of(), self._loader, self.passes
+        if "layout" not in saved:  # Accelerate's own, which is rank 0's.
+            return partial(loader.load_state_dict, saved) if loader.use_stateful_dataloader else None
+        restore, before, batch = passes.prepare(loader, saved, context), saved["layout"][0], batch_size_of(loader)
+
+        def restore_all() -> None:
+            restore()
+            if saved["taken"] and passes.resumed_at is None:
+                taken, rest = divmod(saved["taken"] * before, batch) if before and batch else (saved["taken"], 1)
+                passes.go_on_after(taken, saved)
+                if rest or not passes.keeps_order(loader, saved):
+                    context.warn(loaders.inexact(before, batch))
+            self._trains, self._restored_at = bool(saved["taken"]), passes.resumed_at or 0
+
+        return restore_all
+
+
+def _unwrapped(optimizer: Any) -> Any:
+    return optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
+
+
+def _prune_hooks(manager: HostedManager, newest: int) -> None:
+    """Retention deletes only ckpt's own files."""
+    for folder in (manager.run.folder(number) for number in manager.run.numbers() if number < newest):
+        if MANIFEST not in folder.files():
+            shutil.rmtree(folder.describe(_HOOKS_FOLDER), ignore_errors=True)
+            folder.prune()

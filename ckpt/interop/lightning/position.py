@@ -1,0 +1,112 @@
+"""Where a `fit` is in its loop and in its data, which Lightning's own checkpoints leave to chance."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ckpt.interop.lightning.internals import IN_EPOCH, Loops
+from ckpt.interop.trainers import loaders
+from ckpt.state.handler import Restore
+from ckpt.state.handlers.data.generators import undoing_global_draws
+from ckpt.state.handlers.data.tracker import tracker_of
+from ckpt.state.live import StateContext
+from ckpt.state.load_context import LoadContext
+from ckpt.state.tree import PerRank, is_stateful
+
+
+def position_of(loops: Loops) -> dict[str, Any] | None:
+    """This rank's. None at a moment from which only Lightning's own guess can go on."""
+    if (moment := loops.moment()) is None:
+        return None
+    trainer = loops.trainer
+    is_over = moment not in IN_EPOCH or trainer.is_last_batch or loops.batches_done >= trainer.num_training_batches
+
+    def of(loader: Any) -> Any:
+        if tracker_of(loader) is not None:
+            return {"tracked": loaders.position(loader, is_over and loops.batches_done > 0)}
+        return {"own": loader.state_dict()} if is_stateful(loader) else {}
+
+    return {
+        "moment": moment,
+        "is_over": is_over and loops.batches_done > 0,
+        "batch": _batch_size(loops),
+        "is_accumulating": moment in IN_EPOCH and loops.batches_done > 0 and loops.is_accumulating(),
+        "loaders": [of(loader) for loader in loops.loaders],
+        "notes": loops.notes(),
+    }
+
+
+class PositionHandler:
+    """Handles what `position_of` gives. A load needs the loops, once they have their loaders."""
+
+    def __init__(self, loops: Loops | None = None, path: str = "") -> None:
+        self._loops, self._path = loops, path
+
+    def export(self, position: object, context: StateContext) -> PerRank[Any]:
+        return PerRank(position)
+
+    def prepare(self, _: object, context: LoadContext) -> Restore | None:
+        if (loops := self._loops) is None or (saved := context.value_of()) is None:
+            return None
+        pairs = list(zip(loops.loaders, saved["loaders"], strict=False))
+        restores = [self._exact(loader, own, context) for loader, own in pairs]
+        is_exact = len(loops.loaders) == len(saved["loaders"]) and all(restores)
+        if saved["is_accumulating"]:
+            context.warn("The checkpoint was saved between two steps, so the next step lacks some batches' gradients.")
+
+        def restore() -> None:
+            loops.go_on(saved["moment"], saved["notes"], self._path)
+            has_own = any("own" in own for _, own in pairs)
+            with undoing_global_draws():
+                if is_exact:
+                    for one in filter(None, restores):
+                        one()
+                    if has_own:
+                        loops.begin_pass_again(0)
+                    if has_own and loops.fetches_ahead() and not saved["is_over"]:
+                        context.warn(
+                            "Lightning had fetched one batch ahead of the training, and that batch is skipped."
+                        )
+                elif saved["moment"] in IN_EPOCH:
+                    self._go_on_by_samples(loops, saved, context)
+
+        return restore
+
+    @staticmethod
+    def _exact(loader: Any, saved: dict[str, Any], context: LoadContext) -> Restore | None:
+        if tracker_of(loader) is not None:
+            return loaders.exact_restore(loader, saved.get("tracked"), context)
+        if "own" in saved and is_stateful(loader) and context.same_ranks:
+            return lambda: loader.load_state_dict(saved["own"])
+        return None
+
+    @staticmethod
+    def _go_on_by_samples(loops: Loops, saved: dict[str, Any], context: LoadContext) -> None:
+        trainer, before, batch = loops.trainer, saved["batch"], _batch_size(loops)
+        done = loops.batches_done
+        if saved["is_over"]:
+            loops.set_batches_done(
+                done if trainer.num_training_batches == float("inf") else trainer.num_training_batches
+            )
+            return
+        samples, done = (done * before, done * before // batch) if before and batch else (None, done)
+        done = min(done, trainer.num_training_batches - 1)
+        done -= done % trainer.accumulate_grad_batches
+        loops.set_batches_done(done)
+        if len(loops.loaders) == 1 and tracker_of(loader := loops.loaders[0]) is not None:
+            own = saved["loaders"][0].get("tracked")
+            loaders.go_on_after(loader, done, own)
+            is_kept = not samples or (loaders.has_same_order(loader, own) and done * (batch or 0) == samples)
+        else:
+            loops.begin_pass_again(done)
+            is_kept = context.same_ranks and before == batch
+        if not is_kept:
+            context.warn(loaders.inexact(before, batch))
+
+
+def _batch_size(loops: Loops) -> int | None:
+    """The samples in one batch of all data-parallel ranks, if that is known."""
+    (loader, *others), trainer = loops.loaders or [None], loops.trainer
+    size = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
+    ranks = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
+    return size * ranks if isinstance(size, int) and not others else None

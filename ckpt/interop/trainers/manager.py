@@ -1,0 +1,310 @@
+"""The manager behind each plug-in. The host counts the steps, says when to save, and adds its own state."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import logging
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from ckpt.core.errors import CheckpointError, Preempted, enumerate_some
+from ckpt.core.manifest import Manifest
+from ckpt.distributed.background import BackgroundTask
+from ckpt.interop.trainers.names import HostFolder
+from ckpt.interop.trainers.retention import HostRetention
+from ckpt.manager import journal
+from ckpt.manager.history import History
+from ckpt.manager.manager import CheckpointManager, Metrics
+from ckpt.manager.owner import Owner
+from ckpt.manager.start import load_step_of
+from ckpt.manager.steps import RunFolder, Step
+from ckpt.pipeline.event import Event
+from ckpt.pipeline.load import LoadOptions
+from ckpt.pipeline.save import save_state
+from ckpt.state.handler import Restore
+from ckpt.state.live import StateContext
+from ckpt.state.load_context import LoadContext
+from ckpt.state.tree import Whole
+from ckpt.storage import Location, Storage, open_storage
+from ckpt.strategies.commit import Annotations
+from ckpt.strategies.folder import STEP
+from ckpt.strategies.registry import open_checkpoint
+from ckpt.strategies.source import open_source
+
+log = logging.getLogger("ckpt")
+
+State = dict[str, Any]
+Load = Callable[[Location], Manifest]
+
+_SETTINGS = [
+    name
+    for name, parameter in inspect.signature(CheckpointManager).parameters.items()
+    if parameter.kind is parameter.KEYWORD_ONLY and name != "dataloader"
+]
+
+
+def checked_settings(settings: Mapping[str, Any] | None) -> dict[str, Any]:
+    """A plug-in's `checkpointing=`. Its values are checked when the manager is built, at the start of the training."""
+    if not isinstance(settings, Mapping | None):
+        raise CheckpointError(f"checkpointing must be a dict such as {{'root': 's3://bucket/run'}}, not {settings!r}.")
+    if unknown := [name for name in settings or () if name not in _SETTINGS]:
+        raise CheckpointError(f"checkpointing has no {enumerate_some(unknown)}. It takes {', '.join(_SETTINGS)}.")
+    return dict(settings or {})
+
+
+def numbered(name: str, items: Iterable[object]) -> State:
+    """The first goes by the name itself, and later ones by `name_1` and so on. None stands for a gap."""
+    return {f"{name}_{index}" if index else name: item for index, item in enumerate(items) if item is not None}
+
+
+class Objects(NamedTuple):
+    """The first arguments of a manager."""
+
+    model: Any
+    optimizer: Any = None
+    lr_scheduler: Any = None
+    processing_class: Any = None
+
+
+class Slot:
+    """Handles a host's own plain value. After a load, `loaded` is what the nearest rank saved, or else None."""
+
+    def __init__(self) -> None:
+        self.loaded: Any = None
+
+    def export(self, value: object, context: StateContext) -> object:
+        return Whole(value)
+
+    def prepare(self, value: object, context: LoadContext) -> Restore | None:
+        return partial(setattr, self, "loaded", context.value_of() if context.has_value() else None)
+
+
+class HostedManager(CheckpointManager):
+    """All ranks make the same calls.
+
+    Args:
+        complete: Makes the state to save of the manager's own. It is also told whether the job is about to stop.
+        folder: The host's folder of checkpoints, its prefix for them, and the file that it writes last into each.
+        is_exempt: Picks steps that retention must keep.
+        may_share: The host saves one state under several names, which may then be written from one snapshot.
+    """
+
+    def __init__(
+        self,
+        objects: Objects,
+        settings: Mapping[str, Any],
+        complete: Callable[[State, bool], State],
+        folder: tuple[Location, str, str] | None = None,
+        is_exempt: Callable[[int], bool] | None = None,
+        may_share: bool = False,
+    ) -> None:
+        on_event = settings.get("on_event")
+        super().__init__(*objects, **{**settings, "on_event": partial(self._note, on_event)})
+        self._complete, self._save_options = complete, replace(self._save_options, may_share=may_share)
+        self._folder = folder and HostFolder(self.open(folder[0]), *folder[1:])
+        if self._places:
+            retention = HostRetention(**asdict(self._places.retention), is_exempt=is_exempt)
+            self._places = self._places._replace(retention=retention)
+
+    @property
+    def run(self) -> RunFolder:
+        return self._session.run
+
+    @property
+    def has_root(self) -> bool:
+        return self._places is not None
+
+    @property
+    def position(self) -> int:
+        """The step that the state is at."""
+        return self._session.position.step
+
+    @property
+    def stored_step(self) -> int | None:
+        """The last step that this rank has seen committed, or resumed from."""
+        return self._stored_step
+
+    def open(self, location: Location) -> Storage:
+        """With the run's `storage_options`, which a local path does not take."""
+        is_local = not isinstance(location, Storage) and "://" not in os.fspath(location)
+        return open_storage(location, None if is_local else self._save_options.storage_options, self._timeout)
+
+    def state(self) -> State:
+        return self._state()
+
+    def on_rank_0(self, what: str, work: Callable[[], Any]) -> Any:
+        """Its result, or its failure, on all ranks."""
+        with self._context.ranks(what, self._timeout) as ranks:
+            return ranks.finish("looking", None, lambda _: work())
+
+    def parts_in(self, path: Location, allow_pickle: bool = False) -> set[str]:
+        """The top-level names in a checkpoint."""
+        source = open_source(path, None if self.open(path).is_local else self._save_options.storage_options)
+
+        def names() -> set[str]:
+            manifest = open_checkpoint(source, None, allow_pickle).manifest
+            return {str(entry.path[0]) for entry in (manifest.tensors | manifest.values).values()}
+
+        self._context.wait()
+        return set(self.on_rank_0(f"look into {source.storage.url}", names))
+
+    def load(self, state: State, path: Location, **options: Any) -> Manifest:
+        """The parts of the checkpoint that `state` lacks are left out."""
+        storage = self.open(path) if isinstance(path, Storage) or "://" in os.fspath(path) else path
+        return self._load(state, storage, LoadOptions(**options), is_resume=True)[1]
+
+    def resume_newest(self, load: Load, otherwise: Callable[[], int] | None = None) -> None:
+        """From the run's newest good step. If it has none, from what `otherwise` loads, or the host's own newest."""
+
+        def move_in() -> int:
+            folder = self._folder
+            url = self.on_rank_0("search for checkpoints", lambda: (own := folder and folder.newest_own()) and own.url)
+            return self.start_from(url, load) if url else 0
+
+        self._session.wait(is_final=False)
+        is_own = self._session.resume(lambda path: (load(path), False), otherwise or move_in)
+        self._moved(is_stored=is_own)
+        self._link_all()
+
+    def resume_from(self, location: Location, load: Load) -> None:
+        """From this very checkpoint. If it is a step of the run, later ones become abandoned."""
+        source = self.open(location)
+        number, is_newest = self.on_rank_0(f"look at {source.url}", partial(self._identify, source))
+        if is_newest:
+            self.resume_newest(load)
+        elif number is None:
+            self.start_at(self.start_from(location, load))
+        else:
+            self._session.rollback(number, lambda path: (load(path), False))
+            self._moved(is_stored=True)
+            self._link_all()
+
+    def start_from(self, location: Location, load: Load) -> int:
+        """Load a checkpoint, or the newest step of any run, and return its step. This run does not move."""
+        return load_step_of(
+            location, self.open(location), lambda path: (load(path), False), self._context, self._timeout
+        )
+
+    def is_in_run(self, location: Location) -> bool:
+        """Whether a path is the run, or one of its steps under any name."""
+        source = self.open(location)
+        number, is_newest = self.on_rank_0(f"look at {source.url}", partial(self._identify, source))
+        return bool(is_newest or number is not None)
+
+    def start_at(self, step: int) -> None:
+        """Begin a new run with the state as it is. One that is in the root already is moved aside."""
+        self.on_rank_0(f"look at {self.run.storage.url}", self._make_room)
+        self.resume_newest(_no_load, lambda: step)
+
+    def go_on_at(self, step: int) -> None:
+        """The state is that of this step of the run, and has come from elsewhere."""
+        self._session.note_state(step)
+        self._moved(is_stored=False)
+
+    def newest_time(self) -> float | None:
+        """When the run's newest step was saved."""
+        step = self._session.newest()
+        return None if step is None else step.manifest.created if step.manifest else math.inf
+
+    def count(self, step: int, is_due: bool, metrics: Metrics = None) -> None:
+        """The host has finished this step. It may have skipped numbers, and may ask again for one, to save it."""
+        position = self._session.position
+        if step > position.step:
+            position.skip_to(step - 1)
+            self._step(metrics, is_due)
+        elif is_due:
+            self._save(step, metrics)
+
+    def save_in_background(self, state: State, path: Location, step: int) -> BackgroundTask | None:
+        """To a path outside the run."""
+
+        def annotate() -> Annotations:
+            files = self._attachments.collect() if self._context.rank == 0 else {}
+            return Annotations(step=step, attachments=files, metadata=self._metadata)
+
+        options = replace(self._save_options, reuse_unchanged=False, storage_options=None)
+        announce = lambda event, _: self._announce(event)  # noqa: E731
+        return save_state(state, self.open(path), options, in_background=True, annotate=annotate, then=announce)
+
+    def finish(self, only: int | None) -> None:
+        """Wait for the saves and their retention. With `only`, delete every other step that is not pinned."""
+
+        def choose(history: History) -> list[Step]:
+            steps = [step for step in self.run.steps(history) if step.state == "committed"]
+            kept = {only, *history.pins, *self.run.journal.held()}
+            return [step for step in steps if step.number not in kept] if only in [s.number for s in steps] else []
+
+        def tidy() -> None:
+            if only is not None and (history := self._session.position.claimed) is not None and not self._root().local:
+                Owner(self.run, history).retire(choose)
+            self._link_all()
+
+        self._session.wait(is_final=True)
+        self.on_rank_0(f"tidying of {self.run.storage.url}", tidy)
+
+    def wait(self) -> None:
+        super().wait()
+        self._context.wait()
+
+    def arm(self, claims_late: bool = False) -> None:
+        """Catch the signals from now on. If it `claims_late`, the root stays empty until a step is saved."""
+        if claims_late:
+            self._session.put_off_claim()
+        self._trigger.arm()
+
+    def _state_to_save(self, is_last: bool) -> State:
+        state = self._complete(self._state(), is_last)
+        return state | {"rng": state.pop("rng")}
+
+    def _close(self, stop: Preempted | None) -> None:
+        try:
+            super()._close(stop)
+        finally:
+            if self._folder and self._places and self._context.rank == 0:
+                self._folder.link(self.run, ())
+
+    def _note(self, on_event: Callable[[Event], object] | None, event: Event) -> None:
+        if self._folder and self._places and self._context.rank == 0 and event.kind in ("save", "upload"):
+            self._folder.link(self.run, [] if event.step is None else [event.step])
+        if on_event is not None:
+            on_event(event)
+
+    def _link_all(self) -> None:
+        if self._folder and self._folder.storage.is_local and self.run.storage.is_local and self._context.rank == 0:
+            self._folder.link(self.run, steps := self.steps(), steps)
+
+    def _identify(self, source: Storage) -> tuple[int | None, bool]:
+        """The step of this run that a path stands for, and whether it stands for the newest, whichever that is."""
+        parent, _, name = source.identity().rpartition("/")
+        root, folder = self.run.storage.identity(), self._folder
+        if source.identity() in (root, folder and folder.storage.identity()):
+            return None, True
+        if folder and (number := folder.step_named(source)) is not None and number in self.steps():
+            return number, number == folder.newest_link()  # A later commit may have had no time to get its link.
+        return int(match[1]) if parent == root and (match := STEP.fullmatch(name)) else None, False
+
+    def _make_room(self) -> None:
+        places, root = self._root(), self.run.storage
+        if not (steps := self.steps()) and not any(step.manifest for step in self.run.steps()):
+            return
+        if places.local or not root.is_local:
+            raise CheckpointError(
+                f"{root.url} holds a run{f' up to step {steps[-1]}' if steps else ''}, which a new one would "
+                "overwrite. Ask the trainer to resume, or give this run a root of its own."
+            )
+        aside = next(path for n in itertools.count(1) if not os.path.lexists(path := root.describe(f"earlier-{n}")))
+        os.mkdir(aside)
+        # The oldest go first, so that a crash in between leaves a run that resumes where it did.
+        for name in [*(f"step_{number:08d}" for number in self.run.numbers()), journal.FOLDER]:
+            if os.path.lexists(root.describe(name)):
+                os.rename(root.describe(name), os.path.join(aside, name))
+        log.warning("A new run begins in %s. The one that was there is now in %s.", root.url, aside)
+
+
+def _no_load(path: Location) -> Manifest:
+    raise CheckpointError(f"Another job has just saved {path}. Give each run a root of its own.")
