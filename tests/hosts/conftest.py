@@ -10,6 +10,6 @@ collect_ignore_glob = {"usual": ["test_torchtitan.py"], "torchtitan": ["test_[ad
 
 if HOSTS:
     os.environ.update(DS_ACCELERATOR="cpu", DS_BUILD_OPS="0", WANDB_MODE="disabled", HF_HUB_OFFLINE="1")
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", TORCHDYNAMO_DISABLE="1", OMP_NUM_THREADS="1")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", TORCHDYNAMO_DISABLE="1", HF_HUB_DISABLE_TELEMETRY="1")
     jobs = ["torchtitan"] if HOSTS == "torchtitan" else ["trainer", "accelerate", "lightning", "deepspeed"]
     multiprocessing.set_forkserver_preload(["pytest", *(f"tests.hosts.jobs.{name}" for name in jobs)])

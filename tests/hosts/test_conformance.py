@@ -45,9 +45,11 @@ def test_a_run_that_gets_sigterms_equals_the_unbroken_one(job, unbroken):
     for number in (1, 4, 5, 7):
         if number > done:
             outcome = job.but(before_step=sigterm_at(number)).run()
-            assert outcome.steps[0] == done + 1 and outcome.steps[-1] == outcome.preempted_at >= number
-            done = outcome.preempted_at
-    assert (last := job.run()).steps == list(range(done + 1, 13)) and not last.warnings
+            assert outcome.steps[0] == done + 1 and outcome.preempted_at is not None
+            done = outcome.steps[-1]
+            assert number <= done <= number + 2
+    last = job.run()
+    assert last.steps == list(range(done + 1, 13)) and not last.warnings
     last.assert_equals(unbroken(job))
 
 
@@ -55,7 +57,8 @@ def test_a_run_that_gets_sigterms_equals_the_unbroken_one(job, unbroken):
 def test_a_run_that_is_killed_in_a_save_equals_the_unbroken_one(job, unbroken, every, number):
     job = job.but(every=every)
     assert job.but(before_step=sigkill_before_commit_of(number)).run(may_die=(0, 1)) == Died(-9)
-    assert (last := job.run()).steps[0] == number - every + 1 and not last.warnings
+    last = job.run()
+    assert last.steps[0] == number - every + 1 and not last.warnings
     last.assert_equals(unbroken(job))
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -35,6 +36,8 @@ class ModelExport:
             self._architecture = Architecture.of(config, len(model.manifest.tensors))
         except UnknownArchitectureError as reason:
             self._notes.append(f"The weights were not checked against the config, since {reason}.")
+        if self._architecture is not None and not model.manifest.hints.layouts:
+            self._model = _unwrapped(model, self._architecture.first_names)
         self._traits = traits or (self._architecture.traits if self._architecture else Traits(tied=[_HEAD]))
 
     def folder(self, files: Mapping[str, bytes], dtype: torch.dtype | None, max_shard_bytes: int) -> Folder:
@@ -137,6 +140,16 @@ class ModelExport:
                 f"The config's dtype is {DTYPE_NAME[bulk]}, like most weights. from_pretrained will round "
                 f"{enumerate_some(rounded, 3)} to it, unless it is given a wider dtype."
             )
+
+
+def _unwrapped(model: Checkpoint, expected: Collection[str]) -> Checkpoint:
+    """The weights without the attribute under which a wrapper, such as a LightningModule, holds them all."""
+    names = list(model.manifest.tensors)
+    common = os.path.commonprefix(names).split(".")[:-1]
+    for prefix in ("".join(f"{part}." for part in common[:length]) for length in range(len(common) + 1)):
+        if any(name.removeprefix(prefix) in expected for name in names):
+            return MappedCheckpoint(model, weights_of(model, prefix), prefix="") if prefix else model
+    return model
 
 
 def has_tokenizer(files: Iterable[str]) -> bool:

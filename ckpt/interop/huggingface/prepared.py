@@ -155,7 +155,9 @@ class Passes:
         if saved and saved["start"] and len(saved["start"]) == len(generators := self._generators(loader)):
             set_states(generators, start := saved["start"])
             self._start, self._is_first = start, saved["is_first"]
-        if self._is_tracked:
+        if self._is_tracked and is_exact and taken == 1 and not base.num_workers:
+            track(base).restore(None)  # Beginning the pass draws numbers too, before its first two batches.
+        elif self._is_tracked:
             self.taken = max(taken - _DISCARDED, 0)
             if is_exact and saved:
                 set_states(Samplers(base).generators, saved["generators"])

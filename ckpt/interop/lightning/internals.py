@@ -82,8 +82,8 @@ class Loops:
         self.resumed_at: Moment | None = None
         self.cut_short: dict[str, Any] | None = None
         """The count of epochs as of one that stopped early. Lightning goes on to count that epoch as done."""
-        self._class: Any = type(self._epoch)
-        self._epoch.__class__, self._epoch.watcher = _watched(self._class), self
+        kind: Any = type(self._epoch)
+        self._class, self._epoch.__class__, self._epoch.watcher = kind, _watched(kind), self
 
     def close(self) -> None:
         self._epoch.__class__ = self._class

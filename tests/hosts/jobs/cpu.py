@@ -11,14 +11,16 @@ def use_deepspeed_without_compiling():
 
 def use_accelerates_plugins():
     """On a CPU, Accelerate runs DDP whatever it is given."""
-    initialize = accelerate.state.AcceleratorState.__init__
+    initialize, chosen = accelerate.state.AcceleratorState.__init__, {}
 
     def with_plugins(self, *args, fsdp_plugin=None, deepspeed_plugin=None, **kwargs):
         initialize(self, *args, fsdp_plugin=fsdp_plugin, deepspeed_plugin=deepspeed_plugin, **kwargs)
         if fsdp_plugin is not None:
-            self.distributed_type, self.fsdp_plugin = accelerate.DistributedType.FSDP, fsdp_plugin
+            chosen.update(distributed_type=accelerate.DistributedType.FSDP, fsdp_plugin=fsdp_plugin)
         if deepspeed_plugin is not None:
-            self.distributed_type, self.deepspeed_plugins = accelerate.DistributedType.DEEPSPEED, deepspeed_plugin
+            chosen.update(distributed_type=accelerate.DistributedType.DEEPSPEED, deepspeed_plugins=deepspeed_plugin)
+        vars(self).update(chosen)
+        if deepspeed_plugin is not None:
             deepspeed_plugin.set_mixed_precision(kwargs.get("mixed_precision") or "no")
             deepspeed_plugin.select(_from_accelerator_state=True)
 

@@ -4,6 +4,7 @@ import peft
 import torch
 import torch.distributed as dist
 import transformers
+from torch.distributed.tensor import DTensor
 
 from ckpt.interop.huggingface import Trainer
 from tests.hosts.jobs import BATCH, SAMPLES, cpu
@@ -83,6 +84,7 @@ def train(job, step, outcome):
     trainer.remove_callback(transformers.PrinterCallback)
     is_empty = job.is_stock and job.resume is True and not list(job.folder.glob("checkpoint-*"))
     trainer.train(resume_from_checkpoint=None if is_empty else job.resume)
+    assert isinstance(next(model.parameters()), DTensor) == job.layout.startswith("fsdp2")
     outcome.take_weights(
         cpu.zero_weights(trainer.deepspeed) if trainer.is_deepspeed_enabled else model.named_parameters()
     )

@@ -1,0 +1,115 @@
+"""An Accelerator keeps its settings. The stock one's unbroken run is the oracle."""
+
+import os
+
+import accelerate
+import pytest
+import torch
+
+import ckpt
+from ckpt.interop.huggingface import Accelerator
+from tests.hosts.jobs import Job, network, sigkill_before_commit_of
+from tests.hosts.jobs.accelerate import Counter
+from tests.support.ranks import run_ranks
+
+STATEFUL = {"use_stateful_dataloader": True}
+LOADERS = {
+    "plain": {},
+    "seedable": {"loaders": {"use_seedable_sampler": True}},
+    "workers": {"workers": 2},
+    "stateful": {"loaders": STATEFUL},
+    "stateful workers": {"loaders": STATEFUL, "workers": 1},
+    "stream": {"is_stream": True},
+    "stream on each rank": {"is_stream": True, "loaders": {"dispatch_batches": False}},
+    "skipped": {"skip": "method"},
+}
+
+
+@pytest.fixture
+def job(tmp_path):
+    return Job("accelerate", "ddp", tmp_path / "ours")
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_prepared_loader_goes_on_exactly(job, name, ranks):
+    job = job.but(every=1, options=LOADERS[name])
+    for steps in (1, 4, 5, 8):
+        job.but(steps=steps).run(ranks)
+    outcome = job.run(ranks)
+    assert outcome.steps == [9, 10, 11, 12] and not outcome.warnings
+    outcome.assert_equals(job.stock().run(ranks))
+
+
+def test_accelerates_own_function_for_skipping_skips_once(job):
+    job = job.but(is_random=False, options={"skip": accelerate.skip_first_batches})
+    job.but(steps=3).run()
+    job.run().assert_equals(job.stock().run())
+
+
+@pytest.mark.parametrize("layout", ["fsdp2-full", "zero2", "zero3"])
+def test_a_stock_folder_moves_in_on_other_ranks_and_goes_on_as_ours(job, layout):
+    job = job.but(layout=layout, is_random=False, options={"shuffle": False, "skip": "method"})
+    job.but(is_stock=True, steps=3).run()
+    job.but(steps=6).run(3)
+    outcome = job.but(layout="ddp").run(1)
+    assert outcome.steps[0] == 7
+    outcome.assert_equals(job.stock().run(), tolerance=1e-4)
+
+
+def test_the_total_limit_deletes_only_after_the_commit(job):
+    job = job.but(options={"total_limit": 1})
+    job.but(before_step=sigkill_before_commit_of(6)).run(may_die=(0, 1))
+    assert [path.name for path in job.folder.glob("checkpoints/checkpoint_*")] == ["checkpoint_0"]
+    job.run()
+    assert [path.name for path in job.folder.glob("checkpoints/checkpoint_*")] == ["checkpoint_3"]
+
+
+def with_hooks(accelerator):
+    def save(models, weights, folder):
+        torch.save(len(weights), os.path.join(folder, f"mine{accelerator.process_index}.pt"))
+
+    def load(models, folder):
+        assert torch.load(os.path.join(folder, f"mine{accelerator.process_index}.pt")) == 1
+
+    accelerator.register_save_state_pre_hook(save)
+    accelerator.register_load_state_pre_hook(load)
+
+
+def test_hooks_get_a_folder_that_goes_with_its_step(job):
+    job = job.but(options={"total_limit": 1, "prepare": with_hooks})
+    job.but(steps=6).run()
+    assert job.run().steps[0] == 7
+    assert [path.name for path in job.folder.glob("checkpoints/step_*")] == ["step_00000003"]
+
+
+def two_models(kind, folder, action, registered=1):
+    accelerator = kind(cpu=True)
+    models = [network(False) for _ in range(2)]
+    optimizers = [torch.optim.AdamW(model.parameters()) for model in models]
+    accelerator.prepare(*models, *optimizers)
+    accelerator.register_for_checkpointing(*(counters := [Counter() for _ in range(registered)]))
+    if action == "save":
+        for model, optimizer in zip(models, optimizers, strict=True):
+            model(torch.ones(8)).sum().backward()
+            optimizer.step()
+        counters[0].step = 7
+        accelerator.save_state(folder)
+        assert kind is not Accelerator or "manifest.json" in os.listdir(folder)
+    else:
+        accelerator.load_state(folder)
+    moments = [state["exp_avg"].tolist() for optimizer in optimizers for state in optimizer.state.values()]
+    return [p.tolist() for model in models for p in model.parameters()], moments, counters[0].step
+
+
+@pytest.mark.parametrize("saver", [Accelerator, accelerate.Accelerator], ids=["ours", "stock"])
+def test_a_given_folder_holds_several_models_and_registered_objects(path, saver):
+    assert run_ranks(1, two_models, saver, path, "save") == run_ranks(1, two_models, Accelerator, path, "load")
+    with pytest.raises(AssertionError, match="more registered objects"):
+        run_ranks(1, two_models, Accelerator, path, "load", registered=0)
+
+
+def test_a_changed_host_fails_at_construction(monkeypatch):
+    monkeypatch.delattr(accelerate.Accelerator, "skip_first_batches")
+    with pytest.raises(ckpt.CheckpointError, match=r"Accelerator\.skip_first_batches is gone"):
+        Accelerator()
