@@ -85,8 +85,8 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(READY)
-	$(BIN)/python -m benchmarks $(ARGS)
+bench: $(READY) $(HOSTS)/.ready
+	PYTHONPATH=$(abspath $(HOSTS)) $(BIN)/python -m benchmarks $(ARGS)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -29,6 +29,7 @@ SUITES = {
     "megatron": "megatron:SUITE",
     "sync": "sync:SUITE",
     "pretrained": "pretrained:SUITE",
+    "trainers": "trainers:SUITE",
 }
 
 

@@ -28,7 +28,14 @@ from tests.support.states import assert_same, noise
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
-RUN_ELSEWHERE = {"docs/extending.md": "tests/strategies/test_extending.py"}
+RUN_ELSEWHERE = {
+    "docs/extending.md": "tests/strategies/test_extending.py",
+    **{
+        f"docs/{host}.md": "tests/hosts/test_host_docs.py"
+        for host in ("trainer", "accelerate", "lightning", "deepspeed")
+    },
+    "docs/torchtitan.md": "tests/hosts/test_torchtitan.py",
+}
 NOT_RUN = {
     "make demo": "tests/test_examples.py runs the demo",
     "make test": "it is this suite",

@@ -16,6 +16,8 @@ import ckpt
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 MODULES = ("ckpt", "ckpt.interop.megatron", "ckpt.interop.vllm", "ckpt.strategies", "ckpt.storage")
+PLUG_INS = ("ckpt.interop.huggingface", "ckpt.interop.lightning", "ckpt.interop.torchtitan")
+"""Their classes have their hosts' signatures, and tests/hosts uses each."""
 PROTOCOLS = ("__enter__", "__exit__", "__iter__", "__len__")
 
 
@@ -94,7 +96,7 @@ def test_the_page_lists_the_names_of_each_submodule():
     listed = {}
     for module, names in re.findall(r"^\| \[`([\w.]+)`.*? \| (.*) \|$", section("Submodules"), re.MULTILINE):
         listed.setdefault(module, set()).update(re.findall(r"`(\w+)`", names))
-    assert listed == {module: set(importlib.import_module(module).__all__) for module in MODULES[1:]}
+    assert listed == {module: set(importlib.import_module(module).__all__) for module in (*MODULES[1:], *PLUG_INS)}
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ class Part(NamedTuple):
     old: Path
     new: Path
     rename: Callable[[str], str] = str
-    """For the names directly under it."""
+    """For the names directly under it. It gives "" to leave one out."""
 
 
 class Value(NamedTuple):
@@ -87,5 +87,7 @@ def _moved(key: str, path: Path, part: Part) -> tuple[str, Path] | None:
         return None
     rest, inner = path[len(part.old) :], key[len(".".join(map(str, part.old))) :].removeprefix(".")
     if len(rest) == 1 and isinstance(rest[0], str):
-        rest = (inner := part.rename(rest[0]),)
+        if not (inner := part.rename(rest[0])):
+            return None
+        rest = (inner,)
     return ".".join([*map(str, part.new), *filter(None, [inner])]), (*part.new, *rest)

@@ -21,6 +21,7 @@ from ckpt.strategies.trainers import TRAINER_STATE
 from ckpt.strategies.trainers.combined import CombinedCheckpoint, Part, Value
 from ckpt.strategies.trainers.zero import ZeroCheckpoint, names_a_tag, newest_in
 
+_CONFIGS = {"config.json", "adapter_config.json"}
 _MODEL: Path = ("model",)
 
 
@@ -100,8 +101,8 @@ class _Folder:
             return DcpCheckpoint(self.inside(name))
         # The Trainer saves a model that FSDP has gathered twice, and the copy for from_pretrained has its config.
         gathered = f"{_numbered('pytorch_model_fsdp', index)}.bin"
-        has_config = index == 0 and gathered in self._found.files and "config.json" in self._found.files
-        return (has_config and self.pretrained()) or self.file(gathered)
+        has_config = not index and gathered in (files := self._found.files) and files.keys() & _CONFIGS
+        return (self.pretrained() if has_config else None) or self.file(gathered)
 
     def add_model(self, index: int, model: ForeignCheckpoint | None) -> None:
         if model is not None:
@@ -125,8 +126,7 @@ class _Folder:
         with self._deferring_failure(optimizer):
             zero = opener()
             self.add_model(index, exported if is_adapter else None)
-            in_folder = partial(re.sub, r"\.(modules_to_save\.)?default(?=\.|$)", "") if is_adapter else str
-            self.parts.append(Part(zero, _MODEL, (model,), in_folder))
+            self.parts.append(Part(zero, _MODEL, (model,), partial(_in_adapter, exported) if is_adapter else str))
             self.parts += [Part(zero, ("optimizer",), (optimizer,)), Part(zero, ("lr_scheduler",), (scheduler,))]
             return
         self.add_model(index, exported)
@@ -172,6 +172,12 @@ class _Folder:
             yield
         except CheckpointError as error:
             self.values[optimizer, "param_groups"] = Value(partial(_fail, error))
+
+
+def _in_adapter(adapter: Any, name: str) -> str:
+    """The name in an adapter's folder of one of the model's weights, if it is there."""
+    name = re.sub(r"\.(modules_to_save\.)?default(?=\.|$)", "", name)
+    return name if f"model.{name}" in adapter.manifest.tensors else ""
 
 
 def _fail(error: CheckpointError, rank: int) -> None:

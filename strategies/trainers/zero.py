@@ -117,7 +117,8 @@ class ZeroCheckpoint(AssembledCheckpoint):
     def _add_module(self, models: Sequence[Any]) -> None:
         """Under ZeRO-3, its parameters are placeholders, and each rank has a part of those that are frozen."""
         for name, item in models[0]["module"].items():
-            self._add(("model", name), item)
+            if getattr(item, "shape", None) != (0,):
+                self._add(("model", name), item)
         for name, shape in (models[0].get("frozen_param_shapes") or {}).items():
             parts = [model["frozen_param_fragments"][name] for model in models]
             if parts[0].shape != tuple(shape):

@@ -33,7 +33,8 @@ def job(tmp_path):
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("name", LOADERS)
 def test_a_prepared_loader_goes_on_exactly(job, name, ranks):
-    job = job.but(every=1, options=LOADERS[name])
+    """torchdata does not restore the random streams of its workers."""
+    job = job.but(every=1, options=LOADERS[name], is_random=name != "stateful workers")
     for steps in (1, 4, 5, 8):
         job.but(steps=steps).run(ranks)
     outcome = job.run(ranks)

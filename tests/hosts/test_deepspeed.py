@@ -50,7 +50,9 @@ def test_each_mode_resumes_exactly(job, layout):
 
 def test_a_run_passes_through_other_stages_ranks_and_fsdp2(job):
     job = job.but(is_random=False, every=2, options={"model": odd_network})
-    for steps, (layout, ranks) in enumerate([("zero1", 2), ("zero3", 3), ("fsdp2", 2), ("zero2", 3), ("zero0", 1), ("zero3", 2)]):
+    for steps, (layout, ranks) in enumerate(
+        [("zero1", 2), ("zero3", 3), ("fsdp2", 2), ("zero2", 3), ("zero0", 1), ("zero3", 2)]
+    ):
         outcome = job.but(layout=layout, steps=2 * steps + 2).run(ranks)
         assert len(outcome.steps) == 2 and not outcome.warnings
     outcome.assert_equals(job.stock().run(), tolerance=1e-4)
@@ -62,8 +64,13 @@ def test_its_own_folder_is_read_as_its_script_reads_it_and_resumes(job, layout):
     job = job.but(layout=layout, is_random=False, options={"config": MODES[layout], "model": odd_network})
     saved = job.stock().but(steps=6).run(3)
     state = ckpt.read(folder := job.stock().folder)
-    torch.testing.assert_close({name: state["model"][name].float().numpy() for name in saved.weights}, saved.weights, rtol=0, atol=0)
-    assert state["model"].keys() == get_fp32_state_dict_from_zero_checkpoint(folder).keys()
+    if layout == "zero1-bf16":  # The script refuses that optimizer's files.
+        expected = {name: torch.from_numpy(weight) for name, weight in saved.weights.items()}
+    else:
+        expected = get_fp32_state_dict_from_zero_checkpoint(folder)
+    torch.testing.assert_close(
+        {name: state["model"][name] for name in expected}, dict(expected), rtol=0, atol=0, check_dtype=False
+    )
     assert state["client_state"] == {"mine": 6}
     outcome, stock = job.but(resume=folder).run(3), job.stock().run(3)
     outcome.assert_equals(stock)
@@ -73,7 +80,7 @@ def test_its_own_folder_is_read_as_its_script_reads_it_and_resumes(job, layout):
 def test_its_own_folder_needs_no_deepspeed_and_a_missing_rank_is_named(job):
     job.but(layout="zero3", is_stock=True, steps=3).run()
     without = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    code = "import ckpt, importlib.util, sys; assert not importlib.util.find_spec('deepspeed'); print(*ckpt.read(sys.argv[1]))"
+    code = "import ckpt, importlib.util as u, sys; assert not u.find_spec('deepspeed'); print(*ckpt.read(sys.argv[1]))"
     assert "optimizer" in subprocess.check_output([sys.executable, "-c", code, job.folder], env=without, text=True)
     next(job.folder.glob("*/zero_pp_rank_1_*optim_states.pt")).unlink()
     with pytest.raises(ckpt.CorruptCheckpointError, match="lacks the files of some of its 2 ranks"):

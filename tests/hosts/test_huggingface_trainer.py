@@ -73,11 +73,22 @@ def test_lora_resumes_and_a_step_holds_the_adapter_alone(job, layout):
 def test_the_limit_and_the_best_model_are_the_stock_trainers(job, limit, strategy):
     """The worst loss counts as best, so that an early step has to be kept."""
     best = {"metric_for_best_model": "loss", "greater_is_better": True, "load_best_model_at_end": True}
-    job = job.but(every=2, options={"eval_strategy": "steps", "eval_steps": 2, "save_total_limit": limit, "save_strategy": strategy, **best})
+    job = job.but(
+        every=2,
+        options={
+            "eval_strategy": "steps",
+            "eval_steps": 2,
+            "save_total_limit": limit,
+            "save_strategy": strategy,
+            **best,
+        },
+    )
     job.but(before_step=sigterm_at(6)).run(1)
     outcome, stock = job.run(1), job.stock().run(1)
     outcome.assert_equals(stock)
-    assert os.path.basename(outcome.notes["best_model_checkpoint"]) == os.path.basename(stock.notes["best_model_checkpoint"])
+    assert os.path.basename(outcome.notes["best_model_checkpoint"]) == os.path.basename(
+        stock.notes["best_model_checkpoint"]
+    )
     if strategy == "steps":
         assert names_in(job) == names_in(job.stock())
         assert sorted(f"checkpoint-{step}" for step in ckpt.Run(job.folder).steps()) == names_in(job)

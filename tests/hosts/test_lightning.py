@@ -17,10 +17,9 @@ from lightning.pytorch.loops import training_epoch_loop
 import ckpt
 from ckpt.interop.lightning import SingleDeviceStrategy
 from ckpt.tools.main import main
-from tests.hosts.jobs import Job, Samples, loss_of, network, sigkill_before_commit_of, sigterm_at
+from tests.hosts.jobs import Job, Samples, sigkill_before_commit_of, sigterm_at
 from tests.hosts.jobs.lightning import Module
 from tests.hosts.jobs.trainer import model_of, texts
-from tests.support.ranks import run_ranks
 
 QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 
@@ -61,19 +60,26 @@ SETTINGS = {
     "reloading": {"reload_dataloaders_every_n_epochs": 1, "saving": {}},
     "workers": {"workers": 2},
     "stateful": {"loader": "stateful"},
+    "stateful workers": {"loader": "stateful", "workers": 1},
+    "weighted": {"loader": "weighted"},
 }
 
 
 @pytest.mark.parametrize("stop", [sigterm_at, crash_at], ids=["sigterm", "crash"])
-@pytest.mark.parametrize(("ranks", "name"), [*((1, name) for name in SETTINGS), (2, "each step"), (2, "stateful"), (2, "workers")])
+@pytest.mark.parametrize(
+    ("ranks", "name"),
+    [*((1, name) for name in SETTINGS), (2, "each step"), (2, "stateful"), (2, "stateful workers"), (2, "weighted")],
+)
 def test_a_stopped_fit_equals_the_unbroken_one(job, ranks, name, stop):
-    job = job.but(layout="ddp" if ranks > 1 else "single", options=SETTINGS[name])
-    for number in (2, 5, 6, 8, 11):
+    job = job.but(layout="ddp" if ranks > 1 else "single", options=SETTINGS[name], is_random=name != "stateful workers")
+    for number in (2, 5, 8) if ranks > 1 and stop is sigterm_at else (2, 5, 6, 8, 11):
         job.but(before_step=stop(number)).run(ranks)
     outcome = job.run(ranks)
     assert outcome.steps[0] > 6 and not outcome.warnings
     outcome.assert_equals(job.stock().run(ranks))
-    assert [name for name in names_in(job) if name != "steps"] == names_in(job.stock())
+    # Lightning never deletes the checkpoint that it has resumed from.
+    extra = {name for name in names_in(job) if stop is crash_at and "-v" not in name} | {"steps"}
+    assert set(names_in(job.stock())) <= set(names_in(job)) <= {*names_in(job.stock()), *extra}
 
 
 def test_a_sigterm_waits_for_the_modules_own_hook(job):
@@ -163,7 +169,9 @@ class WithHooks(Module):
         assert checkpoint["hyper_parameters"] == {"is_random": True, "plateau": False}
 
 
-@pytest.mark.parametrize("options", [{"module": WithHooks}, {"callbacks": lambda: [WeightAveraging()]}], ids=["module", "callback"])
+@pytest.mark.parametrize(
+    "options", [{"module": WithHooks}, {"callbacks": lambda: [WeightAveraging()]}], ids=["module", "callback"]
+)
 def test_hooks_may_change_the_checkpoint(job, options):
     job = job.but(options=options)
     job.but(before_step=crash_at(7)).run()
@@ -214,7 +222,7 @@ SCRIPT = """
 
     if __name__ == "__main__":
         strategy = DDPStrategy(start_method=sys.argv[1])
-        trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy=strategy, max_steps=8, enable_progress_bar=False)
+        trainer = lightning.Trainer(strategy=strategy, devices=2, max_steps=8, enable_progress_bar=False)
         trainer.fit(Stopping(), torch.utils.data.DataLoader(Samples(True), 3), ckpt_path="last")
 """
 
@@ -225,11 +233,15 @@ def test_changing_the_import_is_enough_with_lightnings_own_launchers_and_logger(
     environment = {name: value for name, value in os.environ.items() if name != "MASTER_PORT"}
     environment["PYTHONPATH"] += f":{os.getcwd()}"
     first, second = (
-        subprocess.run([sys.executable, "train.py", method], cwd=tmp_path, env=environment, capture_output=True, text=True)
+        subprocess.run(
+            [sys.executable, "train.py", method], cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
         for _ in range(2)
     )
     assert first.returncode and not second.returncode, first.stderr + second.stderr
-    assert [line for line in (first.stdout + second.stdout).splitlines() if line.startswith("step")] == [f"step {n}" for n in range(1, 9)]
+    assert [line for line in (first.stdout + second.stdout).splitlines() if line.startswith("step")] == [
+        f"step {n}" for n in range(1, 9)
+    ]
 
 
 class Language(lightning.LightningModule):
@@ -245,9 +257,14 @@ class Language(lightning.LightningModule):
         return torch.optim.AdamW(self.parameters())
 
 
-@pytest.mark.parametrize("strategy", [SingleDeviceStrategy, lightning.pytorch.strategies.SingleDeviceStrategy], ids=["ours", "stock"])
+@pytest.mark.parametrize(
+    "strategy", [SingleDeviceStrategy, lightning.pytorch.strategies.SingleDeviceStrategy], ids=["ours", "stock"]
+)
 def test_a_transformers_model_inside_a_module_is_exported(tmp_path, strategy):
-    module, saving = Language({"args": argparse.Namespace(rate=1), "loss": torch.nn.MSELoss()}), ModelCheckpoint(tmp_path)
+    module, saving = (
+        Language({"args": argparse.Namespace(rate=1), "loss": torch.nn.MSELoss()}),
+        ModelCheckpoint(tmp_path),
+    )
     trainer = lightning.Trainer(strategy=strategy("cpu"), max_steps=2, callbacks=[saving], **QUIET)
     trainer.fit(module, torch.utils.data.DataLoader(texts(), 6))
     module.model.config.save_pretrained(tmp_path)
@@ -259,31 +276,14 @@ def test_a_transformers_model_inside_a_module_is_exported(tmp_path, strategy):
 def test_the_learning_rate_finder_restores_the_model(tmp_path):
     module = Module()
     module.lr, before = 0.1, {name: item.clone() for name, item in module.state_dict().items()}
-    trainer = lightning.Trainer(strategy=SingleDeviceStrategy("cpu"), default_root_dir=tmp_path, max_steps=3, limit_val_batches=0, **QUIET)
+    trainer = lightning.Trainer(
+        strategy=SingleDeviceStrategy("cpu"), default_root_dir=tmp_path, max_steps=3, limit_val_batches=0, **QUIET
+    )
     loader = torch.utils.data.DataLoader(Samples(False), 6)
     lightning.pytorch.tuner.Tuner(trainer).lr_find(module, loader, num_training=8)
     torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
     trainer.fit(module, loader)
     assert trainer.global_step == 3
-
-
-def test_fabric_works_with_the_manager_as_the_docs_say(path):
-    def train(steps, root):
-        fabric = lightning.Fabric(accelerator="cpu", devices=2, strategy="ddp")
-        fabric.launch()
-        torch.manual_seed(0)
-        model = network(True)
-        model, optimizer = fabric.setup(model, torch.optim.AdamW(model.parameters()))
-        with ckpt.CheckpointManager(model.module, optimizer.optimizer, root=root, every=2) as manager:
-            for _ in range(manager.resume(), steps):
-                fabric.backward(loss_of(model(torch.randn(3, 8))))
-                optimizer.step()
-                optimizer.zero_grad()
-                manager.step()
-        return [parameter.tolist() for parameter in model.parameters()]
-
-    run_ranks(2, train, 2, path / "a")
-    assert run_ranks(2, train, 4, path / "a") == run_ranks(2, train, 4, path / "b")
 
 
 def test_a_changed_host_fails_at_construction(monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import types
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from safetensors.torch import load_file
 import ckpt
 from ckpt.tools.main import main
 from tests.hosts.jobs import Job, sigterm_at
+from tests.support.pages import Page
 
 
 @pytest.fixture
@@ -38,9 +40,20 @@ def test_the_last_save_is_hugging_faces_an_export_equals_it_and_a_run_starts_fro
     job.stock().run()
     (file,) = job.folder.glob("checkpoint/step-6/*.safetensors")
     sizes = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 16, "num_hidden_layers": 1}
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": 2048, "tie_word_embeddings": False, **sizes}))
+    (tmp_path / "config.json").write_text(
+        json.dumps(
+            {
+                "model_type": "llama",
+                "architectures": ["LlamaForCausalLM"],
+                "vocab_size": 2048,
+                "tie_word_embeddings": False,
+                **sizes,
+            }
+        )
+    )
     for index, source in enumerate([job.folder / "checkpoint", job.stock().folder / "checkpoint" / "step-6"]):
-        assert main(["export", str(source), str(out := tmp_path / f"out{index}"), "--hf-config", str(tmp_path)]) == 0
+        out = tmp_path / f"out{index}"
+        assert main(["export", str(source), str(out), "--hf-config", str(tmp_path)]) == 0
         torch.testing.assert_close(load_file(out / "model.safetensors"), load_file(file), rtol=0, atol=0)
 
     start = {"initial_load_path": str(file.parent), "initial_load_in_hf": True}
@@ -48,15 +61,24 @@ def test_the_last_save_is_hugging_faces_an_export_equals_it_and_a_run_starts_fro
     second = job.but(folder=tmp_path / "second", options=start)
     second.but(before_step=sigterm_at(3)).run()
     second.run().assert_equals(stock)
-    third = job.but(folder=tmp_path / "third", options={"initial_load_path": str(job.folder / "checkpoint" / "step_00000006")})
+    third = job.but(
+        folder=tmp_path / "third", options={"initial_load_path": str(job.folder / "checkpoint" / "step_00000006")}
+    )
     third.run().assert_equals(stock)
     assert not torch.equal(*(torch.from_numpy(one.weights["norm.weight"]) for one in (trained, stock)))
+
+
+def test_the_page(s3_url):
+    import tests.hosts.jobs.torchtitan  # noqa: F401  It makes torchtitan importable on a CPU.
+
+    config = Page("docs/torchtitan.md", s3_url).run("Config", config=types.SimpleNamespace())["config"]
+    assert config.checkpointer.checkpointing == {"root": f"{s3_url}/run"} and config.checkpointer.interval == 500
 
 
 def with_an_average(config):
     from torchtitan.components.optim import EMA
 
-    config.optim.ema = EMA.Config()
+    config.optim.ema = EMA.Config(decays=[0.9])
 
 
 def test_the_average_of_the_weights_goes_on_and_parts_can_be_left_out(job):
@@ -65,7 +87,10 @@ def test_the_average_of_the_weights_goes_on_and_parts_can_be_left_out(job):
     job.run()
     job.but(folder=(whole := job.folder.with_name("whole"))).run()
     ours, unbroken = (ckpt.read(folder / "checkpoint" / "step-6", select="ema.own") for folder in (job.folder, whole))
-    tensors = [{key: item for own in one["ema"]["own"].values() for key, item in own.items() if torch.is_tensor(item)} for one in (ours, unbroken)]
+    tensors = [
+        {key: item for own in one["ema"]["own"].values() for key, item in own.items() if torch.is_tensor(item)}
+        for one in (ours, unbroken)
+    ]
     assert tensors[0]
     torch.testing.assert_close(*tensors, rtol=0, atol=0)
     outcome = job.but(steps=8, options=job.options | {"exclude_from_loading": ["dataloader", "ema"]}).run(3)

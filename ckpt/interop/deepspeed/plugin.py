@@ -88,7 +88,8 @@ class ZeroOptimizerHandler:
                 restore()
             engine.set_progress(progress if at.is_selected else {})
 
-        return OptimizerRestore(restore_all, getattr(restore, "origins", {}))
+        origins = getattr(restore, "origins", {})
+        return OptimizerRestore(restore_all, origins | {obj: origins.get(inner, ())})
 
 
 def _engines(context: StateContext) -> list[Engine]:

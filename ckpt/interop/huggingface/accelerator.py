@@ -21,6 +21,7 @@ from ckpt.interop.trainers import loaders
 from ckpt.interop.trainers.host import Host
 from ckpt.interop.trainers.manager import HostedManager, Objects, Slot, State, checked_settings, numbered
 from ckpt.state.handler import Handled, Restore
+from ckpt.state.handlers.data.generators import GLOBAL_GENERATORS, states_of
 from ckpt.state.live import StateContext
 from ckpt.state.load_context import LoadContext
 from ckpt.state.tree import PerRank
@@ -100,8 +101,9 @@ class Accelerator(accelerate.Accelerator):
             self.project_configuration.iteration = manager.position + 1
 
     def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+        born = states_of(GLOBAL_GENERATORS)
         loader = super().prepare_data_loader(data_loader, *args, **kwargs)
-        if id(loader) not in self._positions and (passes := Passes.of(loader)) is not None:
+        if id(loader) not in self._positions and (passes := Passes.of(loader, born)) is not None:
             self._positions[id(loader)] = _Position(loader, passes, self)
         return loader
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import itertools
 import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
@@ -145,7 +145,8 @@ class ModelExport:
 def _unwrapped(model: Checkpoint, expected: Collection[str]) -> Checkpoint:
     """The weights without the attribute under which a wrapper, such as a LightningModule, holds them all."""
     names = list(model.manifest.tensors)
-    common = os.path.commonprefix(names).split(".")[:-1]
+    columns = zip(*(name.split(".")[:-1] for name in names), strict=False)
+    common = [parts[0] for parts in itertools.takewhile(lambda parts: len(set(parts)) == 1, columns)]
     for prefix in ("".join(f"{part}." for part in common[:length]) for length in range(len(common) + 1)):
         if any(name.removeprefix(prefix) in expected for name in names):
             return MappedCheckpoint(model, weights_of(model, prefix), prefix="") if prefix else model

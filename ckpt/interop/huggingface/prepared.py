@@ -35,7 +35,7 @@ class _Resumed(NamedTuple):
 class Passes:
     """The passes over one prepared loader, which is given to each method. A copy of the loader has none."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: Any, born: list[Any] | None) -> None:
         self.taken, self.is_over = 0, True
         """How many batches of the latest pass the training has got, and whether that pass has none left."""
         self._iteration = loader.iteration
@@ -43,7 +43,8 @@ class Passes:
         self._before_last: list[Any] = []
         self._own_states: deque[Any] = deque(maxlen=_DISCARDED + 1)
         self._resumed: _Resumed | None = None
-        self._is_first = True
+        self._born, self._is_early = born, loader.use_stateful_dataloader
+        """A StatefulDataLoader begins its first pass early, as it is prepared, and not when the program asks for it."""
         self.is_asked_for = False
         """Whether the program has made an iterator since the last load."""
         base = loader.base_dataloader
@@ -56,12 +57,15 @@ class Passes:
             track(base)
 
     @staticmethod
-    def of(loader: Any) -> Passes | None:
-        """Begins to watch the loader, by making it an instance of a subclass. None if it is not one of Accelerate's."""
+    def of(loader: Any, born: list[Any] | None = None) -> Passes | None:
+        """Begins to watch the loader, by making it an instance of a subclass. None if it is not one of Accelerate's.
+
+        `born` has the states of the global generators from before it was prepared.
+        """
         if not issubclass(type(loader), DataLoaderAdapter):
             return None
         if _ATTRIBUTE not in vars(loader):
-            vars(loader)[_ATTRIBUTE] = Passes(loader)
+            vars(loader)[_ATTRIBUTE] = Passes(loader, born)
             kind: Any = type(loader)
             vars(object)["__class__"].__set__(loader, _watched(kind))  # Accelerate hides the real attribute.
         passes: Passes = vars(loader)[_ATTRIBUTE]
@@ -83,7 +87,7 @@ class Passes:
             "iteration": max(loader.iteration, self._iteration + bool(self._start)) if is_over else self._iteration,
             "generators": states_of(Samplers(base).generators),
             "start": None if is_over else self._start,
-            "is_first": self._is_first,
+            "is_early": self._is_early,
             "before_last": None if is_over else self._before_last,
             "own": self._own_states[0] if early and not is_over and len(self._own_states) > _DISCARDED else None,
             "tracked": loaders.position(base, is_over, early) if self._is_tracked else None,
@@ -100,7 +104,7 @@ class Passes:
             if is_exact and restore_base:
                 restore_base()
             loader.iteration, self._iteration, self._start = saved["iteration"], saved["iteration"], []
-            self.taken, self.is_over, self._is_first, self.is_asked_for = 0, True, False, False
+            self.taken, self.is_over, self._is_early, self.is_asked_for = 0, True, False, False
             self._resumed = _Resumed(saved["taken"], saved, True) if is_exact and saved["taken"] else None
             # Accelerate's skip_first_batches draws the pass's order again, from the generators as they then are.
             states = saved["start"][len(GLOBAL_GENERATORS) :] if saved["taken"] else saved["generators"]
@@ -130,8 +134,11 @@ class Passes:
         if self._resumed and self._resumed.saved and self._resumed.saved["iteration"] != loader.iteration:
             self.forget_restored(loader)
         resumed, self._resumed = self._resumed, None
-        self._is_first &= not self._start
+        self._is_early &= not self._start
         self._iteration, self._start = loader.iteration, states_of(self._generators(loader))
+        if self._is_early and loader.num_workers and self._born:  # Its workers have had their indices since then.
+            own = [_as_seeded(generator) for generator in Samplers(loader.base_dataloader).generators]
+            self._start = [*self._born, *states_of(own)]
         self.taken, self.is_over = 0, False
         self._own_states.clear()
         if resumed is not None:
@@ -154,7 +161,7 @@ class Passes:
         loader.set_epoch(loader.iteration)
         if saved and saved["start"] and len(saved["start"]) == len(generators := self._generators(loader)):
             set_states(generators, start := saved["start"])
-            self._start, self._is_first = start, saved["is_first"]
+            self._start, self._is_early = start, saved["is_early"]
         if self._is_tracked and is_exact and taken == 1 and not base.num_workers:
             track(base).restore(None)  # Beginning the pass draws numbers too, before its first two batches.
         elif self._is_tracked:
@@ -169,10 +176,14 @@ class Passes:
             self.taken = taken - _DISCARDED
             loader.load_state_dict(saved["own"])
             self._own_states.append(saved["own"])
+        seeder = base.generator
+        if self._is_early and not base.num_workers:  # The seed for workers was not drawn at this point then.
+            base.generator = torch.Generator()
         while self.taken < taken and not self.is_over:
-            if is_exact and saved and self.taken == taken - 1:
+            if is_exact and saved and self.taken == taken - 1 and (self.taken or not base.num_workers):
                 set_states(GLOBAL_GENERATORS, saved["before_last"])
             self._take(loader, batches)
+        base.generator = seeder
 
     @staticmethod
     def _generators(loader: Any) -> list[Any]:
@@ -180,6 +191,11 @@ class Passes:
 
 
 _END = object()
+
+
+def _as_seeded(generator: Any) -> Any:
+    is_torchs = isinstance(generator, torch.Generator)
+    return torch.Generator(generator.device).manual_seed(generator.initial_seed()) if is_torchs else generator
 
 
 def batch_size_of(loader: Any) -> int | None:

@@ -14,6 +14,7 @@ from typing import Any
 import lightning
 from lightning.fabric.utilities.cloud_io import _load as load_pickle
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.utils.data import DataLoader
 
 from ckpt.core.errors import CheckpointError, CheckpointWarning, CorruptCheckpointError
 from ckpt.core.manifest import MANIFEST, Manifest
@@ -22,8 +23,11 @@ from ckpt.interop.lightning.position import PositionHandler, position_of
 from ckpt.interop.trainers.manager import HostedManager, Objects, State, numbered
 from ckpt.manager.run import Run
 from ckpt.state.handler import Handled
+from ckpt.state.handlers.data.generators import states_of
+from ckpt.state.handlers.data.samplers import Samplers
 from ckpt.state.handlers.modules import Stages
 from ckpt.state.handlers.rng import get_rng_state, set_rng_state
+from ckpt.state.tree import is_stateful
 from ckpt.storage import Location, Storage
 from ckpt.strategies.folder import read_manifest
 
@@ -64,7 +68,7 @@ class Fit:
         self._present: set[str] = set()
         self._is_last = self._is_placed = self._is_due = self._has_optimizers = self._is_set_up = False
         self.has_loaded_weights = False
-        self._counted = 0
+        self._counted, self._pass_starts = 0, dict[int, list[Any]]()
         self._random_state: dict[str, Any] | None = None
         self._loaded: Checkpoint = {}
 
@@ -213,7 +217,7 @@ class Fit:
             self._loops.close()
         self._loops, self._counted = internals.Loops(trainer, self), trainer.global_step
         if self._source is not None and "position" in self._present:
-            position = Handled(None, PositionHandler(self._loops, str(trainer.ckpt_path)))
+            position = Handled(None, PositionHandler(self._loops, str(trainer.ckpt_path), self.before_pass))
             manager.load({"position": position, "rng": manager.state()["rng"]}, self._source)
             self._random_state = get_rng_state()
         self._source = None
@@ -226,6 +230,10 @@ class Fit:
         manager.arm(claims_late=not self._has_own_root)
         if number and callable(handler):
             signal.signal(number, handler)
+
+    def before_pass(self, loader: Any) -> None:
+        if is_stateful(loader) and isinstance(loader, DataLoader):
+            self._pass_starts[id(loader)] = states_of(Samplers(loader).generators)
 
     def before_first_batch(self) -> None:
         if self._random_state is not None:
@@ -253,7 +261,7 @@ class Fit:
             self._janitor.close()
             if self._loops is not None:
                 with contextlib.suppress(CheckpointError):
-                    self.last_position = position_of(self._loops)
+                    self.last_position = position_of(self._loops, self._pass_starts)
                 self._loops.close()
 
     # Saving.
@@ -285,7 +293,7 @@ class Fit:
             "model": contents.model_in(checkpoint, self._strategy.model, self._strategy.take_given_weights())
         }
         if "optimizer_states" in checkpoint:
-            position: Any = self.last_position if self._loops is None else position_of(self._loops)
+            position: Any = self.last_position if self._loops is None else position_of(self._loops, self._pass_starts)
             if position is not None and "loops" in checkpoint:
                 checkpoint["loops"]["fit_loop"].get("state_dict", {}).pop("combined_loader", None)
                 checkpoint["loops"]["fit_loop"]["epoch_progress"] = position["notes"]["epochs"]

@@ -6,9 +6,10 @@ validation or a scheduler's step. So its epoch loop becomes an instance of a sub
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, Protocol
 
 from lightning.fabric.utilities.data import _set_sampler_epoch
@@ -67,6 +68,9 @@ class Launcher:
 class Listener(Protocol):
     def before_batch(self) -> None:
         """All that belongs to the last batch is done, its validation included."""
+
+    def before_pass(self, loader: Any) -> None:
+        """Lightning is about to make an iterator over it."""
 
     def before_first_batch(self) -> None:
         """A restored epoch is about to go on."""
@@ -179,6 +183,9 @@ def _watched(base: Any) -> type:
                 super().reset()
 
         def on_run_start(self, data_fetcher: Any) -> None:
+            if self.trainer.current_epoch and not self.trainer.fit_loop.is_resuming and not self.restarting:
+                for loader in self.watcher.loaders:
+                    self.watcher.listener.before_pass(loader)
             super().on_run_start(data_fetcher)
             moment, self.watcher.resumed_at = self.watcher.resumed_at, None
             if moment is not None:
@@ -204,6 +211,21 @@ def _watched(base: Any) -> type:
             return bool(self.trainer.should_stop or self.global_step >= self.trainer.max_steps >= 0)
 
     return Watched
+
+
+@contextlib.contextmanager
+def order_held(loader: Any) -> Iterator[None]:
+    """Draw the order of a sampler that Lightning has wrapped, and keep a stateful loader from drawing another."""
+    wrapped = getattr(getattr(loader, "sampler", None), "dataset", None)
+    if wrapped is None or (sampler := getattr(wrapped, "_sampler", None)) is None:
+        yield
+        return
+    for _ in range(2 if loader.num_workers else 1):
+        wrapped._sampler = list(sampler)
+    try:
+        yield
+    finally:
+        wrapped._sampler = sampler
 
 
 def model_checkpoints(trainer: Any) -> list[Any]:

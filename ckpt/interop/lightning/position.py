@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
-from ckpt.interop.lightning.internals import IN_EPOCH, Loops
+from ckpt.interop.lightning.internals import IN_EPOCH, Loops, order_held
 from ckpt.interop.trainers import loaders
 from ckpt.state.handler import Restore
-from ckpt.state.handlers.data.generators import undoing_global_draws
+from ckpt.state.handlers.data.generators import set_states, undoing_global_draws
+from ckpt.state.handlers.data.samplers import Samplers
 from ckpt.state.handlers.data.tracker import tracker_of
 from ckpt.state.live import StateContext
 from ckpt.state.load_context import LoadContext
 from ckpt.state.tree import PerRank, is_stateful
 
 
-def position_of(loops: Loops) -> dict[str, Any] | None:
-    """This rank's. None at a moment from which only Lightning's own guess can go on."""
+def position_of(loops: Loops, pass_starts: Mapping[int, list[Any]]) -> dict[str, Any] | None:
+    """This rank's. None at a moment from which only Lightning's own guess can go on.
+
+    `pass_starts` has, by the id of a stateful loader, the states of its samplers' generators as its pass began. The
+    loader's own state lacks them if Lightning has wrapped its sampler.
+    """
     if (moment := loops.moment()) is None:
         return None
     trainer = loops.trainer
@@ -24,7 +32,7 @@ def position_of(loops: Loops) -> dict[str, Any] | None:
     def of(loader: Any) -> Any:
         if tracker_of(loader) is not None:
             return {"tracked": loaders.position(loader, is_over and loops.batches_done > 0)}
-        return {"own": loader.state_dict()} if is_stateful(loader) else {}
+        return {"own": loader.state_dict(), "start": pass_starts.get(id(loader))} if is_stateful(loader) else {}
 
     return {
         "moment": moment,
@@ -39,8 +47,8 @@ def position_of(loops: Loops) -> dict[str, Any] | None:
 class PositionHandler:
     """Handles what `position_of` gives. A load needs the loops, once they have their loaders."""
 
-    def __init__(self, loops: Loops | None = None, path: str = "") -> None:
-        self._loops, self._path = loops, path
+    def __init__(self, loops: Loops | None = None, path: str = "", before_pass: Callable[[Any], object] = id) -> None:
+        self._loops, self._path, self._before_pass = loops, path, before_pass
 
     def export(self, position: object, context: StateContext) -> PerRank[Any]:
         return PerRank(position)
@@ -62,7 +70,10 @@ class PositionHandler:
                     for one in filter(None, restores):
                         one()
                     if has_own:
-                        loops.begin_pass_again(0)
+                        with contextlib.ExitStack() as held:
+                            for loader in filter(is_stateful, loops.loaders):
+                                held.enter_context(order_held(loader))
+                            loops.begin_pass_again(0)
                     if has_own and loops.fetches_ahead() and not saved["is_over"]:
                         context.warn(
                             "Lightning had fetched one batch ahead of the training, and that batch is skipped."
@@ -72,13 +83,18 @@ class PositionHandler:
 
         return restore
 
-    @staticmethod
-    def _exact(loader: Any, saved: dict[str, Any], context: LoadContext) -> Restore | None:
+    def _exact(self, loader: Any, saved: dict[str, Any], context: LoadContext) -> Restore | None:
         if tracker_of(loader) is not None:
             return loaders.exact_restore(loader, saved.get("tracked"), context)
         if "own" in saved and is_stateful(loader) and context.same_ranks:
-            return lambda: loader.load_state_dict(saved["own"])
+            return partial(self._restore_own, loader, saved)
         return None
+
+    def _restore_own(self, loader: Any, saved: dict[str, Any]) -> None:
+        if saved["start"] and len(saved["start"]) == len(generators := Samplers(loader).generators):
+            set_states(generators, saved["start"])
+        self._before_pass(loader)
+        loader.load_state_dict(saved["own"])
 
     @staticmethod
     def _go_on_by_samples(loops: Loops, saved: dict[str, Any], context: LoadContext) -> None:

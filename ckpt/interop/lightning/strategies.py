@@ -49,9 +49,11 @@ class _Checkpointing(_Base):
 
     def process_dataloader(self, dataloader: Any) -> Any:
         loader = super().process_dataloader(dataloader)
-        if self.lightning_module.trainer.training and can_track(loader) and tracker_of(loader) is None:
-            track(loader)
-            self._tracked.append(loader)
+        if self.lightning_module.trainer.training:
+            self._current().before_pass(loader)
+            if can_track(loader) and tracker_of(loader) is None:
+                track(loader)
+                self._tracked.append(loader)
         return loader
 
     def on_train_start(self) -> None:

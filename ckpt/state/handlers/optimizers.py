@@ -136,8 +136,13 @@ class _Optimizers:
                     own, rank = groups_at.value_of(), groups_at.savers()[0]
                     if position < len(own) and not own[position]["params"]:
                         sources[position] = _SavedGroup(own[position], (rank, position, len(own)))
-            if all(sources):
-                origins[self._outer[optimizer]] = [source.origin for source in sources if source]
+            # An empty group's rate does not matter, and DeepSpeed saves none.
+            groups, anyone = self._outer[optimizer].param_groups, next(filter(None, sources), None)
+            scheduled = [
+                own or (None if group["params"] else anyone) for own, group in zip(sources, groups, strict=True)
+            ]
+            if all(scheduled):
+                origins[self._outer[optimizer]] = [source.origin for source in scheduled if source]
             for group, source in zip(optimizer.param_groups, sources, strict=True):
                 if source and groups_at.is_selected:
                     settings[id(group)] = _settings(source.group)

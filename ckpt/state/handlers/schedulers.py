@@ -9,7 +9,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ckpt.core.errors import CheckpointError, enumerate_some
 from ckpt.state.handler import Restore
-from ckpt.state.handlers.optimizers import OptimizerRestore
+from ckpt.state.handlers.optimizers import GroupOrigin, OptimizerRestore
 from ckpt.state.handlers.stateful import stages_of
 from ckpt.state.live import StateContext
 from ckpt.state.load_context import LoadContext
@@ -51,8 +51,7 @@ class SchedulerHandler:
             taken = 0
             for scheduler, state in zip(schedulers, states, strict=True):
                 count = len(scheduler.optimizer.param_groups)
-                matched = context.restorer_of(scheduler.optimizer)
-                origins = matched.origins.get(scheduler.optimizer, ()) if isinstance(matched, OptimizerRestore) else ()
+                origins = _origins(scheduler.optimizer, context)
                 sources = [(context.value_of(rank), position, total) for rank, position, total in origins]
                 if sources and all(isinstance(s, dict) and _group_count(s) == total for s, _, total in sources):
                     state = _regrouped([(source, position) for source, position, _ in sources])
@@ -67,6 +66,14 @@ class SchedulerHandler:
                 taken += count
 
         return restore
+
+
+def _origins(optimizer: Any, context: LoadContext) -> Sequence[GroupOrigin]:
+    """The saved group that each of its groups has become. The state may hold what is inside a trainer's wrapper."""
+    for one in (optimizer, getattr(optimizer, "optimizer", optimizer)):
+        if isinstance(matched := context.restorer_of(one), OptimizerRestore):
+            return matched.origins.get(one, ())
+    return ()
 
 
 def _state_of(scheduler: LRScheduler) -> State:

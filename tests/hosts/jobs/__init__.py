@@ -1,6 +1,7 @@
 """One small training for each host, stock or with ckpt's plug-in. Its dropout, shuffling and noise are all random."""
 
 import importlib
+import multiprocessing
 import os
 import signal
 import threading
@@ -47,11 +48,12 @@ class Job:
 
     def run(self, ranks=2, **options):
         """Rank 0's outcome."""
-        return run_ranks(ranks, Job.here, self, **options)[0]
+        return run_ranks(ranks, Job.here, self, timeout=60, **options)[0]
 
     def here(self):
         outcome = Outcome()
         os.environ["LOCAL_WORLD_SIZE"] = os.environ["WORLD_SIZE"]
+        multiprocessing.set_start_method("fork", force=True)  # For the loaders' workers, as under torchrun.
         self.before_step(0)
 
         def step(number):
@@ -80,7 +82,7 @@ class Outcome:
 
     def take_weights(self, named):
         whole = ((name, p.full_tensor() if isinstance(p, DTensor) else p) for name, p in named)
-        self.weights = {name.removeprefix("module."): p.detach().float().numpy().copy() for name, p in whole}
+        self.weights = {name.removeprefix("module."): p.detach().float().clone().numpy() for name, p in whole}
 
     def assert_equals(self, other, tolerance=0.0):
         torch.testing.assert_close(self.weights, other.weights, rtol=0, atol=tolerance)

@@ -1,11 +1,14 @@
 """What Accelerate and DeepSpeed need to run on CPU ranks as they would on accelerators."""
 
+import importlib
+
 import accelerate
 import deepspeed
 
 
 def use_deepspeed_without_compiling():
-    deepspeed.comm.torch.build_shm_op = lambda: None
+    importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True
     deepspeed.init_distributed("gloo")
 
 
@@ -33,6 +36,7 @@ def zero_config(layout, batch):
     sizes = {"reduce_bucket_size": 1000, "allgather_bucket_size": 1000, "stage3_param_persistence_threshold": 20}
     return {
         "train_micro_batch_size_per_gpu": batch,
+        "gradient_clipping": 0.0,
         "zero_optimization": {"stage": int(stage), "sub_group_size": 60, **sizes},
         **({precision: {"enabled": True}} if precision else {}),
     }

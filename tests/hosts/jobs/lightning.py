@@ -66,7 +66,9 @@ def train(job, step, outcome):
     kind, workers = options.pop("loader", "plain"), options.pop("workers", 0)
     data = Stream(job.is_random) if kind == "stream" else Samples(job.is_random)
     make = StatefulDataLoader if kind == "stateful" else torch.utils.data.DataLoader
-    loader = make(data, batch, shuffle=kind != "stream", num_workers=workers)
+    sampler = torch.utils.data.WeightedRandomSampler(range(1, 31), 30, generator=torch.Generator().manual_seed(3))
+    order = {"sampler": sampler} if kind == "weighted" else {"shuffle": kind != "stream"}
+    loader = make(data, batch, num_workers=workers, **order)
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = lightning.Trainer(
         accelerator="cpu",

@@ -69,8 +69,12 @@ def train(job, step, outcome):
     config.model.layers[1:] = []
     config.hf_assets_path, config.dump_folder, config.activation_remat = str(assets), str(job.folder), None
     dataset = config.dataloader.dataset.dataset
-    source = dataclasses.replace(dataset.source, load_dataset_kwargs={"data_files": str(assets / "data.json"), "cache_dir": str(assets)})
-    config.dataloader.dataset = dataclasses.replace(config.dataloader.dataset, dataset=dataclasses.replace(dataset, source=source))
+    source = dataclasses.replace(
+        dataset.source, load_dataset_kwargs={"data_files": str(assets / "data.json"), "cache_dir": str(assets)}
+    )
+    config.dataloader.dataset = dataclasses.replace(
+        config.dataloader.dataset, dataset=dataclasses.replace(dataset, source=source)
+    )
     config.dataloader.shuffle, config.debug.seed = True, 0
     config.training.steps, config.training.num_tokens_per_microbatch_per_dp_rank = job.steps, 16
     config.training.mixed_precision_param, config.training.disable_cuda_graphs = "float32", True

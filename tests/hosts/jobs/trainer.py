@@ -50,7 +50,10 @@ def train(job, step, outcome):
         }
     elif job.layout.startswith("zero"):
         cpu.use_deepspeed_without_compiling()
-        config = cpu.zero_config(job.layout, "auto") | {"gradient_accumulation_steps": "auto"}
+        config = cpu.zero_config(job.layout, "auto") | {
+            "gradient_accumulation_steps": "auto",
+            "gradient_clipping": "auto",
+        }
         options |= {"deepspeed": config, "bf16": job.layout.endswith("bf16")}
     settings = {
         "max_steps": job.steps,

@@ -21,7 +21,8 @@ class Samplers:
         self.outer = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         self._all = [self.outer]
         for sampler in self._all:
-            wrapped = (getattr(sampler, name, None) for name in ("batch_sampler", "sampler"))
+            wrapped = [getattr(sampler, name, None) for name in ("batch_sampler", "sampler")]
+            wrapped.append(getattr(getattr(sampler, "dataset", None), "_sampler", None))  # As Lightning wraps one.
             self._all += [one for one in wrapped if one is not None and not any(one is seen for seen in self._all)]
         self.inner = self._all[-1]
         self.stateful: Any = next(filter(is_stateful, self._all), None)
