@@ -83,7 +83,7 @@ def with_an_average(config):
 
 def test_the_average_of_the_weights_goes_on_and_parts_can_be_left_out(job):
     job = job.but(options={"configure": with_an_average})
-    job.but(steps=2).run()
+    job.but(before_step=sigterm_at(2)).run()
     job.run()
     job.but(folder=(whole := job.folder.with_name("whole"))).run()
     ours, unbroken = (ckpt.read(folder / "checkpoint" / "step-6", select="ema.own") for folder in (job.folder, whole))

@@ -216,7 +216,8 @@ def _watched(base: Any) -> type:
 @contextlib.contextmanager
 def order_held(loader: Any) -> Iterator[None]:
     """Draw the order of a sampler that Lightning has wrapped, and keep a stateful loader from drawing another."""
-    wrapped = getattr(getattr(loader, "sampler", None), "dataset", None)
+    outer = getattr(getattr(loader, "batch_sampler", None) or loader, "sampler", None)
+    wrapped = getattr(outer, "dataset", None)
     if wrapped is None or (sampler := getattr(wrapped, "_sampler", None)) is None:
         yield
         return
