@@ -39,7 +39,7 @@ RUN_ELSEWHERE = {
 NOT_RUN = {
     "make demo": "tests/test_examples.py runs the demo",
     "make test": "it is this suite",
-    "make bench": "it takes 25 minutes",
+    "make bench": "it takes 30 minutes",
     ".venv/bin/python -m benchmarks.chart": "it needs the results of `make bench`",
     "#!/bin/bash\n#SBATCH": "it needs a Slurm cluster",
     "apiVersion: batch/v1": "it needs a Kubernetes cluster",
