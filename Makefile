@@ -2,9 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-MEGATRON_NEWEST := 0.21.0
-NEWEST := .megatron/$(MEGATRON_NEWEST)
-NEWEST_TESTS := $(addprefix tests/interop/megatron/test_,strategies.py sharded_state_dicts.py optimizers.py)
+# One of each minor release after the 0.16 of the usual environment. verl pins 0.18.0.
+MEGATRONS := 0.17.1 0.18.0 0.19.2 0.20.1 0.21.0
 TRANSFORMERS_4 := .transformers/4.57.6
 HOSTS := .trainers/hosts
 TITAN_VENV := .venv-titan
@@ -36,7 +35,7 @@ TEST_PACKAGES := pytest pytest-timeout pytest-xdist hypothesis cloudpickle torch
 # uv installs packages uncompiled, and each rank imports thousands of their modules.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-versions stress test-install test-megatron-newest test-transformers-4 test-trainers test-vllm lint bench
+.PHONY: demo test test-quick test-versions stress test-install test-megatrons test-transformers-4 test-trainers test-vllm lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py $(if $(MODEL),--model $(MODEL))
@@ -65,8 +64,14 @@ stress: $(READY)
 test-install: $(READY)
 	$(BIN)/python -m pytest tests/packaging/check_install.py $(ARGS)
 
-test-megatron-newest: $(READY) $(NEWEST)/.ready
-	PYTHONPATH=$(abspath $(NEWEST)) EXPECTED_MEGATRON=$(MEGATRON_NEWEST) $(BIN)/python -m pytest $(NEWEST_TESTS) $(ARGS)
+# A short test on each release, and more on the newest. They need Python 3.12.
+test-megatrons: .venv-middle/.ready $(MEGATRONS:%=.megatron/%/.ready)
+	for release in $(MEGATRONS); do \
+		PYTHONPATH=$(CURDIR)/.megatron/$$release EXPECTED_MEGATRON=$$release .venv-middle/bin/python -m pytest \
+			tests/interop/megatron/test_releases.py $(ARGS) || exit; \
+	done
+	PYTHONPATH=$(CURDIR)/.megatron/$(lastword $(MEGATRONS)) .venv-middle/bin/python -m pytest \
+		$(addprefix tests/interop/megatron/test_,strategies.py sharded_state_dicts.py optimizers.py) $(ARGS)
 
 test-transformers-4: $(READY) $(TRANSFORMERS_4)/.ready
 	PYTHONPATH=$(abspath $(TRANSFORMERS_4)) $(BIN)/python -m pytest --numprocesses 2 --dist loadfile \
@@ -101,26 +106,13 @@ $(VERSIONS:%=.venv-%/.ready) .venv-bare/.ready: .venv-%/.ready: pyproject.toml |
 		$(if $(filter bare,$*),pytest,$(TEST_PACKAGES))
 	touch $@
 
-# The newest megatron-core declares Python 3.12. These are the two things that it needs of it.
-define AS_PYTHON_312
-import sys, typing, warnings
-if sys.version_info < (3, 12):
-    typing.override = lambda method: method
-    warn = warnings.warn
-    warnings.warn = lambda *args, skip_file_prefixes=(), **options: warn(*args, **options)
-endef
-export AS_PYTHON_312
-
-# Laid over the usual environment, so that it runs on the same torch. It imports triton even on a CPU.
-$(NEWEST)/.ready: | $(READY)
-	rm -rf $(NEWEST)
-	$(BIN)/python -m pip install --quiet --no-deps --only-binary :all: --python-version 3.12 --target $(NEWEST) \
-		megatron-core==$(MEGATRON_NEWEST)
-	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $(NEWEST) triton==3.9.0
-	echo "$$AS_PYTHON_312" > $(NEWEST)/sitecustomize.py
+# Each is laid over the environment with Python 3.12.
+.megatron/%/.ready: | .venv-middle/.ready
+	rm -rf .megatron/$*
+	$(BIN)/uv pip install --quiet --no-deps --python .venv-middle/bin/python --target .megatron/$* megatron-core==$*
 	touch $@
 
-# Laid over the usual environment too.
+# Laid over the usual environment.
 $(TRANSFORMERS_4)/.ready: | $(READY)
 	rm -rf $(TRANSFORMERS_4)
 	$(BIN)/python -m pip install --quiet --no-deps --target $(TRANSFORMERS_4) \

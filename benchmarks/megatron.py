@@ -15,7 +15,7 @@ from benchmarks import page_cache
 from benchmarks.gauges import extra_memory
 from benchmarks.ranks import interleave, run_on_ranks, timed
 from benchmarks.suite import Options, Results, Suite, Target, Timing
-from ckpt.interop.megatron import load_state_dict_to_megatron_qwen2
+from ckpt.interop.megatron import load_weights
 
 TP, PP, DTYPE = 2, 2, torch.bfloat16
 # Qwen2.5-0.5B's shapes, 1.26 GB with a head of its own: Megatron needs CUDA to tie one across stages.
@@ -26,7 +26,7 @@ CACHES = {"cold load": page_cache.evict, "warm load": page_cache.warm}
 
 
 def _with_ckpt(folder: Path, model: torch.nn.Module, config: Any) -> None:
-    load_state_dict_to_megatron_qwen2(folder, [model], config, DTYPE)
+    load_weights([model], folder, config)
 
 
 def _by_slicing(backend: str, folder: Path, model: torch.nn.Module, config: Any) -> None:
@@ -42,8 +42,8 @@ CONTENDERS: dict[str, Callable[[Path, torch.nn.Module, Any], None]] = {
     "mapped-dict": partial(_by_slicing, "mmap"),
 }
 TARGETS = (
-    *(Target(TIME, measure, "within", 1, ("whole-dict",)) for measure in CACHES),
-    Target(MEMORY, EXTRA, "within", 0.25, ("whole-dict",)),
+    *(Target(TIME, measure, "within", 1, ("mapped-dict",)) for measure in CACHES),
+    Target(MEMORY, EXTRA, "within", 0.25, ("mapped-dict",)),
 )
 
 

@@ -70,6 +70,11 @@ class FullyParallelSaveStrategyWrapper(_Distributing, SaveShardedStrategy):
         *,
         timeout: Timeout = DEFAULT_TIMEOUT,
     ) -> None:
+        if any(base.__module__.startswith("megatron.") for base in type(strategy).__mro__):
+            raise CheckpointError(
+                "Megatron's save would ignore this wrapper. Pass it the strategy itself, or inside Megatron's own "
+                "FullyParallelSaveStrategyWrapper."
+            )
         _Distributing.__init__(self, parallelization_group, do_cache_distribution, timeout)
         SaveShardedStrategy.__init__(self, strategy.backend, strategy.version)
         self.base_strategy = strategy

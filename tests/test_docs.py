@@ -390,7 +390,8 @@ def follow_the_vllm_page(page):
 def follow_the_megatron_page(page):
     from megatron.core import dist_checkpointing
 
-    from tests.support import megatron_models, megatron_training
+    from tests.interop.megatron.test_releases import save_as_megatron_lm
+    from tests.support import megatron_training
     from tests.support.megatron_cpu import cuda_stand_ins
 
     layout = megatron_training.Layout(tp=2).enter()
@@ -400,8 +401,12 @@ def follow_the_megatron_page(page):
         steps = iter([0])
         names = {"chunks": job.model, "optimizer": job.optimizer, "opt_param_scheduler": job.scheduler}
         names["train_step"] = lambda job=job, steps=steps: job.train(*steps)
-        page.run("opt_param_scheduler", CheckpointManager=CheckpointManager, total_steps=500, **names)
+        page.run("every=500", CheckpointManager=CheckpointManager, total_steps=500, **names)
     assert_same(second.pieces(), first.pieces())
+
+    save_as_megatron_lm(first, Path("runs/megatron"), 7)
+    moved = page.run("start_from", CheckpointManager=CheckpointManager, **names)
+    assert (moved["iteration"], moved["progress"]) == (7, {"consumed_train_samples": 56})
 
     Path("megatron").mkdir(exist_ok=True)
     names = {"dist_checkpointing": dist_checkpointing, "folder": "megatron"}
@@ -410,13 +415,17 @@ def follow_the_megatron_page(page):
     second.bare[0].load_state_dict(loaded["state_dict"])
     assert_same(megatron_training.weight_pieces(second.bare), megatron_training.weight_pieces(third.bare))
 
+
+def follow_the_page_on_megatrons_weights(page):
+    from tests.support import megatron_models
+
     config = language_model().config
     chunks = megatron_models.gpt_chunks(config, dtype=torch.bfloat16)
     page.run("Qwen2.5-7B", chunks=chunks, hf_config=config, torch=torch)
     ckpt.save({"model": chunks}, "runs/a/step_00000500")
 
 
-@runs("docs/megatron.md", "docs/vllm.md")
+@runs("docs/megatron-weights.md", "docs/megatron.md", "docs/vllm.md")
 def test_megatron_and_vllm(page, tmp_path):
     """They share a launch, since the ranks spend most of their time on imports."""
     language_model().bfloat16().save_pretrained("Qwen2.5-7B")
@@ -427,7 +436,9 @@ def test_megatron_and_vllm(page, tmp_path):
         follow_the_vllm_page(vllm := Page("docs/vllm.md"))
         vllm.assert_all_ran()
         os.chdir(tmp_path)
-        follow_the_megatron_page(page)
+        follow_the_megatron_page(training := Page("docs/megatron.md"))
+        training.assert_all_ran()
+        follow_the_page_on_megatrons_weights(page)
         return page.left
 
     page.left = set.union(*run_ranks(2, follow_both))

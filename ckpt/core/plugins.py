@@ -16,6 +16,7 @@ _BUILT_IN = {
     "handlers": {"ckpt.state.handlers": "torch", **_MEGATRON, **_DEEPSPEED},
     "partitioners": _DEEPSPEED,
     "random streams": _MEGATRON,
+    "run views": _MEGATRON,
     "optimizer wrappers": _MEGATRON,
     "model libraries": {"ckpt.interop.huggingface.plugin": "transformers"},
     "stream kinds": {"ckpt.interop.datasets.plugin": "datasets.iterable_dataset"},  # Many have their own "datasets".

@@ -8,8 +8,10 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from ckpt.core.errors import CheckpointError
 from ckpt.storage import Storage
 
+TRACKER = "latest_checkpointed_iteration.txt"
 _NUMBERED = re.compile(r"(?:checkpoint|ckpt|global_step|iter|step)[-_]?(\d{1,18})")
 _KINDS = {
     r"manifest\.json": "ckpt's, under another name",
@@ -36,6 +38,20 @@ def number_in(url: str) -> int | None:
     """The step that a path names, as `checkpoint-500` and `global_step_40/actor` do."""
     matches = map(_NUMBERED.fullmatch, reversed(url.rstrip("/").split("/")[-2:]))
     return next((int(match[1]) for match in matches if match), None)
+
+
+def tracked_step(root: Storage, steps: Iterable[ForeignStep]) -> Storage:
+    """The one that the tracker file names. Megatron and verl write it last, so a later step may be unfinished."""
+    named = root.get(TRACKER).decode("utf-8-sig", "replace").strip()
+    if named == "release":
+        return root.child(named)
+    for step in steps:
+        if named.isdecimal() and step.number == int(named[:20]):
+            return step.storage
+    raise CheckpointError(
+        f"{root.describe(TRACKER)} names the step {named[:40]!r}, which is not in that folder. Correct the file, or "
+        "pass the folder of one step."
+    )
 
 
 def foreign_steps(root: Storage, but_for: Iterable[str] = ()) -> list[ForeignStep]:

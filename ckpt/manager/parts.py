@@ -19,6 +19,7 @@ from ckpt.state.handlers.parameters import PARTITIONERS
 from ckpt.state.handlers.rng import RngHandler
 from ckpt.state.saved import SavedTree
 from ckpt.state.tree import is_stateful, parts_of
+from ckpt.strategies.megatron.load import is_of_megatron
 
 log = logging.getLogger("ckpt")
 
@@ -47,7 +48,7 @@ def training_state(model: Any, optimizer: Any, lr_scheduler: Any, extra: Any, da
 def parts_left_out(manifest: Manifest, state: dict[str, Any], log_them: bool) -> list[str]:
     """The parts that a checkpoint has, and the manager was not given."""
     left_out = sorted({str(path[0]) for path in SavedTree(manifest).key_at} - state.keys())
-    if left_out and log_them:
+    if left_out and log_them and not is_of_megatron(manifest):  # Its keys are not by parts.
         log.warning("Not restored, since this manager was not given it: %s.", enumerate_some(left_out))
     return left_out
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ckpt.core.errors import NoCheckpointError
 from ckpt.core.manifest import MANIFEST, Manifest
 from ckpt.distributed.context import Context
-from ckpt.manager.foreign import number_in
+from ckpt.manager.foreign import TRACKER, number_in, tracked_step
 from ckpt.manager.resume import Resumer
 from ckpt.manager.retention import Retention
 from ckpt.manager.steps import RunFolder
@@ -37,6 +37,8 @@ def load_step_of(
         if steps is None or any(step.state not in ("foreign", "unfinished") for step in steps):
             return True, None
         numbered = [step for step in other.foreign_steps(steps) if step.number is not None]
+        if TRACKER in files:
+            return False, tracked_step(source, numbered).url.removeprefix(f"{source.url}/")
         inner = "actor" if "actor" in source.folders() and not files else None
         return False, numbered[-1].storage.url.removeprefix(f"{source.url}/") if numbered else inner
 

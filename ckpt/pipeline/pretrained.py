@@ -12,6 +12,7 @@ from typing import NamedTuple
 from torch import nn, optim
 
 from ckpt.core.errors import CheckpointError
+from ckpt.core.plugins import Registry
 from ckpt.core.shard import ShardedTensor
 from ckpt.distributed.coordinator import Coordinator
 from ckpt.state.handlers.modules import Models, Stages
@@ -24,6 +25,9 @@ from ckpt.strategies.mapped import MappedCheckpoint
 from ckpt.strategies.source import TORCH_SUFFIXES
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+RUN_VIEWS = Registry[Callable[[Checkpoint, LiveState], MappedCheckpoint | None]]("run views")
+"""Each shows what a framework's own training loop has saved under a manager's names, if it is that framework's."""
 
 
 class Adapted(NamedTuple):
@@ -56,9 +60,10 @@ class Adapted(NamedTuple):
 
 
 def adapt(checkpoint: Checkpoint, live: LiveState) -> Adapted:
+    views = [*filter(None, (view(checkpoint, live) for view in RUN_VIEWS.parts()))][:1]
     if not (libraries := MODEL_LIBRARIES.parts()):
-        return Adapted()
-    views, optional, changes = list[MappedCheckpoint](), set[str](), dict[str, Callable[[], None]]()
+        return Adapted(views)
+    checkpoint, optional, changes = (*views, checkpoint)[0], set[str](), dict[str, Callable[[], None]]()
     has_optimizer = any(isinstance(value, optim.Optimizer) for _, _, value in leaves_of(live.root))
     for prefix, model in live.shared(Models).in_state():
         found = (library.adapt(model, checkpoint, prefix, has_optimizer) for library in libraries)

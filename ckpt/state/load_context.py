@@ -120,8 +120,12 @@ class LoadContext(StateContext):
 
     def read_scalar(self, key: str, into: torch.Tensor) -> torch.Tensor:
         """Read a stored scalar now, for when what to allocate depends on it."""
-        self._walk.checkpoint.read(self._walk.describer.describe(into, key).shards(key))
+        self.read_now(into, key)
         return into
+
+    def read_now(self, tensor: Any, key: str) -> None:
+        """Fill a small tensor, or boxes of one, without its counting as loaded."""
+        self._walk.checkpoint.read(self._walk.describer.describe(tensor, key).shards(key))
 
     def peek(self, key: str, rank: int = 0) -> Any:
         """A saved value, without its counting as loaded."""

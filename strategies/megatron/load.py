@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import io
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ckpt.core.errors import LOAD_AN_EARLIER, CheckpointError, CorruptCheckpointError
-from ckpt.core.manifest import ValueEntry
+from ckpt.core.manifest import Manifest, ValueEntry
 from ckpt.storage import FileInfo, Storage
-from ckpt.strategies.foreign import Found, PlainFile
+from ckpt.strategies.checkpoint import Checkpoint
+from ckpt.strategies.foreign import Found, PlainFile, parsing
 from ckpt.strategies.torch_dist.load import DcpCheckpoint
+from ckpt.strategies.torch_save.load import read_value
 from ckpt.strategies.torch_save.pickles import materialize, not_allowed, open_archive, refused_in
+from ckpt.strategies.torch_save.rebuilt import StandIn
 
 _METADATA_CLASSES = {
     "megatron.core.dist_checkpointing.strategies.torch": "MCoreMetadata MCoreSavePlan",
@@ -20,6 +24,7 @@ _METADATA_CLASSES = {
 MEGATRON_CONFIG, MEGATRON_COMMON = "metadata.json", "common.pt"
 OBJECT_KEY = re.compile(r"(.+)/shard_([\d.]*)_([\d.]*)")
 """A ShardedObject's unique key: its key, its offset and its global shape."""
+_TRAIN_STATE = "train_state.pt"
 COMMON_OBJECT = "common_state/shard_0_1"
 """Where newer releases keep what older ones write to common.pt."""
 
@@ -29,6 +34,19 @@ def saved_by_megatron(storage: Storage, files: Mapping[str, FileInfo]) -> bool:
     return MEGATRON_COMMON in files or (
         MEGATRON_CONFIG in files and b'"sharded_backend"' in storage.get(MEGATRON_CONFIG)
     )
+
+
+class _Attachment(PlainFile):
+    """The committed common.pt, of which the file is only a copy."""
+
+    def __init__(self, storage: Storage, data: bytes) -> None:
+        super().__init__(storage, MEGATRON_COMMON)
+        self._data = io.BytesIO(data)
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        self._data.seek(offset)
+        for buffer in buffers:
+            self._data.readinto(buffer)
 
 
 class CommonState:
@@ -52,6 +70,12 @@ class CommonState:
             raise CheckpointError(f"{refusal} To do without {name!r}, name the rest with select= (--match).")
         return materialize(self._dict(open_archive(*self._archive, allow_pickle=True))[name])
 
+    def arguments(self) -> dict[str, Any]:
+        """Those of the `args` of Megatron-LM that are numbers, switches or text."""
+        with parsing(self._url):
+            saved = args.fields if isinstance(args := self._entries.get("args"), StandIn) else {}
+        return {name: value for name, value in saved.items() if isinstance(value, int | float | str | None)}
+
     def _dict(self, unpickled: Any) -> dict[Any, Any]:
         entries = unpickled[0] if type(unpickled) is list and unpickled else unpickled
         if not isinstance(entries, dict):
@@ -67,27 +91,30 @@ class MegatronCheckpoint(DcpCheckpoint):
         values = {key: entry for key, entry in self.manifest.values.items() if key != COMMON_OBJECT}
         attachments: tuple[str, ...] = ()
         if MEGATRON_COMMON in found.files:  # Megatron prefers the file too.
-            self._common = CommonState(PlainFile(self.storage, MEGATRON_COMMON), 0, found.files[MEGATRON_COMMON].size)
+            self.common = CommonState(PlainFile(self.storage, MEGATRON_COMMON), 0, found.files[MEGATRON_COMMON].size)
             attachments = tuple(name for name in (MEGATRON_COMMON, MEGATRON_CONFIG) if name in found.files)
         elif COMMON_OBJECT in self._items:
             file, offset, length = self._items[COMMON_OBJECT].places[0]
-            self._common = CommonState(self._data[file], offset, length)
+            self.common = CommonState(self._data[file], offset, length)
         else:
             raise CorruptCheckpointError(f"{self.storage.describe(MEGATRON_COMMON)} is missing.").advising(
                 LOAD_AN_EARLIER
             )
         self._common_names: dict[str, Any] = {}
-        for name in self._common.names():
+        for name in self.common.names():
             key = str(name)
             while key in values or key in self.manifest.tensors:
                 key += ".#2"
             self._common_names[key], values[key] = name, ValueEntry((key,), ranks=((0, 1),))
-        changes = {"backend": "megatron", "values": values, "attachments": attachments}
+        has_step = "iteration" in self.common.names() and self.common.is_plain("iteration")
+        step = self.common.read("iteration") if has_step else None
+        changes: dict[str, Any] = {"step": step if type(step) is int and step >= 0 else None}
+        changes |= {"backend": "megatron", "values": values, "attachments": attachments}
         self.manifest = self.manifest.model_copy(update=changes)
 
     def value(self, key: str, rank: int = 0) -> Any:
         if key in self._common_names:
-            return self._common.read(self._common_names[key], self._allow_pickle)
+            return self.common.read(self._common_names[key], self._allow_pickle)
         value = super().value(key, rank)
         if not OBJECT_KEY.fullmatch(key):
             return value
@@ -98,3 +125,33 @@ class MegatronCheckpoint(DcpCheckpoint):
 
     def attachment(self, name: str) -> bytes:
         return self.storage.get(name)
+
+
+def is_of_megatron(manifest: Manifest) -> bool:
+    """Whether Megatron has saved it, with its own strategy or with ckpt's."""
+    return manifest.backend == "megatron" or MEGATRON_COMMON in manifest.attachments
+
+
+def _common_state(checkpoint: Checkpoint) -> CommonState | None:
+    if isinstance(checkpoint, MegatronCheckpoint):
+        return checkpoint.common
+    if MEGATRON_COMMON not in checkpoint.manifest.attachments:
+        return None
+    data = checkpoint.attachment(MEGATRON_COMMON)
+    return CommonState(_Attachment(checkpoint.storage, data), 0, len(data))
+
+
+def saved_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
+    return {} if (common := _common_state(checkpoint)) is None else common.arguments()
+
+
+def saved_progress(checkpoint: Checkpoint) -> dict[str, int]:
+    """The counts of samples. Megatron-Bridge and newer releases keep them in a file of their own, and not in `args`."""
+    storage = checkpoint.storage
+    with parsing(storage.url):
+        files = storage.files()
+        counts = read_value(Found(storage, files, False), _TRAIN_STATE) if _TRAIN_STATE in files else {}
+        counts = saved_arguments(checkpoint) | counts
+        return {
+            name: int(count) for name, count in counts.items() if re.fullmatch(r"(consumed|skipped)_\w+_samples", name)
+        }

@@ -1,6 +1,7 @@
 """An Accelerator keeps its settings. The stock one's unbroken run is the oracle."""
 
 import os
+import signal
 
 import accelerate
 import pytest
@@ -114,3 +115,53 @@ def test_a_changed_host_fails_at_construction(monkeypatch):
     monkeypatch.delattr(accelerate.Accelerator, "skip_first_batches")
     with pytest.raises(ckpt.CheckpointError, match=r"Accelerator\.skip_first_batches is gone"):
         Accelerator()
+
+
+def counting(folder):
+    naming = accelerate.utils.ProjectConfiguration(str(folder), automatic_checkpoint_naming=True)
+    accelerator = Accelerator(cpu=True, project_config=naming)
+    accelerator.prepare(network(False))
+    accelerator.register_for_checkpointing(counter := Counter())
+    return accelerator, counter
+
+
+def test_looking_at_earlier_checkpoints_abandons_none_and_a_new_run_moves_them_aside(tmp_path):
+    def train(steps):
+        accelerator, counter = counting(tmp_path)
+        for counter.step in steps:
+            accelerator.save_state()
+        accelerator.end_training()
+
+    def look(*names):
+        accelerator, counter = counting(tmp_path)
+        return [(accelerator.load_state(name and tmp_path / "checkpoints" / name), counter.step)[1] for name in names]
+
+    run_ranks(1, train, [10, 11, 12])
+    assert run_ranks(1, look, "checkpoint_0", "checkpoint_1") == [[10, 11]]
+    assert run_ranks(1, look, None) == [[12]]
+    run_ranks(1, train, [20])
+    assert run_ranks(1, look, None, "earlier-1/step_00000002") == [[20, 12]]
+
+
+def test_a_script_that_names_its_folders_stops_at_the_save_after_a_signal(tmp_path):
+    def train():
+        (accelerator := Accelerator(cpu=True)).prepare(network(False))
+        accelerator.save_state(tmp_path / "first")
+        signal.raise_signal(signal.SIGTERM)
+        with pytest.raises(ckpt.Preempted):
+            accelerator.save_state(tmp_path / "second")
+
+    run_ranks(1, train)
+    assert (tmp_path / "second" / "manifest.json").exists()
+
+
+def test_a_save_by_the_main_process_alone_says_what_to_change(tmp_path):
+    def train():
+        (accelerator := Accelerator(cpu=True, checkpointing={"timeout": 2})).prepare(network(False))
+        accelerator.save_state(tmp_path / "all")
+        if accelerator.is_main_process:
+            with pytest.raises(ckpt.CheckpointError, match="is_main_process"):
+                accelerator.save_state(tmp_path / "one")
+        accelerator.wait_for_everyone()
+
+    run_ranks(2, train)

@@ -228,3 +228,39 @@ def test_a_changed_host_and_a_mistyped_setting_fail_at_construction(monkeypatch)
     monkeypatch.setattr(transformers.Trainer, "_save_checkpoint", lambda self, model, trial, metrics: None)
     with pytest.raises(ckpt.CheckpointError, match=r"Trainer\._save_checkpoint takes \(model, trial, metrics\)"):
         Trainer(model_of())
+
+
+def test_a_checkpoint_that_was_copied_into_the_output_dir_is_resumed(job, tmp_path):
+    job.but(steps=6).run(1)
+    shutil.copytree(job.folder / "checkpoint-6", tmp_path / "copy" / "checkpoint-6")
+    assert job.but(folder=tmp_path / "copy").run(1).steps[0] == 7
+
+
+def test_a_new_step_takes_its_name_from_an_earlier_runs_checkpoint(job):
+    job.but(is_stock=True, steps=3, options={"learning_rate": 0.5}).run(1)
+    job.but(steps=3, resume=False).run(1)
+    assert (job.folder / "replaced-1-checkpoint-3" / "model.safetensors").exists()
+    job.but(resume=get_last_checkpoint(job.folder)).run(1).assert_equals(job.stock().run(1))
+
+
+def test_an_abandoned_step_can_still_be_named(job):
+    job.but(steps=9).run(1)
+    job.but(steps=4, every=100, resume=str(job.folder / "checkpoint-3")).run(1)
+    assert job.but(resume=str(job.folder / "checkpoint-9")).run(1).steps[0] == 10
+
+
+def test_the_best_model_is_found_in_the_run_that_was_resumed_from(job, tmp_path):
+    best = {"eval_strategy": "steps", "eval_steps": 3, "load_best_model_at_end": True, "greater_is_better": True}
+    job = job.but(options={**best, "metric_for_best_model": "loss"})
+    first = job.but(steps=6).run(1)
+    outcome = job.but(folder=tmp_path / "other", resume=str(job.folder / "checkpoint-6")).run(1)
+    assert outcome.notes["best_global_step"] == first.notes["best_global_step"]
+    outcome.assert_equals(first)
+
+
+def test_a_subclass_is_told_of_what_has_no_effect(tmp_path):
+    with pytest.raises(ckpt.CheckpointError, match="first base class"):
+        type("Last", (transformers.Trainer, TrainerMixin), {})
+    own = type("Own", (Trainer,), {"_save_optimizer_and_scheduler": lambda self, folder: None})
+    with pytest.warns(ckpt.CheckpointWarning, match=r"Own\._save_optimizer_and_scheduler"):
+        own(model_of(), transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[]))

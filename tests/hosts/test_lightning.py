@@ -290,3 +290,9 @@ def test_a_changed_host_fails_at_construction(monkeypatch):
     monkeypatch.setattr(training_epoch_loop._TrainingEpochLoop, "on_advance_end", lambda self: None)
     with pytest.raises(ckpt.CheckpointError, match=r"on_advance_end takes \(\)"):
         SingleDeviceStrategy()
+
+
+def test_the_last_checkpoint_is_found_if_its_name_has_a_slash(job):
+    job = job.but(options={"saving": {"every_n_train_steps": 3, "filename": "{epoch}/{step}"}})
+    job.but(steps=6).run(1)
+    assert job.run(1).steps[0] == 7

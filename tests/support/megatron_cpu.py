@@ -11,8 +11,11 @@ from unittest import mock
 
 import torch
 from megatron.core.models.common.embeddings import rotary_pos_embedding
+from megatron.core.optimizer import optimizer_config
+from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
 from megatron.core.pipeline_parallel import schedules
 from megatron.core.tensor_parallel import random as tracker_module
+from megatron.core.transformer import multi_latent_attention
 from megatron.core.transformer.moe import moe_utils
 
 _FACTORIES = ("arange", "empty", "full", "ones", "rand", "randn", "tensor", "zeros")
@@ -46,7 +49,14 @@ def _stand_ins():
         yield module, "torch", _TorchWithOneDevice()
     # The router asks whether this is None, but without Transformer Engine 0.16 never defines it.
     yield moe_utils, "te_general_gemm", None
+    # Latent attention asks whether its layers are of these classes, which are None without Transformer Engine.
+    for name in ("TELinear", "TEColumnParallelLinear"):
+        yield multi_latent_attention, name, type(name, (), {})
     yield torch.distributed, "all_to_all_single", _with_listed_splits(torch.distributed.all_to_all_single)
+    yield optimizer_config, "is_te_min_version", lambda version: False
+    yield torch.Tensor, "pin_memory", lambda self: self
+    split = "_get_sub_optimizer_param_groups"
+    yield HybridDeviceOptimizer, split, _offloading(getattr(HybridDeviceOptimizer, split))
 
     # Dropout on a CPU draws from the CPU's generator, so that is the one which the RNG tracker has to swap.
     generator = torch.default_generator
@@ -61,6 +71,17 @@ def _stand_ins():
     yield logging.getLogger(tracker_module.__name__), "disabled", True
 
 
+def _offloading(split):
+    """An offloading optimizer copies to the CPU only what says that it is on a GPU."""
+
+    def call(optimizer, fraction):
+        own = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        with mock.patch.object(torch.Tensor, "is_cuda", property(lambda self: id(self) in own)):
+            return split(optimizer, fraction)
+
+    return call
+
+
 def _nothing(*args, **kwargs):
     pass
 
@@ -68,7 +89,7 @@ def _nothing(*args, **kwargs):
 class _Stream:
     """Also its own event. Work on a CPU is done when the call returns, so there is never anything to wait for."""
 
-    __init__ = synchronize = wait_event = wait_stream = _nothing
+    __init__ = synchronize = wait = wait_event = wait_stream = _nothing
 
     def record_event(self):
         return self

@@ -8,10 +8,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core import ModelParallelConfig, parallel_state
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_layer_local_spec
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from megatron.core.tensor_parallel.random import get_cuda_rng_tracker
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.identity_op import IdentityOp
 from torch import nn
 
@@ -40,13 +40,16 @@ def tiny_model(model_type, **settings):
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
         nn.init.normal_(parameter, mean=1.0 if "norm" in name else 0.0, std=0.1)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            nn.init.normal_(buffer, std=0.1)
     return model.eval()
 
 
-def use_layout(tp=1, pp=1, vpp=None):
+def use_layout(tp=1, pp=1, vpp=None, ep=1, etp=None):
     """Arrange all ranks anew. Those that are left over become data-parallel replicas."""
     layout = (tp, pp, vpp)
-    if parallel_state.model_parallel_is_initialized() and layout == _layout():
+    if parallel_state.model_parallel_is_initialized() and (*layout, ep, etp or tp) == (*_layout(), *_expert_layout()):
         return
     # Megatron only forgets its groups, and the threads of each would go on polling.
     groups = {id(group): group for group in vars(parallel_state).values() if isinstance(group, dist.ProcessGroup)}
@@ -56,15 +59,22 @@ def use_layout(tp=1, pp=1, vpp=None):
         for group in groups.values():
             with contextlib.suppress(ValueError):  # It has destroyed this one itself.
                 dist.destroy_process_group(group)
-        parallel_state.initialize_model_parallel(*layout, create_gloo_process_groups=False)
+        parallel_state.initialize_model_parallel(
+            *layout, expert_model_parallel_size=ep, expert_tensor_parallel_size=etp, create_gloo_process_groups=False
+        )
 
 
 def gpt_chunks(config, *, dtype=torch.float32, transformer_engine_names=False, value_head=False, vocab_multiple=8):
     """This rank's `GPTModel`s for a transformers config, with random weights."""
     settings = _settings(config, dtype)
-    spec = get_gpt_layer_local_spec(normalization="RMSNorm", qk_layernorm=settings.qk_layernorm)
     chunks = []
     for vp_stage, first, last in _stages():
+        if settings.num_moe_experts:
+            spec = get_gpt_decoder_block_spec(settings, False, normalization="RMSNorm", vp_stage=vp_stage)
+            for layer in spec.layer_specs if settings.multi_latent_attention else ():
+                layer.submodules.self_attention.submodules.core_attention = _CausalAttention
+        else:
+            spec = get_gpt_layer_local_spec(normalization="RMSNorm", qk_layernorm=settings.qk_layernorm)
         with cuda_stand_ins():
             chunk = GPTModel(
                 settings,
@@ -188,6 +198,10 @@ def _layout():
     )
 
 
+def _expert_layout():
+    return parallel_state.get_expert_model_parallel_world_size(), parallel_state.get_expert_tensor_parallel_world_size()
+
+
 def _stages():
     """For each chunk of this rank: its virtual stage, whether it starts the model, and whether it ends it."""
     (_, pp, vpp), stage = _layout(), parallel_state.get_pipeline_model_parallel_rank()
@@ -219,7 +233,7 @@ def _parallel_settings(dtype):
 
 
 def _settings(config, dtype):
-    return TransformerConfig(
+    dense = dict(
         num_layers=config.num_hidden_layers,
         hidden_size=config.hidden_size,
         ffn_hidden_size=config.intermediate_size,
@@ -228,15 +242,69 @@ def _settings(config, dtype):
         kv_channels=_head_dim(config),
         normalization="RMSNorm",
         layernorm_epsilon=config.rms_norm_eps,
-        qk_layernorm=config.model_type == "qwen3",
+        qk_layernorm=config.model_type in ("qwen3", "qwen3_moe", "deepseek_v3"),
         gated_linear_unit=True,
         activation_func=F.silu,
-        add_qkv_bias=config.model_type == "qwen2",
+        add_qkv_bias=config.model_type in ("qwen2", "qwen2_moe"),
         add_bias_linear=getattr(config, "mlp_bias", False),
         hidden_dropout=0.0,
         attention_dropout=0.0,
         **_parallel_settings(dtype),
     )
+    kind = MLATransformerConfig if config.model_type == "deepseek_v3" else TransformerConfig
+    return kind(**dense | _settings_of_experts(config))
+
+
+def _settings_of_experts(config):
+    if not hasattr(config, "num_experts_per_tok"):
+        return {}
+    layers, (ep, etp) = range(config.num_hidden_layers), _expert_layout()
+    settings = {
+        "num_moe_experts": getattr(config, "num_experts", None) or config.num_local_experts,
+        "moe_ffn_hidden_size": getattr(config, "moe_intermediate_size", config.intermediate_size),
+        "moe_router_topk": config.num_experts_per_tok,
+        "moe_router_pre_softmax": not getattr(config, "norm_topk_prob", True),
+        "moe_token_dispatcher_type": "alltoall",
+        "expert_model_parallel_size": ep,
+        "expert_tensor_parallel_size": etp,
+    }
+    if getattr(config, "mlp_only_layers", None):
+        settings["moe_layer_freq"] = [int(layer not in config.mlp_only_layers) for layer in layers]
+    if config.model_type == "qwen2_moe":
+        width = config.shared_expert_intermediate_size
+        settings |= {"moe_shared_expert_intermediate_size": width, "moe_shared_expert_gate": True}
+    if config.model_type == "deepseek_v3":
+        settings |= {
+            "moe_layer_freq": [int(layer >= config.first_k_dense_replace) for layer in layers],
+            "moe_shared_expert_intermediate_size": config.n_shared_experts * config.moe_intermediate_size,
+            "moe_router_score_function": "sigmoid",
+            "moe_router_enable_expert_bias": True,
+            "moe_router_topk_scaling_factor": config.routed_scaling_factor,
+            "moe_router_num_groups": config.n_group,
+            "moe_router_group_topk": config.topk_group,
+            "q_lora_rank": config.q_lora_rank,
+            "kv_lora_rank": config.kv_lora_rank,
+            "qk_head_dim": config.qk_nope_head_dim,
+            "qk_pos_emb_head_dim": config.qk_rope_head_dim,
+            "v_head_dim": config.v_head_dim,
+            "kv_channels": config.qk_nope_head_dim + config.qk_rope_head_dim,
+            "rope_type": "rope",
+            "rotary_base": config.rope_parameters["rope_theta"],
+            "rotary_scaling_factor": 1.0,
+        }
+    return settings
+
+
+class _CausalAttention(nn.Module):
+    """Only Transformer Engine's kernel takes values of another width than the keys. It has no weights."""
+
+    def __init__(self, softmax_scale, **options):
+        super().__init__()
+        self.scale = softmax_scale
+
+    def forward(self, query, key, value, *args, **kwargs):
+        heads = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
+        return F.scaled_dot_product_attention(*heads, is_causal=True, scale=self.scale).permute(2, 0, 1, 3).flatten(2)
 
 
 def _fuse_norm(layer, name, linear):

@@ -1,12 +1,18 @@
 """Real megatron-core GPTModels that train on gloo ranks, and an account of their state that owes nothing to ckpt."""
 
+import contextlib
+import functools
+import multiprocessing
+import os
 import re
+import sys
 from collections import defaultdict
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 import torch
-from megatron.core import parallel_state, tensor_parallel
+from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
@@ -17,8 +23,16 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 
 from tests.support.megatron_cpu import cuda_stand_ins
+from tests.support.states import noise
 
+RELEASE = os.environ.get("EXPECTED_MEGATRON", "0.16.1")
 SEQUENCE, BATCH, MICROBATCHES = 8, 2, 2
+_OFFLOADING = {
+    "optimizer_cpu_offload": True,
+    "optimizer_offload_fraction": 1.0,
+    "use_precision_aware_optimizer": True,
+    "pin_cpu_grads": False,
+}
 
 
 @dataclass(frozen=True)
@@ -51,6 +65,8 @@ class MegatronJob:
         overlap=False,
         algorithm="adam",
         frozen=(),
+        offload=False,
+        bucket_size=2000,
         **model,
     ):
         precision = {"bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16, "params_dtype": dtype}
@@ -63,7 +79,7 @@ class MegatronJob:
             grad_reduce_in_fp32=dtype != torch.float16,
             overlap_grad_reduce=overlap,
             overlap_param_gather=overlap,
-            bucket_size=2000,
+            bucket_size=bucket_size,
         )
         halves = self.bare if dtype == torch.float32 else [Float16Module(config, chunk) for chunk in self.bare]
         self.model = [DistributedDataParallel(config, wrapping, chunk) for chunk in halves]
@@ -75,6 +91,7 @@ class MegatronJob:
             overlap_param_gather=overlap,
             initial_loss_scale=64,
             loss_scale_window=2,
+            **(_OFFLOADING if offload else {}),
             **precision,
         )
         self.optimizer = get_megatron_optimizer(settings, self.model)
@@ -106,6 +123,15 @@ class MegatronJob:
         """Take these steps, each on data of its own. Returns their losses, which only the last stage has."""
         return [loss for step in steps for loss in self._step(step)]
 
+    @cuda_stand_ins()
+    def step_on_noise(self, count):
+        """On made-up gradients, since a forward pass on a CPU takes other stand-ins in each release."""
+        for step in range(count):
+            for parameter in (p for chunk in self.bare for p in chunk.parameters() if p.requires_grad):
+                parameter.main_grad.copy_(noise(*parameter.shape, seed=step))
+            self.optimizer.step()
+            self.scheduler.step(1)
+
     def _step(self, step):
         for chunk in self.model:
             chunk.zero_grad_buffer()
@@ -132,8 +158,10 @@ class MegatronJob:
         for optimizer in self._optimizers():
             for parameter, master, span in _masters(optimizer):
                 name, shape, positions = places[parameter]
-                for field, values in {"master": master, **optimizer.optimizer.state.get(master, {})}.items():
-                    if field != "step":
+                state = {"master": master, **optimizer.optimizer.state.get(master, {})}
+                state["master"] = state.pop("master_param", master)
+                for field, values in state.items():
+                    if field not in ("step", "padding"):
                         found.append((field, name, shape, positions[span], _numbers(values)))
         return found
 
@@ -192,6 +220,20 @@ def build_chunks(layout, seed, *, vocabulary=64, tied=True, experts=None, dropou
             tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
         chunks.append(chunk)
     return chunks
+
+
+@cuda_stand_ins()
+def save_with_megatron(state, path, **options):
+    """In Megatron's own format. It would spawn a process for its queue, which imports torch anew on every rank."""
+    path.mkdir(parents=True, exist_ok=True)
+    writer = sys.modules.get("megatron.core.dist_checkpointing.strategies.filesystem_async")  # Until 0.19.
+    with mock.patch.object(writer, "_results_queue", _queue(), create=True) if writer else contextlib.nullcontext():
+        dist_checkpointing.save(state, str(path), **options)
+
+
+@functools.cache
+def _queue():
+    return multiprocessing.get_context("fork").Manager().Queue()
 
 
 def weight_pieces(chunks):
@@ -264,7 +306,9 @@ def _masters(optimizer):
     """Each parameter, the tensor that is stepped for it, and the span of the flat parameter that this covers."""
     if isinstance(optimizer, DistributedOptimizer):
         parameters = optimizer.model_float16_groups + optimizer.model_fp32_groups
-        masters = optimizer.shard_fp32_from_float16_groups + optimizer.shard_fp32_groups
+        is_own = optimizer.config.use_precision_aware_optimizer
+        halves = optimizer.shard_float16_groups if is_own else optimizer.shard_fp32_from_float16_groups
+        masters = halves + optimizer.shard_fp32_groups
     elif hasattr(optimizer, "float16_groups"):
         parameters = optimizer.float16_groups + optimizer.fp32_from_fp32_groups
         masters = optimizer.fp32_from_float16_groups + optimizer.fp32_from_fp32_groups

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import shutil
+import threading
 import warnings
 from collections.abc import Mapping
 from functools import partial
@@ -14,7 +16,7 @@ import accelerate
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 
-from ckpt.core.errors import CheckpointError, CheckpointWarning
+from ckpt.core.errors import CheckpointError, CheckpointWarning, MissingRankError
 from ckpt.core.manifest import MANIFEST, Manifest
 from ckpt.interop.huggingface.prepared import Passes, batch_size_of
 from ckpt.interop.trainers import loaders
@@ -26,6 +28,8 @@ from ckpt.state.live import StateContext
 from ckpt.state.load_context import LoadContext
 from ckpt.state.tree import PerRank
 from ckpt.storage import Location
+
+log = logging.getLogger("ckpt")
 
 _HOST = Host("accelerate", "1.16")
 _RELIED_ON = {
@@ -39,6 +43,8 @@ _RELIED_ON = {
 _LISTS = ("_models", "_optimizers", "_schedulers", "_dataloaders", "_custom_objects")
 _HOOKS = ("_save_model_state_pre_hook", "_load_model_state_pre_hook")
 _HOOKS_FOLDER = "hooks"
+_PATIENCE = 15.0
+_ON_ALL_RANKS = "save_state waits for all ranks, since each writes a share. Remove any `if is_main_process` around it."
 
 
 class Accelerator(accelerate.Accelerator):
@@ -65,9 +71,24 @@ class Accelerator(accelerate.Accelerator):
 
     def save_state(self, output_dir: Location | None = None, *_: Any, **__: Any) -> Path | str:
         """With automatic naming or a `root`, save the next step in the background. A given folder is saved at once."""
+        reminder = threading.Timer(_PATIENCE, log.warning, [_ON_ALL_RANKS])
+        reminder.daemon = True
+        if self.is_main_process and self.num_processes > 1:
+            reminder.start()
+        try:
+            self._managing().on_rank_0("save_state", reminder.cancel)
+        except MissingRankError as error:
+            raise error.advising(_ON_ALL_RANKS) from None
+        finally:
+            reminder.cancel()
+        return self._save_state(output_dir)
+
+    def _save_state(self, output_dir: Location | None) -> Path | str:
         manager, number = self._managing(), self.save_iteration
         if self.project_configuration.automatic_checkpoint_naming or output_dir is None:
             folder = self._in_run(manager).run.folder(number)
+            if not number:
+                manager.start_at(0)
             if self._save_model_state_pre_hook:
                 self._run_save_hooks(folder.child(_HOOKS_FOLDER))
             manager.arm()
@@ -77,6 +98,7 @@ class Accelerator(accelerate.Accelerator):
                 manager.on_rank_0("removal of old hooks' files", partial(_prune_hooks, manager, number))
         else:
             self._run_save_hooks(folder := manager.open(output_dir))
+            manager.arm()
             manager.save_checkpoint(folder)
         self.project_configuration.iteration += 1
         return Path(folder.url) if folder.is_local else folder.url
@@ -92,7 +114,7 @@ class Accelerator(accelerate.Accelerator):
         if input_dir is None:
             self._in_run(manager).resume_newest(load)
         elif manager.has_root and manager.is_in_run(input_dir):
-            manager.resume_from(input_dir, load)
+            manager.visit(input_dir, load)
         else:
             load(input_dir)
             return
@@ -229,6 +251,12 @@ class _Position:
         if "layout" not in saved:  # Accelerate's own, which is rank 0's.
             return partial(loader.load_state_dict, saved) if loader.use_stateful_dataloader else None
         restore, before, batch = passes.prepare(loader, saved, context), saved["layout"][0], batch_size_of(loader)
+
+        if saved["taken"] and self._trains and passes.is_over:
+            context.warn(
+                f"The dataloader's next pass begins after batch {saved['taken']}, where the checkpoint was saved. For "
+                "a whole pass, call accelerator.skip_first_batches(dataloader, 0)."
+            )
 
         def restore_all() -> None:
             restore()

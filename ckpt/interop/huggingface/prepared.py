@@ -19,6 +19,7 @@ from ckpt.interop.trainers import loaders
 from ckpt.state.handler import Restore
 from ckpt.state.handlers.data.generators import GLOBAL_GENERATORS, set_states, states_of, undoing_global_draws
 from ckpt.state.handlers.data.samplers import Samplers
+from ckpt.state.handlers.data.tracked import go_on_after
 from ckpt.state.handlers.data.tracker import track
 from ckpt.state.load_context import LoadContext
 
@@ -169,7 +170,7 @@ class Passes:
             if is_exact and saved:
                 set_states(Samplers(base).generators, saved["generators"])
             else:
-                loaders.go_on_after(base, self.taken, saved and saved["tracked"])
+                go_on_after(base, self.taken, saved and saved["tracked"])
                 loader.set_epoch(loader.iteration)
             track(base).accept_epochs()
         elif is_exact and saved and saved["own"] is not None:

@@ -13,7 +13,7 @@ from ckpt.core.errors import enumerate_some
 from ckpt.core.memory import DTYPE_NAME
 from ckpt.core.weight_map import MappedWeight, Piecewise, WeightMap
 from ckpt.interop.huggingface.conversions import FromFile, ignored, may_be_absent
-from ckpt.interop.huggingface.quantized import dequantized
+from ckpt.interop.huggingface.quantized import block_size, dequantized
 from ckpt.interop.huggingface.skeleton import class_of, initial_values, skeleton_of
 from ckpt.state.libraries import Adaptation
 
@@ -29,7 +29,7 @@ def as_pretrained(
     A tensor for which transformers has no place keeps its name, since `model` may have been given one.
     """
     if not any(name.endswith(("_scale_inv", "weight_scale", "_blocks")) for name in names):
-        weights = dequantized(weights, _block_size(config or {}))
+        weights = dequantized(weights, block_size((config or {}).get("quantization_config")))
     skeleton = skeleton_of(model) or model
     state = skeleton.state_dict(keep_vars=True)
     # A file without a config may be the model's own state dict, which some conversions would change all the same.
@@ -75,9 +75,3 @@ def _is_head(key: str, model: Any, stored: Collection[str], config: Mapping[str,
 
 def _has_other_head(model: Any, config: Mapping[str, Any] | None) -> bool:
     return class_of(model).__name__ not in ((config or {}).get("architectures") or ())
-
-
-def _block_size(config: Mapping[str, Any]) -> list[int] | None:
-    settings = config.get("quantization_config")
-    size = settings.get("weight_block_size") if isinstance(settings, dict) else None
-    return size if isinstance(size, list) and all(type(side) is int and side > 0 for side in size) else None

@@ -22,6 +22,12 @@ _GROUP = 32
 """The values of MXFP4 that share a scale."""
 
 
+def block_size(settings: object) -> list[int] | None:
+    """From the `quantization_config` of a config."""
+    size = settings.get("weight_block_size") if isinstance(settings, dict) else None
+    return size if isinstance(size, list) and all(type(side) is int and side > 0 for side in size) else None
+
+
 def dequantized(weights: WeightMap, block: Sequence[int] | None) -> dict[str, MappedWeight]:
     """The same weights, with float32 in place of codes and their scales. `block` is the config's block size."""
     result = dict(weights)

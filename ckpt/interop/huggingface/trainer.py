@@ -16,7 +16,7 @@ import transformers
 from accelerate.utils import is_peft_model
 from transformers.trainer_callback import ExportableState, TrainerCallback, TrainerState
 
-from ckpt.core.errors import CheckpointWarning
+from ckpt.core.errors import CheckpointError, CheckpointWarning
 from ckpt.core.manifest import Manifest
 from ckpt.interop.huggingface.trainer_data import Place, TrainingData
 from ckpt.interop.trainers.host import Host
@@ -28,6 +28,7 @@ from ckpt.state.handlers.rng import get_rng_state, set_rng_state
 from ckpt.state.trainable import Trainable
 from ckpt.state.tree import PerRank
 from ckpt.storage import Location
+from ckpt.strategies.folder import STEP
 from ckpt.strategies.trainers import TRAINER_STATE
 
 _HOST = Host("transformers", "5.27")
@@ -49,6 +50,13 @@ _RELIED_ON = {
     "_push_from_checkpoint": "checkpoint_folder",
 }
 _PREFIX = "checkpoint-"
+_BYPASSED = (
+    "_save",
+    "_save_optimizer_and_scheduler",
+    "_save_rng_state",
+    "_load_from_checkpoint",
+    "_load_optimizer_and_scheduler",
+)
 
 
 @dataclasses.dataclass
@@ -71,6 +79,8 @@ class _Training:
     """Whether a save is due that waits for the end of its epoch."""
     best: int | None = None
     """The best step that has been saved."""
+    source: str = ""
+    """The checkpoint that was loaded."""
     random_state: dict[str, Any] | None = None
     unlogged: tuple[float, int] | None = None
     """This rank's loss since the last log, and the step of that log."""
@@ -90,8 +100,14 @@ class TrainerMixin(_Base):
     state: Any
     control: Any
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if transformers.Trainer in cls.__mro__[: cls.__mro__.index(TrainerMixin)]:
+            raise CheckpointError(f"TrainerMixin would have no effect in {cls.__name__}. Make it the first base class.")
+
     def __init__(self, *args: Any, checkpointing: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         _HOST.require(transformers.Trainer, _RELIED_ON)
+        _warn_of_overrides(type(self))
         self._checkpointing = checked_settings(checkpointing)
         self._training: _Training | None = None
         self._resume_from: Location | bool | None = None
@@ -131,6 +147,7 @@ class TrainerMixin(_Base):
         if training.is_saving:
             training.manager.arm()
         self.state.init_training_references(self, max_steps, epochs, trial)
+        self._find_best_of_another_run()
         self._point_at_best(wait=True)
 
         training.seen = training.counted = step = self.state.global_step
@@ -178,7 +195,7 @@ class TrainerMixin(_Base):
         self.state = TrainerState(**{name: item for name, item in saved.items() if name in fields})
         self._load_callback_state()
         best = manifest.metrics.get(BEST_STEP)
-        training.best = None if best is None else int(best)
+        training.best, training.source = None if best is None else int(best), training.manager.open(path).identity()
         training.random_state, training.unlogged = get_rng_state(), unlogged.loaded
         if "dataloader" not in present and manifest.world_size != self.args.world_size and self.state.global_step:
             warnings.warn(
@@ -188,6 +205,18 @@ class TrainerMixin(_Base):
                 stacklevel=2,
             )
         return manifest
+
+    def _find_best_of_another_run(self) -> None:
+        """A run that has started from another's step leaves the best one where it is."""
+        training = self._run()
+        manager, best = training.manager, training.best
+        if best is None or best in manager.on_rank_0("listing of the steps", manager.steps):
+            return
+        training.best = None
+        if best == self.state.global_step:
+            self.state.best_model_checkpoint = training.source
+        elif STEP.fullmatch((parts := training.source.rpartition("/"))[2]):
+            self.state.best_model_checkpoint = f"{parts[0]}/step_{best:08d}"
 
     def _run_epoch(self, **arguments: Any) -> Any:
         training = self._run()
@@ -334,6 +363,24 @@ class TrainerMixin(_Base):
 
 class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
     """transformers' Trainer, with checkpoints that are saved in the background and resume on any number of ranks."""
+
+
+def _warn_of_overrides(kind: type) -> None:
+    """Of the methods that the Trainer writes and reads its own checkpoints with."""
+    later = kind.__mro__[kind.__mro__.index(TrainerMixin) + 1 :]
+    names = [
+        f"{base.__name__}.{name}"
+        for base in kind.__mro__
+        for name in (*_BYPASSED, *["_save_checkpoint"] * (base in later))
+        if name in vars(base) and base.__module__.partition(".")[0] not in ("transformers", "trl")
+    ]
+    if names:
+        warnings.warn(
+            f"ckpt's checkpoints are not made by {', '.join(names)}, so they lack any state that is stored there. "
+            "Pass that state as checkpointing={'extra': {...}}.",
+            CheckpointWarning,
+            stacklevel=3,
+        )
 
 
 def _inside(wrapper: Any, kind: type, attribute: str) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 from ckpt.interop.huggingface.prepared import Passes
 from ckpt.interop.trainers import loaders
 from ckpt.state.handler import Restore
+from ckpt.state.handlers.data.tracked import go_on_after
 from ckpt.state.handlers.data.tracker import track
 from ckpt.state.live import StateContext
 from ckpt.state.load_context import LoadContext
@@ -83,7 +84,7 @@ class TrainingData:
         if self._passes is not None:
             self._passes.go_on_after(batches, self._saved)
         else:
-            loaders.go_on_after(self._loader, batches, self._saved)
+            go_on_after(self._loader, batches, self._saved)
 
     def _sizes(self) -> tuple[int, int, int | None, int | None]:
         return self._batch, self._accumulation, _length(self._loader), _length(getattr(self._loader, "dataset", None))

@@ -6,7 +6,7 @@ import contextlib
 import logging
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ RUN = "steps"
 """The folder, beside ModelCheckpoint's checkpoints, of the run that takes the saves on a signal."""
 METADATA = "meta.pt"
 """The file that Lightning writes last into a sharded checkpoint of its own."""
+_NESTING = 3
 
 
 class Candidate(NamedTuple):
@@ -37,8 +38,7 @@ def candidates_in(directory: Storage, last: str, extension: str) -> list[Candida
         if name.startswith(last) and name.endswith(extension)
     ]
     others: list[Candidate] = []
-    for name in (name for name in directory.folders() if name.endswith(extension)):
-        inner = directory.child(name)
+    for name, inner in _folders(directory, extension, _NESTING):
         try:
             manifest = folder.read_manifest(inner)
         except NoCheckpointError:
@@ -50,6 +50,15 @@ def candidates_in(directory: Storage, last: str, extension: str) -> list[Candida
             if "trainer.lr_schedulers" in manifest.values:
                 (named if name.startswith(last) else others).append(Candidate(manifest.created, inner.url))
     return named or others
+
+
+def _folders(directory: Storage, extension: str, depth: int) -> Iterator[tuple[str, Storage]]:
+    """A metric such as `val/loss` in ModelCheckpoint's `filename` nests them."""
+    for name in directory.folders():
+        if name.endswith(extension):
+            yield name, directory.child(name)
+        elif depth and name != RUN:
+            yield from _folders(directory.child(name), extension, depth - 1)
 
 
 def earlier_versions(directory: Storage, open_folder: Callable[[str], Storage]) -> list[Storage]:

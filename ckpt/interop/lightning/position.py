@@ -12,6 +12,7 @@ from ckpt.interop.trainers import loaders
 from ckpt.state.handler import Restore
 from ckpt.state.handlers.data.generators import set_states, undoing_global_draws
 from ckpt.state.handlers.data.samplers import Samplers
+from ckpt.state.handlers.data.tracked import go_on_after
 from ckpt.state.handlers.data.tracker import tracker_of
 from ckpt.state.live import StateContext
 from ckpt.state.load_context import LoadContext
@@ -111,7 +112,7 @@ class PositionHandler:
         loops.set_batches_done(done)
         if len(loops.loaders) == 1 and tracker_of(loader := loops.loaders[0]) is not None:
             own = saved["loaders"][0].get("tracked")
-            loaders.go_on_after(loader, done, own)
+            go_on_after(loader, done, own)
             is_kept = not samples or (loaders.has_same_order(loader, own) and done * (batch or 0) == samples)
         else:
             loops.begin_pass_again(done)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ckpt.core.box import Box, Shape
 from ckpt.core.errors import CheckpointError, enumerate_some
 from ckpt.core.weight_map import MappedWeight, Segment, WeightMap
-from ckpt.interop.megatron.families import FAMILIES, OUTSIDE_LAYERS, Rule
+from ckpt.interop.megatron.families import FAMILIES, OUTSIDE_LAYERS, SIZES
+from ckpt.interop.megatron.rules import Config, Family, Rule
 from ckpt.interop.megatron.state.meaning import SWITCHES
 
 
@@ -26,78 +27,85 @@ class TensorParallelRank(NamedTuple):
 class Geometry:
     """The sizes of one model, and the rules of its family."""
 
-    layer_rules: tuple[Rule, ...]
-    layers: int
-    heads: int
-    groups: int
-    sizes: Mapping[str, int]
-    tied: bool
-    constants: Mapping[str, float | None]
+    config: Config
+    family: Family
 
     @classmethod
-    def of(cls, config: Any) -> Geometry:
+    def of(cls, given: Any) -> Geometry:
         """From a transformers config, or the dict in its config.json."""
-
-        def setting(name: str) -> Any:
-            return config.get(name) if isinstance(config, Mapping) else getattr(config, name, None)
-
-        def size(name: str, default: int | None = None) -> int:
-            value = setting(name) or default
-            if type(value) is not int or value < 1:
-                raise CheckpointError(
-                    f"The config's {name} is {value!r}. Pass the model's Hugging Face config as `config`."
-                )
-            return value
-
-        hidden, heads = size("hidden_size"), size("num_attention_heads")
-        if (family := setting("model_type") or "qwen2") not in list(FAMILIES):
-            raise CheckpointError(
-                f"The config's model_type is {family!r}, and the known ones are {enumerate_some(FAMILIES)}."
-            )
-        groups, head = size("num_key_value_heads", heads), size("head_dim", hidden // heads)
+        config = Config(given, {})
+        _, heads, groups = (SIZES[name](config) for name in ("hidden", "heads", "groups"))
+        if (name := config["model_type"] or "qwen2") not in list(FAMILIES):
+            raise CheckpointError(f"The config's model_type is {name!r}, and the known ones are {', '.join(FAMILIES)}.")
         if heads % groups:
             raise CheckpointError(f"The config's {heads} heads do not form {groups} equal groups. Correct it.")
-        sizes = {"hidden": hidden, "head": head, "queries": heads * head, "keys": groups * head}
-        sizes |= {"intermediate": size("intermediate_size"), "vocabulary": size("vocab_size")}
-        rules = tuple(rule for rule in FAMILIES[family] if rule.only_if is None or setting(rule.only_if))
-        theta = (setting("rope_parameters") or {}).get("rope_theta") or setting("rope_theta")
-        constants = {"rope_theta": theta, "rms_norm_eps": setting("rms_norm_eps")}
-        tied = bool(setting("tie_word_embeddings"))
-        return cls(rules, size("num_hidden_layers"), heads, groups, sizes, tied, constants)
+        return cls(Config(given, FAMILIES[name].defaults), FAMILIES[name])
+
+    def size(self, dimension: str) -> int:
+        return SIZES[dimension](self.config)
 
     @property
-    def meaning(self) -> dict[str, int]:
+    def tied(self) -> bool:
+        return bool(self.config["tie_word_embeddings"])
+
+    @property
+    def meaning(self) -> dict[str, object]:
         """The sizes that give the weights their meaning, as the settings of a Megatron model."""
-        sizes = {"num_attention_heads": self.heads, "num_query_groups": self.groups, "kv_channels": self.sizes["head"]}
-        return sizes | dict.fromkeys(SWITCHES, False)
+        return {name: of(self.config) for name, of in self.family.meaning.items()} | dict.fromkeys(SWITCHES, False)
+
+    def other_constants(self, settings: Mapping[str, Any]) -> Iterator[str]:
+        """Where a Megatron model with these settings computes otherwise than the config says. Its weights fit."""
+        config = self.config
+        theta = (config["rope_parameters"] or {}).get("rope_theta") or config["rope_theta"]
+        constants = [
+            ("rope_theta", theta, settings.get("rotary_base")),
+            ("rms_norm_eps", config["rms_norm_eps"], settings.get("layernorm_epsilon", settings.get("norm_epsilon"))),
+            *((name, of(config), settings.get(name)) for name, of in self.family.constants.items()),
+        ]
+        for name, value, own in constants:
+            if None not in (value, own) and value != own:
+                yield f"The config has {name}={value}, but the model was built with {own}, so its outputs differ."
+
+    def rules(self, layer: int, further: Sequence[Rule] = ()) -> list[Rule]:
+        family = self.family
+        feed_forward = family.sparse if family.sparse and family.is_sparse(self.config, layer) else family.dense
+        return [rule for rule in (*family.attention, *feed_forward, *further) if rule.only_if(self.config)]
+
+    def all_rules(self) -> Iterator[tuple[int, int | None, Rule]]:
+        """Each weight of the layers, with its layer and its expert."""
+        for layer in range(self.size("layers")):
+            for rule in self.rules(layer):
+                for expert in range(self.size("experts")) if rule.is_per_expert else [None]:
+                    yield layer, expert, rule.of_expert(expert)
 
     def names(self) -> set[str]:
-        layer = [part for rule in self.layer_rules for part in rule.parts]
-        inside = {f"model.layers.{number}.{part}" for number in range(self.layers) for part in layer}
+        inside = {f"model.layers.{layer}.{part}" for layer, _, rule in self.all_rules() for part in rule.parts}
         return inside.union(*(rule.parts for rule in OUTSIDE_LAYERS))
 
     def shape_of(self, rule: Rule, part: str) -> Shape:
-        return tuple(self.sizes[dimension] for dimension in rule.parts[part])
+        return tuple(map(self.size, rule.parts[part]))
 
     def map(
-        self, rule: Rule, share: TensorParallelRank, prefix: str, name: str, dtype: str, shape: Shape, layer: Shape = ()
+        self, rule: Rule, share: TensorParallelRank, prefix: str, name: str, dtype: str, shape: Shape, index: Shape = ()
     ) -> WeightMap:
         """The rule's parts, under `prefix`, as boxes of the tensor `name`. The rest of that tensor is padding.
 
-        `shape` must be right. If the tensor stacks layers, it is the shape of one, and `layer` is that one's index.
+        `shape` must be right. If the tensor stacks layers or experts, it is the shape of the one at `index`.
         """
+        if rule.split == "rows or not":
+            is_whole = shape[:1] == (sum(self.shape_of(rule, part)[0] for part in rule.parts),)
+            rule, share = rule._replace(split="rows"), TensorParallelRank() if is_whole else share
         axis, length = int(rule.split == "columns"), 0
         segments: dict[str, list[Segment]] = {part: [] for part in rule.parts}
         for part, start, size in self._ranges(rule, share, name, shape[0] if shape else 0):
             whole = Box.whole(self.shape_of(rule, part))
             box, at = _slab(whole, axis, start, size), _slab(whole, axis, length, size)
-            segments[part] += [Segment(box, name, Box((*layer, *at.offset), (*[1] * len(layer), *at.shape)))] * (
-                size > 0
-            )
+            if size:
+                segments[part].append(Segment(box, name, Box((*index, *at.offset), (*[1] * len(index), *at.shape))))
             length += size
         first = next(iter(rule.parts))
         if rule.split == "vocabulary":
-            length = max(shape[0] if shape else 0, -(-self.sizes["vocabulary"] // share.ranks))
+            length = max(shape[0] if shape else 0, -(-self.size("vocabulary") // share.ranks))
         if shape != (expected := _slab(Box.whole(self.shape_of(rule, first)), axis, 0, length).shape):
             ranks = f" on each of {share.ranks} tensor-parallel ranks" if share.ranks > 1 else ""
             raise CheckpointError(
@@ -115,32 +123,32 @@ class Geometry:
                 )
             return total // share.ranks
 
-        head, first = self.sizes["head"], next(iter(rule.parts))
+        head, heads, groups, first = self.size("head"), self.size("heads"), self.size("groups"), next(iter(rule.parts))
         if rule.split == "not":
             yield first, 0, self.shape_of(rule, first)[0]
         elif rule.split == "vocabulary":
-            yield first, share.rank * rows, max(min(rows, self.sizes["vocabulary"] - share.rank * rows), 0)
+            yield first, share.rank * rows, max(min(rows, self.size("vocabulary") - share.rank * rows), 0)
         elif rule.split != "heads":
             for part in rule.parts:
                 size = even(self.shape_of(rule, part)[rule.split == "columns"], rule.split)
                 yield part, share.rank * size, size
         elif share.interleaved:
-            even(self.heads, "heads")
-            sizes = (self.heads // self.groups * head, head, head)
-            own = even(self.groups * sum(sizes), "rows")
+            even(heads, "heads")
+            sizes = (heads // groups * head, head, head)
+            own = even(groups * sum(sizes), "rows")
             position = -share.rank * own
-            for group in range(self.groups):
+            for group in range(groups):
                 for part, size in zip(rule.parts, sizes, strict=True):
                     start, stop = max(-position, 0), min(own - position, size)
                     if start < stop:
                         yield part, group * size + start, stop - start
                     position += size
         else:
-            queries = even(self.heads, "heads") * head
-            keys = head if share.ranks % self.groups == 0 else even(self.groups, "KV heads") * head
+            queries = even(heads, "heads") * head
+            keys = head if share.ranks % groups == 0 else even(groups, "KV heads") * head
             yield first, share.rank * queries, queries
             for part in list(rule.parts)[1:]:
-                yield part, share.rank * self.groups // share.ranks * head, keys
+                yield part, share.rank * groups // share.ranks * head, keys
 
 
 def _slab(whole: Box, axis: int, start: int, size: int) -> Box:

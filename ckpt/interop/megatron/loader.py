@@ -17,6 +17,7 @@ from ckpt.interop.megatron.live import LiveModel
 from ckpt.interop.megatron.merged import MergedStateDict
 from ckpt.interop.megatron.state.masters import Masters
 from ckpt.interop.megatron.state.model import finish_gathering
+from ckpt.interop.megatron.stored import as_published
 from ckpt.interop.weights.maps import with_huggingface_names
 from ckpt.pipeline.load import LoadOptions, Opener, load_state
 from ckpt.pipeline.slabs import model_prefix, same_tensor
@@ -32,6 +33,29 @@ from ckpt.strategies.source import open_source
 _VALUE_HEADS = ("lm_head", "reward_head")
 
 
+def load_weights(
+    chunks: Any,
+    source: Mapping[str, torch.Tensor] | Location | None,
+    config: Any,
+    *,
+    is_value_model: bool = False,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    storage_options: StorageOptions = None,
+) -> None:
+    """Fill a Megatron model from Hugging Face's weights, each cast to its parameter's dtype. Every rank calls it.
+
+    Args:
+        chunks: This rank's chunks, bare or wrapped, as GPTModels or in verl's layout.
+        source: The path of a Hugging Face folder or of a checkpoint, or a merged state dict on all ranks or on some.
+        config: The model's Hugging Face config.
+        is_value_model: The head has one row, which comes from `lm_head` or `reward_head` if either fits.
+
+    Raises:
+        CheckpointError: On every rank and before any weight has changed, if source, config and model do not fit.
+    """
+    _WeightsHandler(chunks, config, None, is_value_model, tied=False).load(source, timeout, storage_options)
+
+
 def load_state_dict_to_megatron_qwen2(
     state_dict: Mapping[str, torch.Tensor] | Location | None,
     wrapped_models: Any,
@@ -43,46 +67,41 @@ def load_state_dict_to_megatron_qwen2(
     timeout: Timeout = DEFAULT_TIMEOUT,
     storage_options: StorageOptions = None,
 ) -> None:
-    """Fill a Megatron Qwen2, Qwen3 or Llama from Hugging Face's weights. Every rank calls it.
+    """`load_weights` with the signature of verl's loader, for any family.
 
     Args:
-        state_dict: A merged state dict, on all ranks or only on some, or the path of a Hugging Face folder or of a
-            checkpoint.
-        wrapped_models: This rank's chunks, bare or wrapped, as GPTModels or in verl's layout.
-        config: The model's Hugging Face config.
-        params_dtype: The dtype in which the model was built. Each weight is cast to that of its parameter.
-        is_value_model: The head has one row, which comes from `lm_head` or `reward_head` if either fits.
+        params_dtype: The dtype in which the model was built. If it was another, there is a warning.
         tie_word_embeddings: The head is the embedding, even if neither the config nor the model says so.
-
-    Raises:
-        CheckpointError: On every rank and before any weight has changed, if source, config and model do not fit.
     """
-    in_memory = state_dict is None or isinstance(state_dict, Mapping)
-    # With a state dict the checkpoint does its own exchange.
-    strategy = CheckpointLoadStrategy() if in_memory else None
-    options = LoadOptions(strategy=strategy, timeout=timeout)
     weights = _WeightsHandler(wrapped_models, config, params_dtype, is_value_model, tie_word_embeddings)
-
-    def open_weights(ranks: Coordinator) -> Checkpoint:
-        if state_dict is None or isinstance(state_dict, Mapping):
-            return weights.meet(MergedStateDict(state_dict or {}, ranks), (), ranks)
-        stored = open_checkpoint(open_source(state_dict, storage_options, ranks.timeout), ranks)
-        return weights.meet(*with_huggingface_names(stored, lambda: config), ranks)
-
-    load_state({"model": Handled(None, weights)}, Opener("Hugging Face weights", open_weights), options)
+    weights.load(state_dict, timeout, storage_options)
 
 
 class _WeightsHandler:
     """Loads weights with Hugging Face's names into views of one model's parameters."""
 
-    def __init__(self, chunks: Any, config: Any, dtype: torch.dtype, value_head: bool, tied: bool) -> None:
+    def __init__(self, chunks: Any, config: Any, dtype: torch.dtype | None, value_head: bool, tied: bool) -> None:
         self._chunks, self._config, self._dtype, self._value_head, self._tied = chunks, config, dtype, value_head, tied
 
-    def meet(self, checkpoint: Checkpoint, notes: Sequence[str], ranks: Coordinator) -> Checkpoint:
+    def load(
+        self, source: Mapping[str, torch.Tensor] | Location | None, timeout: Timeout, storage_options: StorageOptions
+    ) -> None:
+        def open_weights(ranks: Coordinator) -> Checkpoint:
+            if source is None or isinstance(source, Mapping):
+                return self._meet(MergedStateDict(source or {}, ranks), (), ranks)
+            stored = open_checkpoint(open_source(source, storage_options, ranks.timeout), ranks)
+            return self._meet(*with_huggingface_names(stored, lambda: self._config), ranks)
+
+        # With a state dict the checkpoint does its own exchange.
+        strategy = CheckpointLoadStrategy() if source is None or isinstance(source, Mapping) else None
+        options = LoadOptions(strategy=strategy, timeout=timeout)
+        load_state({"model": Handled(None, self)}, Opener("Hugging Face weights", open_weights), options)
+
+    def _meet(self, checkpoint: Checkpoint, notes: Sequence[str], ranks: Coordinator) -> Checkpoint:
         """Settle where the head comes from. This is inside the load, so that any refusal reaches all ranks."""
         geometry, saved = Geometry.of(self._config), checkpoint.manifest.tensors
         self._model = LiveModel(self._chunks, geometry, self._value_head)
-        self._hidden, self._notes = geometry.sizes["hidden"], notes
+        self._hidden, self._notes = geometry.size("hidden"), notes
         finish_gathering(self._model.chunks, ranks.barrier)
         self._prefix = model_prefix(checkpoint.manifest)
         head, embedding = self._prefix + HEAD, self._prefix + EMBEDDING
@@ -99,7 +118,10 @@ class _WeightsHandler:
                 f"The model ties its head to the embedding, but the source's {HEAD!r} differs from {EMBEDDING!r} "
                 "and would be dropped. Build the model untied, or leave that weight out."
             )
-        return checkpoint
+        # Layers that predict further tokens follow the last one. transformers leaves them out too.
+        further = range(layers := geometry.size("layers"), layers + (geometry.config["num_nextn_predict_layers"] or 0))
+        self._further = tuple(f"{self._prefix}model.layers.{layer}." for layer in further)
+        return as_published(checkpoint, geometry)
 
     def export(self, obj: None, context: StateContext) -> NoReturn:
         raise NotImplementedError("It is only ever loaded into.")
@@ -109,7 +131,9 @@ class _WeightsHandler:
         value_head = self._find_value_head(context) if self._value_head else None
         heads = tuple(f"{self._prefix}{name}." for name in _VALUE_HEADS) if self._value_head else ()
         for key in (*manifest.tensors, *manifest.values):
-            is_accounted_for = key.startswith(heads) or (key == self._prefix + HEAD and self._head == EMBEDDING)
+            is_accounted_for = key.startswith(heads + self._further) or (
+                key == self._prefix + HEAD and self._head == EMBEDDING
+            )
             is_unused = not key.startswith(self._prefix) or key.endswith("rotary_emb.inv_freq") or is_accounted_for
             if is_unused and key != f"{self._prefix}{value_head}.bias":  # The model must have a place for that one.
                 context.ignore([key])
@@ -130,7 +154,7 @@ class _WeightsHandler:
             masters.check(weight.name, weight.parameter, context)
             if weight.padding is not None:
                 context.want_zeros(weight.padding)
-        if (dtypes := {weight.parameter.dtype for weight in weights}) and self._dtype not in dtypes:
+        if (dtypes := {weight.parameter.dtype for weight in weights}) and self._dtype not in (None, *dtypes):
             built = " and ".join(sorted(map(str, dtypes)))
             context.warn(f"params_dtype is {self._dtype}, but the model is in {built}, and stays so.")
         return lambda: [masters.follow(parameter) for parameter in dict.fromkeys(loaded)]

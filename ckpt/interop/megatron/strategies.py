@@ -8,27 +8,25 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import importlib.util
 import io
 import json
 import os
 import tempfile
 import time
-from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
-from typing import Any, NamedTuple, Self, TypeVar, cast
+from typing import Any, Self, cast
 
 import torch
 import torch.distributed as dist
 
 from ckpt.core.errors import CheckpointError, CorruptCheckpointError, enumerate_some
-from ckpt.core.extras import import_extra
 from ckpt.core.manifest import MANIFEST, Manifest, TensorEntry, checksum
 from ckpt.core.memory import TORCH_DTYPE
 from ckpt.core.values import encode_value
 from ckpt.distributed.background import BackgroundTask
 from ckpt.distributed.context import DEFAULT_TIMEOUT, Timeout, context_for, seconds
+from ckpt.interop.megatron.releases import accepted, megatron, raising_as_megatron, request_class
 from ckpt.interop.megatron.state.leaves import CHUNK_NAME
 from ckpt.pipeline.load import LoadOptions, load_state
 from ckpt.pipeline.save import SaveOptions, save_state
@@ -42,8 +40,6 @@ from ckpt.strategies.foreign import PlainFile
 from ckpt.strategies.megatron.load import COMMON_OBJECT, MEGATRON_COMMON, MEGATRON_CONFIG, OBJECT_KEY, CommonState
 from ckpt.strategies.registry import open_checkpoint
 from ckpt.strategies.torch_dist.file import METADATA
-
-T = TypeVar("T")
 
 _OTHER_LEAVES = "sharded leaves"
 
@@ -59,15 +55,19 @@ class SaveStrategy:
     can_handle_sharded_objects = True
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        return _new(cls, "AsyncSaveShardedStrategy", "TorchDistSaveShardedStrategy")
+        return cast(Self, accepted(cls, "TorchDistSaveShardedStrategy", "save"))
 
     def __init__(self, *, timeout: Timeout = DEFAULT_TIMEOUT, check_replicas: bool = False) -> None:
         self._options = SaveOptions(timeout=seconds(timeout), check_replicas=check_replicas)
 
+    @raising_as_megatron()
     def save(self, sharded_state_dict: dict[Any, Any], checkpoint_dir: Location) -> None:
         self._save(sharded_state_dict, checkpoint_dir, in_background=False)
 
-    def async_save(self, sharded_state_dict: dict[Any, Any], checkpoint_dir: Location) -> Any:
+    @raising_as_megatron()
+    def async_save(
+        self, sharded_state_dict: dict[Any, Any], checkpoint_dir: Location, async_strategy: str = "mcore"
+    ) -> Any:
         """Stages the state and starts writing. Megatron's request only waits for the commit, or raises its failure."""
         pending = cast(BackgroundTask, self._save(sharded_state_dict, checkpoint_dir, in_background=True))
         storage = open_storage(checkpoint_dir)
@@ -77,6 +77,7 @@ class SaveStrategy:
         os.close(descriptor)
         pending.add_done_callback(lambda _: os.unlink(flag))
 
+        @raising_as_megatron()
         def finalize() -> None:
             try:
                 if (error := pending.outcome()) is not None and not pending.done():
@@ -85,7 +86,7 @@ class SaveStrategy:
             finally:
                 _unfinalized.discard(storage.url)
 
-        return _request_class()(_wait_until_gone, (flag,), [finalize])
+        return request_class(async_strategy)(_wait_until_gone, (flag,), [finalize])
 
     def _save(self, sharded_state_dict: dict[Any, Any], folder: Location, in_background: bool) -> BackgroundTask | None:
         with context_for().preparing("save", self._options.timeout) as timeout:
@@ -102,7 +103,7 @@ class SaveStrategy:
         state: dict[str, Any] = {}
         common = None
         for name, branch in sharded_state_dict.items():
-            for leaf in _megatron("dict_utils").nested_values([branch]):
+            for leaf in megatron("dict_utils").nested_values([branch]):
                 if _key(leaf) == COMMON_OBJECT:
                     common = leaf.data
                 else:
@@ -115,7 +116,7 @@ class SaveStrategy:
         for name, value in entries.items():
             if type(name) is str and name not in taken and not CHUNK_NAME.fullmatch(name) and _is_encodable(value):
                 state[name] = Whole(value)
-        config = json.dumps(asdict(_megatron("core").CheckpointingConfig(self.backend, self.version)))
+        config = json.dumps(asdict(megatron("core").CheckpointingConfig(self.backend, self.version)))
         step, attachments = entries.get("iteration"), {MEGATRON_COMMON: data, MEGATRON_CONFIG: config.encode()}
         return state, Annotations(step=step if type(step) is int else None, attachments=attachments)
 
@@ -129,9 +130,10 @@ class LoadStrategy:
     """
 
     can_handle_sharded_objects = True
+    cached_global_metadata = None  # Megatron's wrapper passes it on.
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        return _new(cls, "LoadShardedStrategy", "TorchDistLoadShardedStrategy")
+        return cast(Self, accepted(cls, "TorchDistLoadShardedStrategy", "load"))
 
     def __init__(
         self, *, group: dist.ProcessGroup | None = None, timeout: Timeout = DEFAULT_TIMEOUT, allow_pickle: bool = False
@@ -141,8 +143,9 @@ class LoadStrategy:
             strict=False, caller_judges=True, group=group, timeout=seconds(timeout), allow_pickle=allow_pickle
         )
 
-    def load(self, sharded_state_dict: dict[Any, Any], checkpoint_dir: Location) -> Any:
-        trees = _megatron("dict_utils")
+    @raising_as_megatron()
+    def load(self, sharded_state_dict: dict[Any, Any], checkpoint_dir: Location, async_strategy: str = "mcore") -> Any:
+        trees = megatron("dict_utils")
         wanted = trees.dict_list_map_outplace(_detached, sharded_state_dict)
         # A tuple, to which a load cannot add the saved values that it lacks.
         leaves = tuple(trees.nested_values(wanted))
@@ -154,12 +157,14 @@ class LoadStrategy:
             raise CheckpointError(f"{checkpoint_dir} was replaced while it was being loaded. Load it again.")
         return trees.dict_list_map_outplace(lambda leaf: leaf.data, wanted)
 
+    @raising_as_megatron()
     def load_tensors_metadata(self, checkpoint_dir: Location) -> dict[str, Any]:
         return _tensors_in(self._open(checkpoint_dir).manifest)
 
+    @raising_as_megatron()
     def load_sharded_metadata(self, checkpoint_dir: Location) -> dict[str, Any]:
         manifest = self._open(checkpoint_dir).manifest
-        empty = _megatron("mapping").ShardedObject
+        empty = megatron("mapping").ShardedObject
         objects = {}
         for entry in manifest.values.values():
             if match := OBJECT_KEY.fullmatch(str(entry.path[-1])):
@@ -178,16 +183,19 @@ class LoadStrategy:
         for name in checkpoint.manifest.attachments:
             checkpoint.storage.put(name, checkpoint.attachment(name))
 
+    @raising_as_megatron()
     def check_backend_compatibility(self, loaded_backend: str) -> None:
         if loaded_backend != SaveStrategy.backend:
             raise CheckpointError(f"ckpt does not read Megatron's {loaded_backend!r} format. Convert it to torch_dist.")
 
+    @raising_as_megatron()
     def check_version_compatibility(self, loaded_version: int) -> None:
         if loaded_version != SaveStrategy.version:
             raise CheckpointError(
                 f"The checkpoint has version {loaded_version} of torch_dist: upgrade ckpt to read it."
             )
 
+    @raising_as_megatron()
     def remove_sharded_tensors(self, checkpoint_dir: Location, key_prefix: str) -> None:
         raise CheckpointError("ckpt never changes a committed checkpoint. Save a new one without those tensors.")
 
@@ -217,50 +225,6 @@ class LoadStrategy:
         return manifest
 
 
-def _megatron(module: str) -> Any:
-    return import_extra(f"megatron.core.dist_checkpointing.{module}", "megatron", "A strategy for Megatron")
-
-
-def _has(module: str) -> bool:
-    return importlib.util.find_spec(f"{_megatron('strategies').__name__}.{module}") is not None
-
-
-def _new(cls: type[T], interface: str, default: str) -> T:
-    """An instance that has the base class which this release asks for. Newer ones drop any other without a word.
-
-    The base is added only now, so that a missing megatron-core is an error of the call and not of an import.
-    """
-    module, name = ("strategies.base", interface) if _has("base") else ("strategies.torch", default)
-    base = getattr(_megatron(module), name)
-    joined = cls if issubclass(cls, base) else type(base)(cls.__name__, (cls, base), {"__module__": cls.__module__})
-    instance: T = object.__new__(joined)
-    return instance
-
-
-class _Request(NamedTuple):
-    """An async request, for newer releases without nvidia-resiliency-ext, which has Megatron's own."""
-
-    async_fn: Callable[..., None]
-    async_fn_args: tuple[Any, ...]
-    finalize_fns: list[Callable[[], None]]
-
-    def add_finalize_fn(self, function: Callable[[], None]) -> None:
-        self.finalize_fns.append(function)
-
-    def execute_sync(self) -> None:
-        for function in self.finalize_fns:
-            function()
-
-
-def _request_class() -> Any:
-    if _has("async_utils"):
-        return _megatron("strategies.async_utils").AsyncRequest
-    try:
-        return importlib.import_module("nvidia_resiliency_ext.checkpointing.async_ckpt.core").AsyncRequest
-    except ImportError:
-        return _Request
-
-
 def _wait_until_gone(flag: str) -> None:
     parent = os.getppid()
     while os.path.exists(flag) and os.getppid() == parent:  # A killed trainer leaves the flag behind.
@@ -280,7 +244,7 @@ def _detached(leaf: Any) -> Any:
 
 
 def _tensors_in(manifest: Manifest) -> dict[str, Any]:
-    sharded = _megatron("mapping").ShardedTensor
+    sharded = megatron("mapping").ShardedTensor
 
     def whole(entry: TensorEntry) -> Any:
         shape, axes = entry.shape, len(entry.shape)

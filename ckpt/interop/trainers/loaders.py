@@ -11,11 +11,8 @@ from torch.utils import data
 from ckpt.core.errors import CheckpointError
 from ckpt.state.handler import Restore
 from ckpt.state.handlers.data import tracked
-from ckpt.state.handlers.data.draws import Draws
-from ckpt.state.handlers.data.generators import GLOBAL_GENERATORS, set_states, undoing_global_draws
-from ckpt.state.handlers.data.passes import Progress, prefetch_of
+from ckpt.state.handlers.data.passes import Progress
 from ckpt.state.handlers.data.samplers import Samplers
-from ckpt.state.handlers.data.tracker import track
 from ckpt.state.load_context import LoadContext
 from ckpt.state.tree import is_stateful
 
@@ -61,20 +58,6 @@ def has_same_order(loader: Any, saved: Position | None) -> bool:
         and type(samplers.inner).__module__.startswith(("torch.", "accelerate.", "lightning."))
         and all(map(same, ("the number of generators", "the sampler's shuffle")))
     )
-
-
-def go_on_after(loader: Any, batches: int, saved: Position | None) -> None:
-    """Begin a pass after so many batches, which are not read. It has the saved pass's order, where that can be."""
-    samplers, record = Samplers(loader), saved and saved["draws"]
-    generators = [*GLOBAL_GENERATORS, *samplers.generators]
-    with undoing_global_draws():
-        if record and len(states := record["at_first_draw"] or record["start"]["random"]) == len(generators):
-            set_states(generators, states)
-        draws = Draws(samplers, prefetch_of(loader))
-        draws.begin()
-        for _ in range(batches):
-            next(draws, None)
-    track(loader).restore(Progress(draws, taken=draws.count))
 
 
 def inexact(saved_batch: int | None, batch: int | None) -> str:

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ckpt.core.errors import CheckpointError, Preempted, enumerate_some
-from ckpt.core.manifest import Manifest
+from ckpt.core.manifest import MANIFEST, Manifest
 from ckpt.distributed.background import BackgroundTask
 from ckpt.interop.trainers.names import HostFolder
 from ckpt.interop.trainers.retention import HostRetention
@@ -184,6 +184,17 @@ class HostedManager(CheckpointManager):
             self._moved(is_stored=True)
             self._link_all()
 
+    def visit(self, location: Location, load: Load) -> None:
+        """As `resume_from` for a step of the run, but later ones stay until the training goes on and saves."""
+        source = self.open(location)
+        number, is_newest = self.on_rank_0(f"look at {source.url}", partial(self._identify, source))
+        if is_newest or number is None:
+            self.resume_newest(load)
+        else:
+            self.wait()
+            load(self.run.folder(number))
+            self.go_on_at(number)
+
     def start_from(self, location: Location, load: Load) -> int:
         """Load a checkpoint, or the newest step of any run, and return its step. This run does not move."""
         return load_step_of(
@@ -284,7 +295,8 @@ class HostedManager(CheckpointManager):
         root, folder = self.run.storage.identity(), self._folder
         if source.identity() in (root, folder and folder.storage.identity()):
             return None, True
-        if folder and (number := folder.step_named(source)) is not None and number in self.steps():
+        number = folder and folder.step_named(source)
+        if folder and number is not None and (number in self.steps() or MANIFEST in self.run.folder(number).files()):
             return number, number == folder.newest_link()  # A later commit may have had no time to get its link.
         return int(match[1]) if parent == root and (match := STEP.fullmatch(name)) else None, False
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import os
 import re
@@ -25,15 +26,15 @@ class HostFolder(NamedTuple):
     """The file that the host writes last into a checkpoint of its own."""
 
     def newest_own(self) -> Storage | None:
-        """The newest checkpoint that the host itself has finished."""
+        """The newest checkpoint that the host itself has finished, or that was copied here."""
         folders = (self.storage.child(f"{self.prefix}{number}") for number in sorted(self._numbers(), reverse=True))
-        return next((folder for folder in folders if self.marker in folder.files()), None)
+        return next((folder for folder in folders if {self.marker, MANIFEST} & folder.files().keys()), None)
 
     def step_named(self, folder: Storage) -> int | None:
-        """The number in a name in this folder, unless the host's own checkpoint has that name."""
+        """The number in a name in this folder, unless a checkpoint outside the run has that name."""
         parent, _, name = folder.url.rstrip("/").rpartition("/")
         is_inside = self.storage.identity() == (os.path.realpath(parent) if folder.is_local else parent)
-        return self._number(name) if is_inside and self.marker not in folder.files() else None
+        return self._number(name) if is_inside and not self._is_own(folder) else None
 
     def newest_link(self) -> int | None:
         return max(self._links(), default=None)
@@ -49,10 +50,22 @@ class HostFolder(NamedTuple):
             for number in (number for number in added if _is_committed(run.folder(number).url)):
                 os.makedirs(self.storage.url, exist_ok=True)
                 target = os.path.relpath(run.folder(number).identity(), self.storage.identity())
+                if self._is_own(named := self.storage.child(f"{self.prefix}{number}")):
+                    self._move_aside(named.url)
                 with contextlib.suppress(FileExistsError):
-                    os.symlink(target, self.storage.describe(f"{self.prefix}{number}"))
+                    os.symlink(target, named.url)
         except OSError as error:
             log.warning("The names in %s could not be brought up to date: %s", self.storage.url, error)
+
+    def _is_own(self, folder: Storage) -> bool:
+        files = folder.files()
+        return self.marker in files or (MANIFEST in files and not folder.is_link())
+
+    def _move_aside(self, path: str) -> None:
+        """An earlier run's checkpoint has the name of a new step. The host would have overwritten it."""
+        names = (self.storage.describe(f"replaced-{n}-{os.path.basename(path)}") for n in itertools.count(1))
+        os.rename(path, aside := next(name for name in names if not os.path.lexists(name)))
+        log.warning("%s is now a step of this run. The checkpoint that had this name is in %s.", path, aside)
 
     def _links(self) -> dict[int, str]:
         names = os.listdir(self.storage.url) if self.storage.is_local and os.path.isdir(self.storage.url) else []

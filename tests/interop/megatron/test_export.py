@@ -1,28 +1,24 @@
 """A Megatron checkpoint becomes the Hugging Face folder that its weights came from, without megatron-core."""
 
 import json
-import multiprocessing
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
-from unittest import mock
 
 import huggingface_hub
 import pytest
 import safetensors.torch
 import torch
 import transformers
-from megatron.core import dist_checkpointing
-from megatron.core.dist_checkpointing.strategies import filesystem_async
 
 import ckpt
 from ckpt import CheckpointManager
 from ckpt.interop.megatron import load_state_dict_to_megatron_qwen2
 from ckpt.tools.main import main
-from tests.support.megatron_cpu import cuda_stand_ins
 from tests.support.megatron_models import TOKENS, gpt_chunks, tiny_model, use_layout
+from tests.support.megatron_training import save_with_megatron
 from tests.support.ranks import run_ranks
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -58,11 +54,7 @@ def save(saver, chunks, config, path):
     elif saver == "save":
         ckpt.save({"model": chunks}, path)
     else:
-        path.mkdir(exist_ok=True)
-        # Megatron would spawn a process for its queue, which imports torch anew on every rank.
-        queue = multiprocessing.get_context("fork").Manager().Queue()
-        with cuda_stand_ins(), mock.patch.object(filesystem_async, "_results_queue", queue):
-            dist_checkpointing.save({"model": chunks[0].sharded_state_dict()}, str(path))
+        save_with_megatron({"model": chunks[0].sharded_state_dict()}, path)
 
 
 @pytest.fixture(scope="module")

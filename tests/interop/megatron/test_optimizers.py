@@ -4,11 +4,14 @@ import warnings
 
 import pytest
 import torch
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
 
 import ckpt
+from ckpt.interop.megatron.state.own_state import joined_master, split_master
 from tests.support.megatron_cpu import cuda_stand_ins
 from tests.support.megatron_training import Layout, MegatronJob, assemble, assert_identical, build_chunks, weight_pieces
 from tests.support.ranks import gather, on_ranks, run_ranks
+from tests.support.states import noise
 
 KINDS = {
     "fp32": {"dtype": torch.float32, "distributed": False},
@@ -224,9 +227,6 @@ def test_what_cannot_be_restored_is_refused_before_anything_changes(tmp_path):
     with pytest.raises(ckpt.CheckpointError, match="model"):
         ckpt.save({"optimizer": job.optimizer}, tmp_path / "no model")
 
-    with pytest.raises(ckpt.CheckpointError, match="hetereogenous_dist_checkpoint"):
-        ckpt.save(small_job(layout, seed=1, frozen="decoder.layers.0.", distributed=False).state, tmp_path / "frozen")
-
     sgd = small_job(layout, seed=2, distributed=False, algorithm="sgd")
     sgd.train(0)
     ckpt.save(sgd.state, tmp_path / "sgd")
@@ -236,3 +236,89 @@ def test_what_cannot_be_restored_is_refused_before_anything_changes(tmp_path):
         with pytest.raises(ckpt.CheckpointError, match="optimizer"):
             ckpt.load(job.state, tmp_path / name)
         assert_identical(numbers(job), before)
+
+
+@on_ranks(2)
+def test_some_layers_of_a_stack_may_be_frozen(tmp_path):
+    """With two stages, one of them has nothing to train in the stack."""
+    options = {"frozen": ("decoder.layers.0.", "decoder.layers.1."), "tied": False}
+    for number, layout in enumerate((Layout(), Layout(pp=2))):
+        job = MegatronJob(layout.enter(), seed=1, **options)
+        job.train(0)
+        ckpt.save(job.state, path := tmp_path / str(number))
+        expected, resumed = assemble(gather(job.pieces())), MegatronJob(layout, seed=2, **options)
+        ckpt.load(resumed.state, path)
+        resumed.scheduler.step(1)
+        assert resumed.train(1, 2) == job.train(1, 2)
+
+        ckpt.load((other := MegatronJob(Layout(tp=2).enter(), seed=3, **options)).state, path)
+        assert_identical(assemble(gather(other.pieces())), expected)
+        ckpt.load((thawed := MegatronJob(Layout(tp=2), seed=3, tied=False)).state, path)
+        found, name = assemble(gather(thawed.pieces())), "decoder.layers.0.mlp.linear_fc1.weight"
+        assert not found["exp_avg"][name].any() and torch.equal(found["master"][name], expected["weight"][name])
+
+
+def cut_into_views(chunk):
+    """As fused latent attention does: one parameter is stored as its slices, each under a key of its own."""
+    whole = chunk.sharded_state_dict
+
+    def sharded_state_dict(*args, **kwargs):
+        state = whole(*args, **kwargs)
+        for layer, name in enumerate([name for name in state if name.endswith("linear_qkv.weight")]):
+            for number, view in enumerate(state.pop(name).data.detach().split([24, 40])):
+                offset = (0, layer, chunk.config.num_layers)
+                leaf = ShardedTensor.from_rank_offsets(f"decoder.part{number}", view, offset, prepend_axis_num=1)
+                state[f"{name}{number}"] = leaf
+        return state
+
+    chunk.sharded_state_dict = sharded_state_dict
+
+
+@on_ranks(2)
+def test_leaves_that_are_views_of_a_parameter_are_found_by_their_memory(path):
+    job, other = (small_job(Layout().enter(), seed=1), small_job(Layout(), seed=2, distributed=False))
+    for one in (job, other):
+        cut_into_views(one.bare[0])
+    job.train(0)
+    ckpt.save(job.state, path)
+    ckpt.load(other.state, path)
+
+    assert_identical(assemble(gather(other.pieces())), expected := assemble(gather(job.pieces())))
+    stored = ckpt.read(path, select="optimizer.state.exp_avg")["optimizer"]["state"]["exp_avg"]["decoder.part1"]
+    assert_identical(stored[1], expected["exp_avg"]["decoder.layers.1.self_attention.linear_qkv.weight"][24:])
+
+
+@on_ranks(2)
+def test_a_manager_resumes_an_offloading_precision_aware_optimizer_and_other_kinds_load_it(tmp_path):
+    def managed(seed, **options):
+        job = small_job(Layout(), seed, offload=True, bucket_size=None, **options)
+        return job, ckpt.CheckpointManager(job.model, job.optimizer, job.scheduler, root=tmp_path / "run")
+
+    Layout().enter()
+    job, manager = managed(1)
+    with manager, cuda_stand_ins():
+        for step in range(3):  # The first has no state yet, and each later one must have its own.
+            manager.save(step)
+            expected = assemble(gather(job.pieces())) if step else None
+            losses = job.train(step)
+    for step in (2, 0):
+        resumed, manager = managed(2)
+        with manager, cuda_stand_ins(), warnings.catch_warnings():
+            warnings.simplefilter("error", ckpt.CheckpointWarning)
+            manager.load_checkpoint(tmp_path / "run" / f"step_{step:08d}")
+        assert [resumed.train(one) for one in range(step, 3)][-1] == losses
+        assert_identical(assemble(gather(resumed.pieces())), assemble(gather(job.pieces())))
+
+    plain = small_job(Layout(tp=2).enter(), seed=3)
+    ckpt.load(plain.state, tmp_path / "run" / "step_00000002", select=["model", "optimizer"])
+    assert_identical(assemble(gather(plain.pieces())), expected)
+    assert plain.steps_taken() == {2}
+
+
+def test_a_master_is_its_bf16_weight_and_a_remainder():
+    """As in Transformer Engine's kernel, the weight is rounded to the nearest, and up from a tie."""
+    master = torch.cat([noise(1000), torch.tensor([1 + 2**-8, -1 - 2**-8, 0.0])])
+    weight, remainder = torch.empty(1003, dtype=torch.bfloat16), torch.empty(1003, dtype=torch.int16)
+    split_master(master, weight, remainder)
+    assert torch.equal(weight[:1000], master[:1000].bfloat16()) and weight[1000] == 1 + 2**-7
+    assert torch.equal(joined_master(weight, remainder), master)

@@ -14,7 +14,7 @@ import ckpt
 from ckpt.interop.megatron import plain_state_dict
 from tests.support.megatron_cpu import cuda_stand_ins
 from tests.support.megatron_training import Layout, MegatronJob, assemble, assert_identical, build_chunks, weight_pieces
-from tests.support.ranks import on_ranks, run_ranks
+from tests.support.ranks import gather, on_ranks, run_ranks
 
 WHOLE = torch.arange(2 * 8 * 6, dtype=torch.float32).reshape(2, 8, 6)
 
@@ -207,9 +207,9 @@ def test_an_optimizer_loads_what_was_saved_as_its_sharded_state_dict(path, shard
 
 
 @on_ranks(2)
-def test_an_optimizer_refuses_the_format_that_is_cut_by_buckets(path):
+def test_an_optimizer_takes_its_own_dict_that_is_cut_by_buckets(path):
     job = MegatronJob(Layout().enter(), seed=1, num_layers=2)
     job.train(0)
     ckpt.save(sharded(job, "dp_reshardable"), path)
-    with pytest.raises(ckpt.CheckpointError, match="depend on the layout"):
-        ckpt.load(job.state, path)
+    ckpt.load((other := MegatronJob(Layout(), seed=2, num_layers=2)).state, path)
+    assert_identical(assemble(gather(other.pieces())), assemble(gather(job.pieces())))

@@ -1,11 +1,10 @@
 """Our strategies inside Megatron's own save and load, and Megatron's own format inside ours.
 
-`make test-megatron-newest` runs this file on the newest release too.
+`make test-megatrons` runs this file on the newest release too.
 """
 
 import functools
 import io
-import os
 import subprocess
 import sys
 import threading
@@ -32,11 +31,10 @@ from ckpt.strategies.registry import open_checkpoint
 from ckpt.strategies.safetensors.save import SafetensorsSaveStrategy
 from tests.support.disk import disk_full, flip_bit, names, pieces
 from tests.support.megatron_cpu import cuda_stand_ins
-from tests.support.megatron_training import Layout, MegatronJob, assemble, assert_identical
+from tests.support.megatron_training import RELEASE, Layout, MegatronJob, assemble, assert_identical
 from tests.support.ranks import gather, run_ranks
 from tests.support.states import assert_same, noise
 
-RELEASE = os.environ.get("EXPECTED_MEGATRON", "0.16.1")
 RESHARDABLE = {"distrib_optim_sharding_type": "fully_reshardable"}
 BODIES = {}
 
@@ -126,10 +124,6 @@ def on_rank_0(action):
 def while_writing(action):
     write = SafetensorsSaveStrategy.write_shards
     return mock.patch.object(SafetensorsSaveStrategy, "write_shards", lambda *args: (action(), write(*args))[1])
-
-
-def test_the_release_is_the_one_that_was_asked_for():
-    assert megatron.core.__version__.partition("+")[0] == RELEASE
 
 
 def test_without_megatron_the_error_gives_the_install_command():
@@ -338,19 +332,10 @@ def as_megatrons_loop_has_it(job, **options):
     return state | {"optimizer": job.optimizer.sharded_state_dict(state, metadata=metadata, **options)}
 
 
-@cuda_stand_ins()
-def take_steps(job, count):
-    """On made-up gradients, since a forward pass on a CPU takes other stand-ins in each release."""
-    for step in range(count):
-        for parameter in job.bare[0].parameters():
-            parameter.main_grad.copy_(noise(*parameter.shape, seed=step))
-        job.optimizer.step()
-
-
 def training_state_survives(root, distributed):
     job_in = functools.partial(MegatronJob, num_layers=2, distributed=distributed)
     job = job_in(Layout(tp=2).enter(), seed=1)
-    take_steps(job, 2)
+    job.step_on_noise(2)
     expected = assemble(gather(job.pieces()))
     for name, strategy in (("ours", SaveStrategy()), ("native", None)):
         megatron_save(as_megatrons_loop_has_it(job) | common(2), root / name, strategy, content_metadata=RESHARDABLE)
@@ -364,7 +349,7 @@ def training_state_survives(root, distributed):
 
     def loaded_by_megatron(name, strategy):
         job = job_in(layout, seed=2)
-        take_steps(job, 1)  # With torch's Adam, Megatron cannot describe a DistributedOptimizer that never stepped.
+        job.step_on_noise(1)  # With torch's Adam, Megatron cannot describe a DistributedOptimizer that never stepped.
         with cuda_stand_ins():
             return mcore.load(as_megatrons_loop_has_it(job, is_loading=True), str(root / name), strategy)
 

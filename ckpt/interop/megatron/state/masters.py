@@ -30,6 +30,7 @@ class Masters:
     def __init__(self, chunks: Callable[[], Iterable[nn.Module]]) -> None:
         self._chunks = chunks
         self._loaded: set[int] = set()
+        self._hidden: dict[int, LoadContext] = {}
         self._has_warned = False
 
     @classmethod
@@ -49,7 +50,7 @@ class Masters:
 
     def check(self, name: str, parameter: object, context: LoadContext) -> None:
         if self._is_hidden(parameter):
-            context.warn(_HIDDEN)
+            self._hidden[id(parameter)] = context
         if self._start(parameter) is None:
             raise CheckpointError(
                 f"{name!r} has an fp32 master in a DistributedOptimizer, and only Megatron's DDP wrapper knows which "
@@ -58,6 +59,8 @@ class Masters:
 
     @torch.no_grad()
     def follow(self, parameter: Any) -> None:
+        if id(parameter) in self._hidden and not self.is_loaded(parameter):
+            self._hidden[id(parameter)].warn(_HIDDEN)
         master = getattr(parameter, "main_param", None)
         if master is not None and not self.is_loaded(master) and (start := self._start(parameter)) is not None:
             master.view(-1).copy_(parameter.view(-1)[start : start + master.numel()])

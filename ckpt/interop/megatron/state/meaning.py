@@ -10,12 +10,22 @@ from ckpt.core.errors import CheckpointError
 MEANING = "_settings"
 """Where they are stored, beside the weights."""
 SWITCHES = ("layernorm_zero_centered_gamma", "rotary_interleaved", "attention_output_gate")
-_SIZES = ("num_attention_heads", "num_query_groups", "kv_channels")
+_SIZES = ("num_attention_heads", "num_query_groups", "kv_channels", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim")
 
 
 def meaning_of(model: object) -> dict[str, Any]:
     config = getattr(model, "config", None)
     return {name: getattr(config, name) for name in (*_SIZES, *SWITCHES) if hasattr(config, name)}
+
+
+def meaning_in(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The same, from the `args` that Megatron-LM saves. Some of them count only if a switch is on."""
+    meaning = {name: arguments[name] for name in (*_SIZES, *SWITCHES) if arguments.get(name) is not None}
+    if "apply_layernorm_1p" in arguments:
+        meaning["layernorm_zero_centered_gamma"] = arguments["apply_layernorm_1p"]
+    if not arguments.get("group_query_attention", True) and "num_attention_heads" in meaning:
+        meaning["num_query_groups"] = meaning["num_attention_heads"]
+    return meaning
 
 
 def check_meaning(first: Mapping[str, Any], second: Mapping[str, Any], first_is: str, second_is: str) -> None:

@@ -3,42 +3,43 @@
 from __future__ import annotations
 
 import re
+from collections import ChainMap
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from ckpt.core.errors import CheckpointError, enumerate_some
 from ckpt.core.manifest import Path
-from ckpt.core.memory import TORCH_DTYPE
+from ckpt.core.memory import DTYPE_NAME, TORCH_DTYPE
+from ckpt.interop.megatron.state.buckets import SavedBuckets, keys_in_buckets, other_layout, prefix_of
 from ckpt.interop.megatron.state.classes import is_a, listed
 from ckpt.interop.megatron.state.leaves import saved_key
 from ckpt.interop.megatron.state.masters import Masters
 from ckpt.interop.megatron.state.model import MegatronModels
-from ckpt.interop.megatron.state.pieces import Piece, pieces_like
+from ckpt.interop.megatron.state.named import Named, named_parameters
+from ckpt.interop.megatron.state.own_state import joined_master, read_state, write_state
 from ckpt.interop.megatron.state.settings import SavedSettings, settings_of
+from ckpt.interop.megatron.state.stepped import (
+    Stepped,
+    fields_of,
+    keeps_own_state,
+    links_of,
+    set_state,
+    stepped_by,
+    unchained,
+)
 from ckpt.state.handler import Restore
-from ckpt.state.handlers.parameters import FlatRange
 from ckpt.state.live import StateContext
 from ckpt.state.load_context import LoadContext
 from ckpt.state.tree import Placed, Whole
 
-_MASTER_FIELDS = ("param", "fp32_param")
+_MASTER_FIELDS = ("param", "fp32_param", "master_param")
+_SAMPLES, _SAMPLE_SIZE = 8, 256
 _OWN_DICT = "Pass optimizer.sharded_state_dict(...) in place of the optimizer."
 
-
-class _Stepped(NamedTuple):
-    """A tensor that a torch optimizer steps: a parameter, its fp32 master, or this rank's range of either."""
-
-    optimizer: torch.optim.Optimizer
-    group: dict[str, Any]
-    tensor: torch.Tensor
-    parameter: torch.Tensor
-    held: FlatRange | None
-
-    @property
-    def is_master(self) -> bool:
-        return self.tensor.dtype != self.parameter.dtype
+_Kinds = dict[tuple[Path, str], dict[str, str]]
+"""For a model's path and a key, the dtype of each field of the state."""
 
 
 class MegatronOptimizerHandler:
@@ -49,7 +50,7 @@ class MegatronOptimizerHandler:
         return bool(optimizers) and all(is_a(o, "MegatronOptimizer") or _steps_a_model(o, context) for o in optimizers)
 
     def export(self, obj: Any, context: StateContext) -> Placed:
-        return _MegatronOptimizers(obj, context).export(context.path)
+        return _MegatronOptimizers(obj, context).export(context)
 
     def prepare(self, obj: Any, context: LoadContext) -> Restore | None:
         return _MegatronOptimizers(obj, context).prepare(context)
@@ -59,52 +60,71 @@ class _MegatronOptimizers:
     """One optimizer or several, as their unchained parts."""
 
     def __init__(self, obj: Any, context: StateContext) -> None:
-        self.parts = [part for optimizer in listed(obj) for part in unchained(optimizer)]
+        self._links = [link for optimizer in listed(obj) for link in links_of(optimizer)]
+        self.parts = [part for link in self._links for part in unchained(link)]
         self._models, self._masters = context.shared(MegatronModels).by_path, context.shared(Masters.of_state)
+        self._remainders: list[tuple[torch.Tensor, torch.Tensor]] = []
 
-    def export(self, path: Path) -> Placed:
-        items: list[tuple[Path, object]] = []
-        steps, held = set(), list(self._with_leaves(None))
-        frozen = self._frozen_keys({id(stepped.parameter) for stepped, _, _ in held})
-        for stepped, leaf, model_path in held:
-            if (model_path, leaf.key) in frozen:
-                raise CheckpointError(
-                    f"{leaf.key!r} is frozen in some layers only, and Megatron stacks all layers under that key. Give "
-                    "each layer keys of its own with hetereogenous_dist_checkpoint=True in the TransformerConfig."
-                )
-            fields = dict(stepped.optimizer.state.get(stepped.tensor, {}))
-            if (step := fields.pop("step", stepped.group.get("step") if fields else None)) is not None:
+    def export(self, context: StateContext) -> Placed:
+        path, items, steps = context.path, list[tuple[Path, object]](), set()
+        own = {key: fields for part in self.parts if keeps_own_state(part) for key, fields in read_state(part).items()}
+        kinds: _Kinds = {}
+        for stepped, named in self._named(None):
+            fields = own.get(stepped.parameter) or fields_of(stepped)
+            if (step := fields.pop("step", None)) is not None:
                 steps.add(int(step))
-            # Copies on other stages or tensor-parallel ranks may be cut into other ranges than the main one.
-            if stepped.held is not None and isinstance(leaf.replica_id, tuple) and any(leaf.replica_id[:2]):
-                continue
-            for field, tensor in (fields | ({"param": stepped.tensor} if stepped.is_master else {})).items():
+            for field, tensor in fields.items():
                 if tensor is None:
                     continue
                 if not isinstance(tensor, torch.Tensor) or tensor.shape != stepped.tensor.shape:
-                    raise CheckpointError(f"The {field!r} of {leaf.key!r} is not shaped like its weight. {_OWN_DICT}")
-                pieces = pieces_like(leaf, tensor, stepped.held)
-                items += [((*path, "state", field, piece.key), piece.local()) for piece in pieces]
+                    raise CheckpointError(f"The {field!r} of {named.key!r} is not shaped like its weight. {_OWN_DICT}")
+                if named.is_stacked:
+                    kinds.setdefault((named.model, named.key), {})[field] = DTYPE_NAME[tensor.dtype]
+                # Copies on other stages or tensor-parallel ranks may be cut into other ranges than the main one.
+                if stepped.held is None or not named.is_copy:
+                    pieces = named.pieces(tensor, stepped.held)
+                    items += [((*path, "state", field, piece.key), piece.local()) for piece in pieces]
         if len(steps) > 1:
             raise CheckpointError(
                 f"The optimizer has stepped its parameters {enumerate_some(sorted(steps))} times, and Megatron's "
                 "layout has one count for all. Give every parameter a gradient in every step, if only of zeros."
             )
+        items += self._frozen_layers(context, kinds)
         items += [((*path, "state", "step"), step) for step in steps]
         items.append(((*path, "param_groups"), Whole([settings_of(group) for group in self._groups()])))
         items += [((*path, "grad_scaler"), Whole(scaler.state_dict())) for scaler in self._scalers()[:1]]
         return Placed(items)
 
+    def _frozen_layers(self, context: StateContext, kinds: _Kinds) -> Iterator[tuple[Path, object]]:
+        """In a stack of which any rank trains a layer, the frozen ones get the state of a fresh optimizer."""
+        stepped = {id(one.parameter) for part in self.parts for one in stepped_by(part)}
+        frozen = [
+            n for n in self._parameters(None).values() if not (n.parameter.requires_grad or id(n.parameter) in stepped)
+        ]
+        # Every rank has one of Megatron's optimizers, but a stage with nothing to train cannot build one of torch's.
+        if not context.is_trial and all(is_a(link, "MegatronOptimizer") for link in self._links):
+            kinds = context.decide("comparing frozen layers", kinds, lambda each: dict(ChainMap(*each)))
+        for named in frozen:
+            for field, name in kinds.get((named.model, named.key), {}).items():
+                weight, dtype = named.parameter.detach(), TORCH_DTYPE[name]
+                zeros = torch.zeros((), dtype=dtype, device="cpu").expand(weight.shape)
+                pieces = named.pieces(weight.to("cpu", dtype) if field == "param" else zeros)
+                yield from (((*context.path, "state", field, piece.key), piece.local()) for piece in pieces)
+
     def prepare(self, context: LoadContext) -> Restore | None:
-        saved = SavedSettings(context)
-        if not saved.found:
+        in_buckets, buckets = keys_in_buckets(context), None
+        context.ignore(in_buckets)
+        if in_buckets and context.child("state").is_selected:
+            buckets = SavedBuckets(context, in_buckets, self._links, self.parts)
+        saved = SavedSettings(context, [prefix_of(context, self._links, part) for part in self.parts if in_buckets])
+        if not saved.found and (self.parts or not in_buckets):
             context.report_missing()
             return None
         groups = saved.match(self._groups()) if context.child("param_groups").is_selected else []
         scalers = self._scalers() if context.child("grad_scaler").is_selected else []
         if not saved.grad_scaler and any(scaler.state_dict() for scaler in scalers):
             context.warn("The checkpoint holds no loss scale, so the grad scaler was left as it is.")
-        states = list(self._allocate(context)) if context.child("state").is_selected else []
+        states = list(self._allocate(context, buckets)) if context.child("state").is_selected else []
         step = saved.step()
 
         def restore() -> None:
@@ -117,20 +137,35 @@ class _MegatronOptimizers:
             if saved.grad_scaler:
                 for scaler in scalers:
                     _set_scale(scaler, saved.grad_scaler)
-            for stepped, fields in states:
-                _set_state(stepped, fields, step)
+            for master, remainders in self._remainders:
+                master.detach().copy_(joined_master(master, remainders))
+            for part in self.parts if states else ():
+                own = [(stepped, fields) for stepped, fields in states if stepped.part is part]
+                if keeps_own_state(part):
+                    write_state(part, {stepped.parameter: fields for stepped, fields in own}, step or 0)
+                else:
+                    for stepped, fields in own:
+                        set_state(stepped, fields, step)
 
         return restore
 
-    def _allocate(self, context: LoadContext) -> Iterator[tuple[_Stepped, dict[str, torch.Tensor]]]:
+    def _allocate(
+        self, context: LoadContext, buckets: SavedBuckets | None
+    ) -> Iterator[tuple[Stepped, dict[str, torch.Tensor]]]:
         tensors, saved, untrained = context.saved.manifest.tensors, _saved_fields(context), []
-        for stepped, leaf, model_path in self._with_leaves(context):
-            first = next(pieces_like(leaf, leaf.data)).key
+        held = list(self._named(context))
+        if buckets is not None:
+            _check_split(context, buckets, held)
+        for stepped, named in held:
+            if is_own := keeps_own_state(stepped.part):  # Its state waits in host memory until all is loaded.
+                stepped = stepped._replace(tensor=torch.empty(stepped.tensor.shape, dtype=torch.float32, device="cpu"))
+                self._masters.note_loaded(stepped.parameter)
+            first = next(named.pieces(named.parameter)).key
             old, fields = stepped.optimizer.state.get(stepped.tensor, {}), {}
-            for field, key in saved.get(first, {}).items():
+            for field, key in (saved.get(first, {}) if buckets is None else buckets.keys(stepped)).items():
                 if field not in _MASTER_FIELDS:
                     dtype, tensor = TORCH_DTYPE[tensors[key].dtype], old.get(field)
-                    if not stepped.is_master and dtype.is_floating_point:
+                    if (buckets or not stepped.is_master) and dtype.is_floating_point:
                         dtype = stepped.tensor.dtype
                     if not isinstance(tensor, torch.Tensor) or tensor.dtype != dtype:
                         tensor = torch.empty_like(stepped.tensor, dtype=dtype, requires_grad=False)
@@ -138,52 +173,65 @@ class _MegatronOptimizers:
                 elif stepped.is_master:
                     tensor = stepped.tensor
                     self._masters.note_loaded(tensor)
+                    if tensors[key].dtype == "int16":
+                        self._want_remainders(context, stepped, named, buckets, key, first)
+                        continue
                 else:
                     _pass_over_master(context, first, key)
                     continue
-                for piece in pieces_like(leaf, tensor, stepped.held):
-                    piece.want(context, _key_like(key, first, piece))
+                _want(context, stepped, named, buckets, tensor, key, first)
             if stepped.is_master and not self._masters.is_loaded(stepped.tensor):
-                self._take_weight_as_master(context, stepped, leaf, model_path)
+                self._take_weight_as_master(context, stepped, named)
             if not fields and any(name not in _MASTER_FIELDS for name in next(iter(saved.values()), ())):
                 untrained.append(first)
             _check_kind(stepped, fields, context.key)
-            yield stepped, fields
+            yield (
+                stepped,
+                fields | ({"param": stepped.tensor} if is_own and self._masters.is_loaded(stepped.tensor) else {}),
+            )
         if untrained:
             names = enumerate_some(dict.fromkeys(untrained))
             context.warn(f"The saved optimizer did not train {names}, so no state was loaded for them.")
 
-    def _take_weight_as_master(self, context: LoadContext, stepped: _Stepped, leaf: Any, model_path: Path) -> None:
+    def _want_remainders(
+        self, context: LoadContext, stepped: Stepped, named: Named, buckets: SavedBuckets | None, key: str, first: str
+    ) -> None:
+        """With `store_param_remainders`, Megatron saves only what a master's bits differ by from its bf16 weight's."""
+        if not self._take_weight_as_master(context, stepped, named):
+            raise CheckpointError(
+                f"{key!r} holds only the remainders of master weights, and the checkpoint lacks the weights. Load it "
+                "into optimizer.sharded_state_dict(..., is_loading=True), after the model."
+            )
+        remainders = torch.empty_like(stepped.tensor, dtype=torch.int16, requires_grad=False)
+        _want(context, stepped, named, buckets, remainders, key, first)
+        self._remainders.append((stepped.tensor, remainders))
+
+    def _take_weight_as_master(self, context: LoadContext, stepped: Stepped, named: Named) -> bool:
         """Fill a master from the saved weight. An fp32 run saves no masters, and the loaded weight may be rounded."""
-        pieces = list(pieces_like(leaf, stepped.tensor, stepped.held))
-        keys = [saved_key(context, model_path, piece.key) for piece in pieces]
-        if all(key in context.saved.manifest.tensors for key in keys):
+        pieces = list(named.pieces(stepped.tensor, stepped.held))
+        keys = [saved_key(context, named.model, piece.key) for piece in pieces]
+        if is_saved := all(key in context.saved.manifest.tensors for key in keys):
             self._masters.note_loaded(stepped.tensor)
             for piece, key in zip(pieces, keys, strict=True):
                 piece.want(context, key)
+        return is_saved
 
-    def _with_leaves(self, context: LoadContext | None) -> Iterator[tuple[_Stepped, Any, Path]]:
-        """Each stepped tensor with its parameter's leaf, and the path of the model that has it."""
-        states = [(state, path) for path, model in self._models.items() for state in model.states(context)]
-        leaves = {id(getattr(leaf, "data", None)): (leaf, path) for state, path in states for leaf in state.values()}
-        for part in self.parts:
-            for stepped in _stepped_by(part):
-                if id(stepped.parameter) not in leaves:
-                    raise CheckpointError(
-                        f"The optimizer has a parameter of shape {tuple(stepped.parameter.shape)} that no Megatron "
-                        "model in the state holds, so it has no name. Put the model's chunks in the same state."
-                    )
-                yield stepped, *leaves[id(stepped.parameter)]
+    def _named(self, context: LoadContext | None) -> Iterator[tuple[Stepped, Named]]:
+        parameters = self._parameters(context)
+        for stepped in (stepped for part in self.parts for stepped in stepped_by(part)):
+            if id(stepped.parameter) not in parameters:
+                raise CheckpointError(
+                    f"The optimizer has a parameter of shape {tuple(stepped.parameter.shape)} that no Megatron "
+                    "model in the state holds, so it has no name. Put the model's chunks in the same state."
+                )
+            yield stepped, parameters[id(stepped.parameter)]
 
-    def _frozen_keys(self, stepped: set[int]) -> set[tuple[Path, str]]:
-        """The keys, each with its model's path, of which this rank holds a part that no optimizer keeps state for."""
+    def _parameters(self, context: LoadContext | None) -> dict[int, Named]:
         return {
-            (path, leaf.key)
+            id(named.parameter): named
             for path, model in self._models.items()
-            for state in model.states()
-            for leaf in state.values()
-            if isinstance(getattr(leaf, "data", None), torch.nn.Parameter)
-            and not (leaf.data.requires_grad or id(leaf.data) in stepped)
+            for chunk, state in zip(model.chunks, model.states(context), strict=True)
+            for named in named_parameters(chunk, state, path)
         }
 
     def _groups(self) -> list[dict[str, Any]]:
@@ -201,33 +249,39 @@ def _steps_a_model(optimizer: object, context: StateContext) -> bool:
     return any(id(p) in own for model in models.values() for chunk in model.chunks for p in chunk.parameters())
 
 
-def unchained(optimizer: Any) -> list[Any]:
-    if is_a(optimizer, "ChainedOptimizer"):
-        return [part for link in optimizer.chained_optimizers for part in unchained(link)]
-    return [] if getattr(optimizer, "is_stub_optimizer", False) else [optimizer]
+def _want(
+    context: LoadContext,
+    stepped: Stepped,
+    named: Named,
+    buckets: SavedBuckets | None,
+    tensor: torch.Tensor,
+    key: str,
+    first: str,
+) -> None:
+    """Have a field filled from `key`, which ends with `first` unless it is a bucket's."""
+    if buckets is not None:
+        context.want(buckets.view(stepped, tensor), key)
+        return
+    for piece in named.pieces(tensor, stepped.held):
+        piece.want(context, key.removesuffix(first) + piece.key)
 
 
-def _stepped_by(part: Any) -> Iterator[_Stepped]:
-    inner = part.optimizer if is_a(part, "MegatronOptimizer") else part
-    if is_a(inner, "HybridDeviceOptimizer") or (
-        inner is not part and getattr(part.config, "use_precision_aware_optimizer", False)
-    ):
-        raise CheckpointError(f"An offloading or precision-aware optimizer keeps its state to itself. {_OWN_DICT}")
-    sources: dict[torch.Tensor, tuple[torch.Tensor, FlatRange | None]] = {}
-    if is_a(part, "DistributedOptimizer"):
-        models = (*part.model_float16_groups, *part.model_fp32_groups)
-        for parameters, shards in zip(
-            models, (*part.shard_fp32_from_float16_groups, *part.shard_fp32_groups), strict=True
-        ):
-            for parameter, shard in zip(parameters, shards, strict=True):
-                held = part._get_model_param_range_map(parameter)["param"]
-                sources[shard] = parameter, FlatRange(0, held.start, held.size)
-    elif is_a(part, "Float16OptimizerWithFloat16Params"):
-        for parameters, masters in zip(part.float16_groups, part.fp32_from_float16_groups, strict=True):
-            sources |= {master: (parameter, None) for parameter, master in zip(parameters, masters, strict=True)}
-    for group in inner.param_groups:
-        for tensor in group["params"]:
-            yield _Stepped(inner, group, tensor, *sources.get(tensor, (tensor, None)))
+def _check_split(context: LoadContext, buckets: SavedBuckets, held: list[tuple[Stepped, Named]]) -> None:
+    """Another layout may have buckets of the same sizes. So some saved masters are compared with the saved weights."""
+    tensors = context.saved.manifest.tensors
+    for stepped, named in held[:: max(len(held) // _SAMPLES, 1)]:
+        key, size = buckets.keys(stepped).get("param"), min(stepped.tensor.numel(), _SAMPLE_SIZE)
+        master, weight = torch.zeros(2, size, dtype=torch.float32, device="cpu")
+        pieces = list(named.pieces(weight, stepped.held and stepped.held._replace(size=size)))
+        sources = [saved_key(context, named.model, piece.key) for piece in pieces]
+        shapes = [entry and entry.shape for entry in map(tensors.get, sources)]
+        if key is None or tensors[key].dtype == "int16" or shapes != [piece.shape for piece in pieces]:
+            continue
+        context.read_now(buckets.view(stepped, master), key)
+        for piece, source in zip(pieces, sources, strict=True):
+            context.read_now(piece.local(), source)
+        if (master - weight).abs().max() > weight.abs().max() / 8:  # Rounding to FP8 differs by up to a sixteenth.
+            raise other_layout(context, f"what is saved in the place of {named.key!r} is not that weight")
 
 
 def _saved_fields(context: LoadContext) -> dict[str, dict[str, str]]:
@@ -240,10 +294,6 @@ def _saved_fields(context: LoadContext) -> dict[str, dict[str, str]]:
     return fields
 
 
-def _key_like(key: str, first: str, piece: Piece) -> str:
-    return key.removesuffix(first) + piece.key
-
-
 def _pass_over_master(context: LoadContext, name: str, key: str) -> None:
     """Skip a saved master, for which an fp32 model has no use. That is a loss only if the weight was rounded."""
     tensors = context.saved.manifest.tensors
@@ -254,11 +304,12 @@ def _pass_over_master(context: LoadContext, name: str, key: str) -> None:
         context.warn(message)
 
 
-def _check_kind(stepped: _Stepped, fields: dict[str, torch.Tensor], key: str) -> None:
-    is_adam = "Adam" in type(stepped.optimizer).__name__
+def _check_kind(stepped: Stepped, fields: dict[str, torch.Tensor], key: str) -> None:
+    kind = stepped.optimizer.defaults.get("cpu_optimizer_cls") or type(stepped.optimizer)
+    is_adam = "Adam" in kind.__name__
     if fields and is_adam != ({"exp_avg", "exp_avg_sq"} <= fields.keys()) and (is_adam or "momentum" in stepped.group):
         raise CheckpointError(
-            f"{key!r} was saved by another kind of optimizer than {type(stepped.optimizer).__name__}: its state is "
+            f"{key!r} was saved by another kind of optimizer than {kind.__name__}: its state is "
             f"{enumerate_some(fields)}. Use the same kind, or leave it out with select=."
         )
 
@@ -270,19 +321,3 @@ def _set_scale(scaler: Any, saved: dict[str, Any]) -> None:
     # Its own `load_state_dict` moves the scale to a GPU, wherever the scaler is.
     scaler._scale = saved["scale"].to(scaler.scale.device, copy=True)
     scaler._growth_tracker, scaler._hysteresis_tracker = saved["growth_tracker"], saved["hysteresis_tracker"]
-
-
-def _set_state(stepped: _Stepped, fields: dict[str, torch.Tensor], step: int | None) -> None:
-    optimizer, group = stepped.optimizer, stepped.group
-    if type(optimizer).__name__ == "FusedAdam":  # Apex's and Transformer Engine's count for a whole group.
-        if isinstance(group.get("step"), torch.Tensor):
-            group["step"].fill_(step or 0)
-        else:
-            group["step"] = step or 0
-    elif fields and step is not None:
-        on_device = group.get("capturable") or group.get("fused")
-        fields = {"step": torch.tensor(float(step), device=stepped.tensor.device if on_device else "cpu"), **fields}
-    if fields:
-        optimizer.state[stepped.tensor] = fields
-    else:
-        optimizer.state.pop(stepped.tensor, None)

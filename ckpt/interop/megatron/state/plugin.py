@@ -7,9 +7,12 @@ from typing import Any
 from ckpt.interop.megatron.state.classes import is_a
 from ckpt.interop.megatron.state.leaves import LeafHandler
 from ckpt.interop.megatron.state.model import ModelHandler
-from ckpt.interop.megatron.state.optimizer import MegatronOptimizerHandler, unchained
+from ckpt.interop.megatron.state.optimizer import MegatronOptimizerHandler
+from ckpt.interop.megatron.state.run import MegatronRun
+from ckpt.interop.megatron.state.stepped import unchained
 from ckpt.interop.megatron.state.streams import GlobalStreams, TrackerHandler
 from ckpt.pipeline.overlap import OPTIMIZER_WRAPPERS
+from ckpt.pipeline.pretrained import RUN_VIEWS
 from ckpt.state.handler import register_handler
 from ckpt.state.handlers.rng import RANDOM_STREAMS
 from ckpt.state.handlers.stateful import StatefulHandler
@@ -29,5 +32,6 @@ class ParamSchedulerHandler(StatefulHandler):
 
 for _handler in (MegatronOptimizerHandler(), ModelHandler(), TrackerHandler(), ParamSchedulerHandler(), LeafHandler()):
     register_handler(_handler)
+RUN_VIEWS.add(MegatronRun.of)
 RANDOM_STREAMS.add(GlobalStreams())
 OPTIMIZER_WRAPPERS.add(lambda optimizer: unchained(optimizer) if is_a(optimizer, "MegatronOptimizer") else None)

@@ -17,23 +17,28 @@ Group = dict[str, Any]
 
 _IDENTITY = ("wd_mult", "lr_mult", "is_decoupled_lr")
 _EXPERTS = "is_expert_parallel"  # Experts have groups of their own only if they are spread over ranks.
+_OFFLOADING = (
+    "offload_fraction",
+    "cpu_optimizer_cls",
+    "gpu_optimizer_cls",
+    "param_update_in_fp32",
+    "pin_cpu_grads",
+    "pin_cpu_params",
+    "overlap_cpu_optimizer_d2h_h2d",
+)
 
 
 def settings_of(group: Group) -> Group:
-    return {name: item for name, item in group.items() if name not in ("params", "param_names", "step")}
+    return {name: item for name, item in group.items() if name not in ("params", "param_names", "step", *_OFFLOADING)}
 
 
 class SavedSettings:
     """An optimizer's saved settings. They are found by name, since Megatron's optimizers nest them differently."""
 
-    def __init__(self, context: LoadContext) -> None:
-        self._context = context
+    def __init__(self, context: LoadContext, prefixes: Sequence[str]) -> None:
+        """In the formats that depend on the layout, each part's settings are objects under one of the `prefixes`."""
+        self._context, self._prefixes = context, prefixes
         manifest = context.saved.manifest
-        if any(f"{context.key}.distributed.dp_group_idx" in key for key in (*manifest.values, *manifest.tensors)):
-            raise CheckpointError(
-                f"{context.key!r} was saved in one of Megatron's formats that depend on the layout. Load it into "
-                "optimizer.sharded_state_dict(..., is_loading=True) with that format, or leave it out with select=."
-            )
         self._keys = [
             key
             for key in context.saved.keys_under(context.path)
@@ -79,7 +84,10 @@ class SavedSettings:
         return [(groups[position], _transferable(source)) for position, source in sources.items()]
 
     def _tree_of(self, rank: int) -> Any:
-        keys = set(self._keys)
+        keys, values = set(self._keys), self._context.saved.manifest.values
+        if self._prefixes:
+            names = [(f"{at}{name}/shard_0_1", name) for at in self._prefixes for name in ("optimizer", "grad_scaler")]
+            return [{name: self._context.peek(key)} for key, name in names if key in values]
         return self._context.saved.build(
             self._context.path, self._scalar, lambda key: self._context.peek(key, rank), keys.__contains__
         )

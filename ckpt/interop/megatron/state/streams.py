@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from ckpt.core.errors import CheckpointError
 from ckpt.interop.megatron.state.classes import is_a
 from ckpt.state.handler import Restore
 from ckpt.state.live import StateContext
@@ -14,6 +16,13 @@ from ckpt.state.load_context import LoadContext
 from ckpt.state.tree import PerRank
 
 _RANDOM = "megatron.core.tensor_parallel.random"
+_NAMES = {
+    "cpu": "torch_rng_state",
+    "numpy": "np_rng_state",
+    "random": "random_rng_state",
+    "cuda": "cuda_rng_state",
+    "megatron": "rng_tracker_states",
+}
 
 
 class TrackerHandler:
@@ -58,6 +67,27 @@ def _same_layout(state: dict[str, Any], context: LoadContext) -> bool:
             "They stay as this job seeded them."
         )
     return same
+
+
+def from_megatron(read: Callable[[str], Any], shape: str) -> dict[str, Any]:
+    """This rank's random state from Megatron-LM's `rng_state`, whose shards make up this shape, as in "2.4".
+
+    They are by pipeline and tensor-parallel rank, and in newer releases by data-parallel rank too. Each is a list, of
+    one state or of one for each data-parallel rank. A state that does not fit this job has no layout.
+    """
+    groups = sys.modules["megatron.core.parallel_state"]
+    if layout() is None:
+        raise CheckpointError("Megatron's groups do not exist. Call parallel_state.initialize_model_parallel().")
+    replicas = groups.get_data_parallel_group(with_context_parallel=True)
+    own = [groups.get_pipeline_model_parallel_group(), groups.get_tensor_model_parallel_group(), replicas]
+    own = own[: shape.count(".") + 1]
+    if shape != ".".join(str(group.size()) for group in own):
+        return {}
+    states = read(f"rng_state/shard_{'.'.join(str(group.rank()) for group in own)}_{shape}")
+    if len(states) not in (1, groups.get_data_parallel_world_size()):
+        return {}
+    state = states[groups.get_data_parallel_rank() % len(states)]
+    return {ours: state[theirs] for ours, theirs in _NAMES.items()} | {"layout": layout()}
 
 
 def get_streams(tracker: Any) -> dict[str, torch.Tensor]:

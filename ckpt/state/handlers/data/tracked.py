@@ -13,7 +13,7 @@ from ckpt.core.errors import CheckpointError
 from ckpt.state.handler import Restore
 from ckpt.state.handlers.data import messages
 from ckpt.state.handlers.data.draws import Draws
-from ckpt.state.handlers.data.generators import set_states, states_of, undoing_global_draws
+from ckpt.state.handlers.data.generators import GLOBAL_GENERATORS, set_states, states_of, undoing_global_draws
 from ckpt.state.handlers.data.passes import Progress, prefetch_of
 from ckpt.state.handlers.data.samplers import Samplers
 from ckpt.state.handlers.data.tracker import is_spent, track, tracker_of
@@ -25,6 +25,8 @@ from ckpt.state.tree import PerRank, is_stateful
 log = logging.getLogger("ckpt")
 
 _TAG = "tracked_loader"
+AFTER_BATCHES = "after_batches"
+"""The one entry of a position that is known only as a number of batches."""
 
 
 def is_tracked_position(saved: object) -> bool:
@@ -86,6 +88,20 @@ def position(loader: Any, key: str, adjust: Callable[[Progress], Progress] = lam
     }
 
 
+def go_on_after(loader: Any, batches: int, saved: dict[str, Any] | None) -> None:
+    """Begin a pass after so many batches, which are not read. It has the saved pass's order, where that can be."""
+    samplers, record = Samplers(loader), saved and saved["draws"]
+    generators = [*GLOBAL_GENERATORS, *samplers.generators]
+    with undoing_global_draws():
+        if record and len(states := record["at_first_draw"] or record["start"]["random"]) == len(generators):
+            set_states(generators, states)
+        draws = Draws(samplers, prefetch_of(loader))
+        draws.begin()
+        for _ in range(batches):
+            next(draws, None)
+    track(loader).restore(Progress(draws, taken=draws.count))
+
+
 class TrackedPosition:
     """Handles a DataLoader on a map-style dataset. A resume draws the pass's indices again, and reads no sample."""
 
@@ -97,7 +113,9 @@ class TrackedPosition:
         if not context.has_value():
             context.report_missing()
             return None
-        if not is_tracked_position(saved := context.value_of()):
+        if isinstance(saved := context.value_of(), dict) and AFTER_BATCHES in saved:
+            return partial(go_on_after, loader, saved[AFTER_BATCHES], None)
+        if not is_tracked_position(saved):
             raise messages.other_loader(context, loader)
         samplers, settings = Samplers(loader), _settings(loader)
         fits = is_alike(saved, loader, context)
