@@ -21,6 +21,19 @@ _METADATA_CLASSES = {
     "megatron.core.dist_checkpointing.strategies.torch": "MCoreMetadata MCoreSavePlan",
     "megatron.core.dist_checkpointing.strategies.filesystem_async": "_StoragePrefix",
 }
+_OPTIMIZER_CLASSES = {
+    (module, name): f"{module}.{name}"
+    for module, name in (
+        ("torch.optim.adam", "Adam"),
+        ("torch.optim.adamw", "AdamW"),
+        ("torch.optim.sgd", "SGD"),
+        ("apex.optimizers.fused_adam", "FusedAdam"),
+        ("apex.optimizers.fused_sgd", "FusedSGD"),
+        ("transformer_engine.pytorch.optimizers.fused_adam", "FusedAdam"),
+        ("transformer_engine.pytorch.optimizers.fused_sgd", "FusedSGD"),
+    )
+}
+"""An offloading optimizer's groups hold classes, which it never reads from there. Their names stand in for them."""
 MEGATRON_CONFIG, MEGATRON_COMMON = "metadata.json", "common.pt"
 OBJECT_KEY = re.compile(r"(.+)/shard_([\d.]*)_([\d.]*)")
 """A ShardedObject's unique key: its key, its offset and its global shape."""
@@ -54,7 +67,7 @@ class CommonState:
 
     def __init__(self, file: PlainFile, offset: int, size: int) -> None:
         self._archive, self._url = (file, offset, size), file.url
-        self._entries = self._dict(open_archive(*self._archive, defer_refusals=True))
+        self._entries = self._dict(open_archive(*self._archive, _OPTIMIZER_CLASSES, defer_refusals=True))
 
     def names(self) -> list[Any]:
         return list(self._entries)
@@ -85,6 +98,8 @@ class CommonState:
 
 class MegatronCheckpoint(DcpCheckpoint):
     """Tensors have Megatron's keys, ShardedObjects their unique keys, and common entries their own names."""
+
+    stand_ins = _OPTIMIZER_CLASSES
 
     def __init__(self, found: Found) -> None:
         super().__init__(found, _METADATA_CLASSES)

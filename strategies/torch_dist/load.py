@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from types import MappingProxyType
 from typing import Any
 
 from ckpt.core.box import Box
@@ -17,7 +18,7 @@ from ckpt.strategies.foreign import ForeignCheckpoint, Found, PlainFile, parsing
 from ckpt.strategies.torch_dist.file import METADATA
 from ckpt.strategies.torch_dist.joins import find_wholes, join, nest_flat_optimizers
 from ckpt.strategies.torch_dist.metadata import ArchiveRange, read_items
-from ckpt.strategies.torch_save.pickles import materialize, open_archive
+from ckpt.strategies.torch_save.pickles import Allowed, materialize, open_archive
 from ckpt.strategies.torch_save.rebuilt import StandIn
 from ckpt.strategies.torch_save.stored_tensor import StoredTensor
 
@@ -26,6 +27,9 @@ _RANK = re.compile(r"__(\d+)_\d+\.distcp")
 
 class DcpCheckpoint(ForeignCheckpoint):
     """Opening it reads `.metadata` alone. The archive of a chunk is opened when a part of it is first wanted."""
+
+    stand_ins: Allowed = MappingProxyType({})
+    """What its values get for further names, unless their code may be imported."""
 
     def __init__(self, found: Found, more_classes: Mapping[str, str] = {}) -> None:
         storage, self._allow_pickle = found.storage, found.allow_pickle
@@ -88,7 +92,7 @@ class DcpCheckpoint(ForeignCheckpoint):
         return tensor
 
     def _archive(self, place: ArchiveRange) -> Any:
-        allowed = {("_io", "BytesIO"): _PickledBytesIO}
+        allowed = {("_io", "BytesIO"): _PickledBytesIO, **({} if self._allow_pickle else self.stand_ins)}
         return open_archive(self._data[place.file], place.offset, place.length, allowed, self._allow_pickle)
 
     def _chunk(self, key: str, number: int) -> StoredTensor:

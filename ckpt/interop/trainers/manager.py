@@ -23,6 +23,7 @@ from ckpt.manager.manager import CheckpointManager, Metrics
 from ckpt.manager.owner import Owner
 from ckpt.manager.start import load_step_of
 from ckpt.manager.steps import RunFolder, Step
+from ckpt.manager.trigger import SaveTrigger
 from ckpt.pipeline.event import Event
 from ckpt.pipeline.load import LoadOptions
 from ckpt.pipeline.save import save_state
@@ -110,6 +111,10 @@ class HostedManager(CheckpointManager):
         if self._places:
             retention = HostRetention(**asdict(self._places.retention), is_exempt=is_exempt)
             self._places = self._places._replace(retention=retention)
+        else:  # The host names a folder for each save, and a signal stops it after one.
+            self._trigger = SaveTrigger(
+                self._trigger.schedule, settings.get("handle_signals", True), None, self._timeout
+            )
 
     @property
     def run(self) -> RunFolder:

@@ -32,7 +32,7 @@ def test_a_run_goes_on_exactly(tmp_path):
         options = {**options, "hidden_size": 64}  # Megatron cannot save some buckets that end in padding.
         job = job_in(layout, seed=1, **options)
         job.train(0, 1)
-        save_as_megatron_lm(job, tmp_path / name, 2, SaveStrategy() if number % 2 else None)
+        save_as_megatron_lm(job, tmp_path / name, 2, SaveStrategy() if "stages" in name else None)
         resumed = job_in(layout, seed=2, **options, **new)
         with (
             ckpt.CheckpointManager(

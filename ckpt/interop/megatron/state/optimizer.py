@@ -180,7 +180,7 @@ class _MegatronOptimizers:
                     _pass_over_master(context, first, key)
                     continue
                 _want(context, stepped, named, buckets, tensor, key, first)
-            if stepped.is_master and not self._masters.is_loaded(stepped.tensor):
+            if stepped.is_master and not self._masters.is_loaded(stepped.tensor) and (fields or not is_own):
                 self._take_weight_as_master(context, stepped, named)
             if not fields and any(name not in _MASTER_FIELDS for name in next(iter(saved.values()), ())):
                 untrained.append(first)

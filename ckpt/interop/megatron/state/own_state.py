@@ -49,10 +49,12 @@ def write_state(part: Any, loaded: Mapping[torch.Tensor, Fields], step: int) -> 
         group["step"] = step
     for stepped, fields in _by_parameter(part, state):
         given = {"param": stepped.tensor, **loaded[stepped.parameter]}
-        given |= {"master_param": given["param"], "step": torch.tensor(step)}
+        given["master_param"] = given["param"]
         for name, tensor in fields.items():
             if name == "param" and tensor.dtype == torch.int16:
                 split_master(given[name], stepped.tensor, tensor)
+            elif name == "step":  # A new tensor, since Megatron may have given all parameters the same.
+                fields[name] = torch.full_like(tensor, step)
             elif isinstance(tensor, torch.Tensor):
                 tensor.copy_(given[name]) if name in given else tensor.zero_()
     part.load_state_dict(state)
