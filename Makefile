@@ -30,7 +30,7 @@ VERSION_oldest := 3.11 torch==2.8.0
 VERSION_middle := 3.12.1 torch==2.11.0
 VERSION_newest := 3.13 torch
 VERSION_bare := $(VERSION_middle)
-TEST_PACKAGES := pytest pytest-timeout pytest-xdist hypothesis cloudpickle torchdata s3fs zarr
+TEST_PACKAGES := psutil pytest pytest-timeout pytest-xdist hypothesis cloudpickle torchdata s3fs zarr
 
 # uv installs packages uncompiled, and each rank imports thousands of their modules.
 unexport PYTHONDONTWRITEBYTECODE

@@ -35,7 +35,9 @@ _CHECK_IN = 16  # All ranks meet every so many rounds, so that the deadline of o
 
 def round_bytes(reader: ShardReader) -> int:
     """What a rank reads in a round. A disk's rounds can stay in the processor's cache; a bucket needs many requests."""
-    return (8 if isinstance(reader, Checkpoint) and reader.storage.is_local else 32) << 20
+    if not (isinstance(reader, Checkpoint) and reader.storage.is_local):
+        return 32 << 20
+    return (8 if reader.has_checksums else 4) << 20  # With nothing to hash, making the buffers is much of the work.
 
 
 class _Slot(NamedTuple):

@@ -36,7 +36,7 @@ def kind_of(files: Iterable[str]) -> str | None:
 
 def number_in(url: str) -> int | None:
     """The step that a path names, as `checkpoint-500` and `global_step_40/actor` do."""
-    matches = map(_NUMBERED.fullmatch, reversed(url.rstrip("/").split("/")[-2:]))
+    matches = map(_NUMBERED.fullmatch, reversed(url.rstrip("/").removesuffix("/dist_ckpt").split("/")[-2:]))
     return next((int(match[1]) for match in matches if match), None)
 
 
@@ -67,6 +67,8 @@ def foreign_steps(root: Storage, but_for: Iterable[str] = ()) -> list[ForeignSte
                 continue
             places = [*map(folder.child, sorted(folder.folders(), key=lambda inner: inner != "actor"))]
             places.insert(int(any(place.url.endswith("/actor") for place in places)), folder)
+            if "actor" in folder.folders():  # verl keeps Megatron's files one further down.
+                places.insert(0, folder.child("actor").child("dist_ckpt"))
             kinds = ((place, kind_of(place.files())) for place in places)
             found += next(([ForeignStep(int(match[1]), place, kind)] for place, kind in kinds if kind), [])
     return sorted(found, key=lambda step: -1 if step.number is None else step.number)

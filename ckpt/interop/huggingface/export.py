@@ -17,7 +17,7 @@ from ckpt.interop.huggingface.conversions import FromFile, Traits, to_file
 from ckpt.interop.huggingface.files import bulk_dtype
 from ckpt.interop.huggingface.folder import Folder, Weight, as_json, in_shards
 from ckpt.interop.huggingface.hub import CONFIG
-from ckpt.interop.huggingface.quantized import scales_in
+from ckpt.interop.huggingface.quantized import block_size, scales_in
 from ckpt.pipeline.slabs import same_tensor
 from ckpt.strategies.checkpoint import Checkpoint
 from ckpt.strategies.mapped import MappedCheckpoint, weights_of
@@ -31,6 +31,9 @@ class ModelExport:
 
     def __init__(self, model: Checkpoint, config: Mapping[str, Any], traits: Traits | None) -> None:
         self._model, self._config, self._notes = model, dict(config), list[str]()
+        if block_size(config.get("quantization_config")) and not scales_in(weights_of(model, "")):
+            del self._config["quantization_config"]
+            self._notes.append("The weights are not quantized, so the config's quantization_config was left out.")
         self._architecture: Architecture | None = None
         try:
             self._architecture = Architecture.of(config, len(model.manifest.tensors))

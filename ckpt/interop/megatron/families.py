@@ -10,6 +10,8 @@ from collections.abc import Callable
 from ckpt.interop.megatron.rules import Config, Family, Rule
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+FURTHER_TOKENS = "mtp."
+"""Megatron's layers for multi-token prediction, which transformers' models do not have."""
 
 
 def _size(*names: str) -> Callable[[Config], int]:
@@ -215,6 +217,9 @@ FAMILIES: dict[str, Family] = {
             **_TOP_K,
             "moe_router_score_function": lambda c: "sigmoid",
             "moe_router_topk_scaling_factor": lambda c: c["routed_scaling_factor"],
+            "moe_router_num_groups": lambda c: c["n_group"],
+            "moe_router_group_topk": lambda c: c["topk_group"],
+            "rotary_scaling_factor": lambda c: (c["rope_parameters"] or c["rope_scaling"] or {}).get("factor"),
             # Megatron's latent attention always takes the rotary dimensions in pairs.
             "multi_latent_attention": lambda c: bool(c["rope_interleave"]),
         },

@@ -60,7 +60,7 @@ class Geometry:
         constants = [
             ("rope_theta", theta, settings.get("rotary_base")),
             ("rms_norm_eps", config["rms_norm_eps"], settings.get("layernorm_epsilon", settings.get("norm_epsilon"))),
-            *((name, of(config), settings.get(name)) for name, of in self.family.constants.items()),
+            *((name, of(config), _on(settings, name)) for name, of in self.family.constants.items()),
         ]
         for name, value, own in constants:
             if None not in (value, own) and value != own:
@@ -149,6 +149,11 @@ class Geometry:
             yield first, share.rank * queries, queries
             for part in list(rule.parts)[1:]:
                 yield part, share.rank * groups // share.ranks * head, keys
+
+
+def _on(settings: Mapping[str, Any], name: str) -> Any:
+    """Megatron has None for one group of experts, and for a factor of one."""
+    return 1 if settings.get(name, 0) is None else settings.get(name)
 
 
 def _slab(whole: Box, axis: int, start: int, size: int) -> Box:

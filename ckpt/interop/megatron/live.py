@@ -14,7 +14,7 @@ from ckpt.core.errors import CheckpointError
 from ckpt.core.extras import import_extra
 from ckpt.core.memory import DTYPE_NAME
 from ckpt.core.weight_map import MappedWeight
-from ckpt.interop.megatron.families import OUTSIDE_LAYERS
+from ckpt.interop.megatron.families import FURTHER_TOKENS, OUTSIDE_LAYERS
 from ckpt.interop.megatron.geometry import Geometry, TensorParallelRank
 from ckpt.interop.megatron.rules import EXPERT, Rule
 from ckpt.interop.megatron.state.classes import is_a, wrappers_of
@@ -66,6 +66,8 @@ class LiveModel:
                 for own, number in enumerate(numbers)
             ]
             for name, parameter in (*bare.named_parameters(remove_duplicate=False), *_router_biases(bare)):
+                if name.startswith(FURTHER_TOKENS):
+                    continue
                 data, layer = memory(parameter, name), _LAYER.fullmatch(name)
                 if self._value_head and (head := VALUE_HEAD.fullmatch(name)):
                     if data.shape[0] != 1:
@@ -84,7 +86,9 @@ class LiveModel:
     def other_constants(self) -> Iterator[str]:
         bare = self._bare[0]
         settings = getattr(getattr(bare, "config", None), "__dict__", {})  # Latent attention has a base of its own.
-        return self._geometry.other_constants({"rotary_base": getattr(bare, "rotary_base", None), **settings})
+        if any(getattr(bare, "mtp_process", False) for bare in self._bare):
+            yield "The layers for multi-token prediction are not loaded, and stay as they are."
+        yield from self._geometry.other_constants({"rotary_base": getattr(bare, "rotary_base", None), **settings})
 
     def _weight(self, name: str, parameter: torch.Tensor, places: list[_Place], prefix: str, is_core: bool) -> Weight:
         data, weights = parameter.detach(), dict[str, MappedWeight]()

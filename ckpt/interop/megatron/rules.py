@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from ckpt.core.errors import CheckpointError
@@ -17,10 +18,13 @@ class Config:
 
     given: Any
     defaults: Mapping[str, Any]
+    _known: dict[str, Any] = field(default_factory=dict)
 
     def __getitem__(self, name: str) -> Any:
-        default = self.defaults.get(name)
-        return self.given.get(name, default) if isinstance(self.given, Mapping) else getattr(self.given, name, default)
+        if name not in self._known:  # A config of transformers takes long over each attribute.
+            get = self.given.get if isinstance(self.given, Mapping) else partial(getattr, self.given)
+            self._known[name] = get(name, self.defaults.get(name))
+        return self._known[name]
 
     def size(self, *names: str, default: int | None = None) -> int:
         """The first of these settings that it has."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ckpt.core.errors import CheckpointError, enumerate_some
 from ckpt.core.weight_map import MappedWeight, WeightMap
 from ckpt.interop.huggingface.quantized import block_size, dequantized
-from ckpt.interop.megatron.families import HEAD, OUTSIDE_LAYERS
+from ckpt.interop.megatron.families import FURTHER_TOKENS, HEAD, OUTSIDE_LAYERS
 from ckpt.interop.megatron.geometry import Geometry, TensorParallelRank
 from ckpt.interop.megatron.rules import EXPERT, Rule
 from ckpt.interop.megatron.state.meaning import MEANING, check_meaning, meaning_in
@@ -19,7 +19,7 @@ from ckpt.strategies.checkpoint import Checkpoint
 from ckpt.strategies.mapped import MappedCheckpoint, weights_of
 from ckpt.strategies.megatron.load import saved_arguments
 
-_PARTS = ("embedding.", "decoder.", "output_layer.", "mtp.")
+_PARTS = ("embedding.", "decoder.", "output_layer.")
 _CHECK = "Check that the config is this model's."
 
 
@@ -49,13 +49,15 @@ class StoredModel:
                 weights |= self._find(rule, "", [*map(_Spot, rule.core)])
         for layer, expert, rule in geometry.all_rules():
             weights |= self._find(rule, f"model.layers.{layer}.", [*_spots(rule, layer, expert)])
-        used = {segment.source for weight in weights.values() for segment in weight.segments}
+        further = {key for key in self._saved if key.startswith(prefix + FURTHER_TOKENS)}
+        used = further | {segment.source for weight in weights.values() for segment in weight.segments}
         if left := [key for key in self._saved if key.startswith(prefix or _PARTS) and key not in used]:
             raise CheckpointError(
                 f"{self._url} has {enumerate_some(left, 4)}, for which the config has no place. {_CHECK}"
             )
         padding = self._saved[prefix + OUTSIDE_LAYERS[0].core[0]].shape[0] - geometry.size("vocabulary")
         notes = [f"{padding} rows beyond the config's vocabulary were dropped as padding."] if padding else []
+        notes += ["The layers for multi-token prediction were left out."] if further else []
         mapped = MappedCheckpoint(checkpoint, weights, [*notes, *geometry.other_constants(arguments)])
         if geometry.family.sparse:  # Its experts lie as in a folder, which is not as in a model of transformers.
             hints = replace(checkpoint.manifest.hints, layouts={"model": "huggingface"})
@@ -83,7 +85,7 @@ def as_published(checkpoint: Checkpoint, geometry: Geometry) -> Checkpoint:
     prefix = model_prefix(checkpoint.manifest)
     saved = weights_of(checkpoint, prefix)
     weights = dequantized(saved, block_size(geometry.config["quantization_config"]))
-    for layer, expert, rule in geometry.all_rules():
+    for layer, expert, rule in geometry.all_rules() if geometry.family.sparse else ():
         under = f"model.layers.{layer}."
         if rule.in_memory and rule.in_memory not in rule.parts and (name := under + rule.in_memory) in saved:
             weights.pop(name, None)

@@ -1,5 +1,6 @@
 """Mixtures of experts between transformers and Megatron. transformers' logits and files are the oracle."""
 
+import json
 import warnings
 
 import pytest
@@ -156,3 +157,12 @@ def test_the_router_bias_keeps_its_precision_in_a_bf16_model(root, outcomes):
         for name, tensor in files_of(root / "deepseek_v3" / "original").items()
     }
     assert_identical(outcomes[0]["deepseek_v3"]["narrow"], expected)
+
+
+def test_the_config_of_a_quantized_original_exports_as_that_of_plain_weights(root, outcomes, tmp_path):
+    config = json.loads((root / "deepseek_v3" / "original" / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    source, out = root / "deepseek_v3" / "second", tmp_path / "out"
+    assert main(["export", str(source), str(out), "--hf-config", str(tmp_path / "config.json")]) == 0
+    assert "quantization_config" not in json.loads((out / "config.json").read_text())

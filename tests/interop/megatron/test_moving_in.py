@@ -55,6 +55,22 @@ def test_buckets_of_the_same_sizes_with_other_weights_in_them_are_refused(tmp_pa
         ckpt.load(other.state, tmp_path / "iter_0000001", select=["model", "optimizer"])
 
 
+@on_ranks(1)
+def test_a_run_of_verls_moves_in_unless_its_args_mean_another_model(tmp_path):
+    (job := job_in(Layout(), seed=1)).train(0)
+    for name, heads in (("same", 8), ("other", 16)):
+        save_as_megatron_lm(job, actor := tmp_path / name / "global_step_1" / "actor", 1, num_attention_heads=heads)
+        (actor / "iter_0000001").rename(actor / "dist_ckpt")
+        torch.save({}, actor.parent / "data.pt")
+        (tmp_path / name / "latest_checkpointed_iteration.txt").write_text("1")
+    resumed = job_in(Layout(), seed=2)
+    with ckpt.CheckpointManager(resumed.model, resumed.optimizer, root=tmp_path / "ours") as manager:
+        with pytest.raises(ckpt.CheckpointError, match="num_attention_heads=16"):
+            manager.resume(start_from=tmp_path / "other")
+        assert manager.resume(start_from=tmp_path / "same") == 1
+    assert_identical(assemble([resumed.pieces()]), assemble([job.pieces()]))
+
+
 def test_a_tracker_file_that_names_no_step_is_refused(tmp_path):
     (tmp_path / "theirs" / "iter_0000005").mkdir(parents=True)
     torch.save({}, tmp_path / "theirs" / "iter_0000005" / "common.pt")

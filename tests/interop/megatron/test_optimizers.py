@@ -19,6 +19,7 @@ KINDS = {
     "distributed fp32": {"dtype": torch.float32},
     "distributed bf16": {"dtype": torch.bfloat16},
 }
+SMALL_BUCKETS = {"offload": True, "overlap": True, "bucket_size": 10}
 
 
 def small_job(layout, seed, **options):
@@ -256,6 +257,31 @@ def test_some_layers_of_a_stack_may_be_frozen(tmp_path):
         ckpt.load((thawed := MegatronJob(Layout(tp=2), seed=3, tied=False)).state, path)
         found, name = assemble(gather(thawed.pieces())), "decoder.layers.0.mlp.linear_fc1.weight"
         assert not found["exp_avg"][name].any() and torch.equal(found["master"][name], expected["weight"][name])
+
+
+@on_ranks(1)
+def test_frozen_layers_may_be_in_a_torch_optimizer(path):
+    (chunk,) = build_chunks(Layout().enter(), seed=1, num_layers=2)
+    chunk.decoder.layers[0].requires_grad_(False)
+    sum(parameter.sum() for parameter in chunk.parameters()).backward()
+    (optimizer := torch.optim.Adam(chunk.parameters())).step()
+    ckpt.save({"model": chunk, "optimizer": optimizer}, path)
+    frozen, trained = ckpt.read(path)["optimizer"]["state"]["exp_avg"]["decoder.layers.mlp.linear_fc2.weight"]
+    assert not frozen.any()
+    assert_identical(trained, optimizer.state[chunk.decoder.layers[1].mlp.linear_fc2.weight]["exp_avg"])
+
+
+@on_ranks(2)
+def test_an_offloading_optimizer_may_hold_only_the_padding_of_a_bucket(path):
+    job, other = (small_job(Layout().enter(), 1, **SMALL_BUCKETS), small_job(Layout(), 2, **SMALL_BUCKETS))
+    job.train(0)
+    with cuda_stand_ins():
+        ckpt.save(job.state, path)
+        before = torch.get_rng_state()
+        ckpt.load(other.state, path)
+    assert torch.equal(torch.get_rng_state(), before)
+    other.scheduler.step(1)
+    assert other.train(1, 2) == job.train(1, 2)
 
 
 def cut_into_views(chunk):

@@ -23,6 +23,8 @@ def meaning_in(arguments: Mapping[str, Any]) -> dict[str, Any]:
     meaning = {name: arguments[name] for name in (*_SIZES, *SWITCHES) if arguments.get(name) is not None}
     if "apply_layernorm_1p" in arguments:
         meaning["layernorm_zero_centered_gamma"] = arguments["apply_layernorm_1p"]
+    if arguments.get("multi_latent_attention"):
+        return {name: item for name, item in meaning.items() if name not in ("num_query_groups", "kv_channels")}
     if not arguments.get("group_query_attention", True) and "num_attention_heads" in meaning:
         meaning["num_query_groups"] = meaning["num_attention_heads"]
     return meaning

@@ -13,6 +13,7 @@ import torch
 
 from ckpt.interop.megatron.state.leaves import plain_state_dict
 from ckpt.interop.megatron.state.stepped import Stepped, stepped_by
+from ckpt.state.handlers.rng import get_rng_state, set_rng_state
 
 Fields = dict[str, Any]
 
@@ -23,7 +24,7 @@ def read_state(part: Any) -> dict[torch.Tensor, Fields]:
     """For each parameter, what `fields_of` gives for an ordinary optimizer."""
     if not any(part.optimizer.state.values()):
         return {}
-    state = plain_state_dict(part.sharded_state_dict({}, metadata=_FORM))
+    state = _state_of(part, is_loading=False)
     step = next((group["step"] for group in state["optimizer"]["param_groups"] if "step" in group), None)
     found = {}
     for stepped, saved in _by_parameter(part, state):
@@ -41,10 +42,12 @@ def write_state(part: Any, loaded: Mapping[torch.Tensor, Fields], step: int) -> 
     """What `loaded` lacks starts afresh: a master as its weight, and any other field as zeros."""
     if not any(part.optimizer.state.values()) and hasattr(part.optimizer, "dummy_step"):
         weights = [(stepped.tensor, stepped.tensor.to("cpu", copy=True)) for stepped in stepped_by(part)]
+        random_state = get_rng_state()
         part.optimizer.dummy_step()  # It makes the state by a step on random gradients.
+        set_rng_state(random_state)
         for tensor, before in weights:
             tensor.copy_(before)
-    state = plain_state_dict(part.sharded_state_dict({}, is_loading=True, metadata=_FORM))
+    state = _state_of(part, is_loading=True)
     for group in state["optimizer"]["param_groups"]:
         group["step"] = step
     for stepped, fields in _by_parameter(part, state):
@@ -69,6 +72,21 @@ def split_master(master: torch.Tensor, weight: torch.Tensor, remainder: torch.Te
     bits = master.float().view(torch.int32)
     remainder.copy_(low := bits.to(torch.int16))
     weight.view(torch.int16).copy_((bits - low) >> 16)
+
+
+def _state_of(part: Any, is_loading: bool) -> Any:
+    buckets = [bucket for by_dtype in part.gbuf_ranges for listed in by_dtype.values() for bucket in listed]
+    if all(bucket["param_map"] for bucket in buckets):
+        return plain_state_dict(part.sharded_state_dict({}, is_loading=is_loading, metadata=_FORM))
+    # It refuses a rank that has only the padding of some bucket. These are its steps without the sharding.
+    if is_loading:
+        part.load_state_dict(part.state_dict())
+    state = part.get_parameter_state_dp_reshardable()
+    for index in range(len(part.gbuf_ranges)):
+        for fields in (fields for listed in state[index].values() for bucket in listed for fields in bucket):
+            del fields["gbuf_local_start"], fields["gbuf_local_end"]
+            fields["padding"] = False
+    return part.state_dict() | {"param_state": state, "param_state_sharding_type": "dp_reshardable"}
 
 
 def _by_parameter(part: Any, state: dict[Any, Any]) -> Iterator[tuple[Stepped, Fields]]:

@@ -8,12 +8,14 @@ from typing import Any
 
 from ckpt.core.errors import CheckpointError
 from ckpt.core.manifest import ValueEntry
+from ckpt.interop.megatron.state.classes import chunks_in, wrappers_of
+from ckpt.interop.megatron.state.meaning import check_meaning, meaning_in, meaning_of
 from ckpt.interop.megatron.state.streams import from_megatron
 from ckpt.state.handlers.data.tracked import AFTER_BATCHES
 from ckpt.state.live import LiveState
 from ckpt.strategies.checkpoint import Checkpoint
 from ckpt.strategies.mapped import MappedCheckpoint
-from ckpt.strategies.megatron.load import OBJECT_KEY, is_of_megatron, saved_progress
+from ckpt.strategies.megatron.load import OBJECT_KEY, is_of_megatron, saved_arguments, saved_progress
 
 _SAMPLES = "consumed_train_samples"
 
@@ -29,6 +31,9 @@ class MegatronRun(MappedCheckpoint):
     def __init__(self, source: Checkpoint, live: LiveState) -> None:
         super().__init__(source, {}, prefix="no weights.", keeps_the_rest=True)
         state: Any = live.root
+        meaning = meaning_in(saved_arguments(source))
+        for chunk in chunks_in(state["model"])[:1]:
+            check_meaning(meaning, meaning_of(wrappers_of(chunk)[-1]), "checkpoint", "model")
         saved, progress = source.manifest.values, saved_progress(source)
         self._own: dict[str, Callable[[], Any]] = {}
         if "opt_param_scheduler" in saved:

@@ -112,3 +112,8 @@ def layout() -> list[int] | None:
         return None
     kinds = ("tensor_model_parallel", "pipeline_model_parallel", "context_parallel", "expert_model_parallel")
     return [getattr(groups, f"get_{kind}_{what}")() for kind in kinds for what in ("rank", "world_size")]
+
+
+def has_stages() -> bool:
+    groups = sys.modules["megatron.core.parallel_state"]
+    return layout() is not None and bool(groups.get_pipeline_model_parallel_world_size() > 1)
