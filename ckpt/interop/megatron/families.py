@@ -206,7 +206,7 @@ FAMILIES: dict[str, Family] = {
                 only_if=lambda c: c["q_lora_rank"],
             ),
         ),
-        defaults={"first_k_dense_replace": 3, "rope_interleave": True},
+        defaults={"first_k_dense_replace": 3},
         meaning={
             "num_attention_heads": SIZES["heads"],
             "qk_head_dim": _size("qk_nope_head_dim"),
@@ -220,9 +220,8 @@ FAMILIES: dict[str, Family] = {
             "moe_router_num_groups": lambda c: c["n_group"],
             "moe_router_group_topk": lambda c: c["topk_group"],
             "rotary_scaling_factor": lambda c: (c["rope_parameters"] or c["rope_scaling"] or {}).get("factor"),
-            # Megatron's latent attention always takes the rotary dimensions in pairs.
-            "multi_latent_attention": lambda c: bool(c["rope_interleave"]),
         },
+        fixed={"rope_interleave": True, "norm_topk_prob": True},
     ),
 }
 """By the config's `model_type`."""

@@ -60,11 +60,20 @@ class Geometry:
         constants = [
             ("rope_theta", theta, settings.get("rotary_base")),
             ("rms_norm_eps", config["rms_norm_eps"], settings.get("layernorm_epsilon", settings.get("norm_epsilon"))),
-            *((name, of(config), _on(settings, name)) for name, of in self.family.constants.items()),
+            *((name, config[name], own) for name, own in self.family.fixed.items()),
         ]
+        if config["use_sliding_window"] is not False and settings.get("window_size", 0) is None:
+            constants.append(("sliding_window", config["sliding_window"], "none"))
         for name, value, own in constants:
             if None not in (value, own) and value != own:
                 yield f"The config has {name}={value}, but the model was built with {own}, so its outputs differ."
+        for name, of in self.family.constants.items():
+            # Megatron has None for one group of experts, and for a factor of one.
+            if name in settings and (value := of(config)) not in (
+                None,
+                1 if settings[name] is None else settings[name],
+            ):
+                yield f"The config calls for {name}={value}, but the model has {settings[name]}, so its outputs differ."
 
     def rules(self, layer: int, further: Sequence[Rule] = ()) -> list[Rule]:
         family = self.family
@@ -149,11 +158,6 @@ class Geometry:
             yield first, share.rank * queries, queries
             for part in list(rule.parts)[1:]:
                 yield part, share.rank * groups // share.ranks * head, keys
-
-
-def _on(settings: Mapping[str, Any], name: str) -> Any:
-    """Megatron has None for one group of experts, and for a factor of one."""
-    return 1 if settings.get(name, 0) is None else settings.get(name)
 
 
 def _slab(whole: Box, axis: int, start: int, size: int) -> Box:

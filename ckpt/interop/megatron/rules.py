@@ -31,7 +31,8 @@ class Config:
         value = next(filter(None, map(self.__getitem__, names)), default)
         if type(value) is not int or value < 1:
             raise CheckpointError(
-                f"The config's {names[0]} is {value!r}. Pass the model's Hugging Face config as `config`."
+                f"The config's {names[0]} is {value!r}. Pass the model's Hugging Face config as `config`, as an "
+                "object or a dict."
             )
         return value
 
@@ -88,3 +89,5 @@ class Family(NamedTuple):
     """The settings of a Megatron model under which the same weights would mean something else."""
     constants: Mapping[str, Callable[[Config], object]] = {}
     """The settings of a Megatron model that change only what it computes with the weights."""
+    fixed: Mapping[str, object] = {}
+    """The settings of the config for which Megatron's layers know only this value."""

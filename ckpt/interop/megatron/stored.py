@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from types import MappingProxyType
@@ -9,13 +10,15 @@ from typing import NamedTuple
 
 from ckpt.core.errors import CheckpointError, enumerate_some
 from ckpt.core.weight_map import MappedWeight, WeightMap
-from ckpt.interop.huggingface.quantized import block_size, dequantized
+from ckpt.interop.huggingface.hub import CONFIG
+from ckpt.interop.huggingface.quantized import block_size, dequantized, scales_in
 from ckpt.interop.megatron.families import FURTHER_TOKENS, HEAD, OUTSIDE_LAYERS
 from ckpt.interop.megatron.geometry import Geometry, TensorParallelRank
 from ckpt.interop.megatron.rules import EXPERT, Rule
 from ckpt.interop.megatron.state.meaning import MEANING, check_meaning, meaning_in
 from ckpt.pipeline.slabs import model_prefix
 from ckpt.strategies.checkpoint import Checkpoint
+from ckpt.strategies.foreign import parsing
 from ckpt.strategies.mapped import MappedCheckpoint, weights_of
 from ckpt.strategies.megatron.load import saved_arguments
 
@@ -84,7 +87,7 @@ def as_published(checkpoint: Checkpoint, geometry: Geometry) -> Checkpoint:
     """Hugging Face's weights with a tensor for each expert, which transformers 5 stacks, and with no FP8 codes."""
     prefix = model_prefix(checkpoint.manifest)
     saved = weights_of(checkpoint, prefix)
-    weights = dequantized(saved, block_size(geometry.config["quantization_config"]))
+    weights = dequantized(saved, _block_size(checkpoint, geometry)) if scales_in(saved) else dict(saved)
     for layer, expert, rule in geometry.all_rules() if geometry.family.sparse else ():
         under = f"model.layers.{layer}."
         if rule.in_memory and rule.in_memory not in rule.parts and (name := under + rule.in_memory) in saved:
@@ -92,6 +95,15 @@ def as_published(checkpoint: Checkpoint, geometry: Geometry) -> Checkpoint:
             spot = _Spot(prefix + name, {} if expert is None else {"experts": expert})
             weights |= _map(checkpoint, geometry, rule, under, spot)
     return checkpoint if weights.keys() == saved.keys() else MappedCheckpoint(checkpoint, weights, prefix=prefix)
+
+
+def _block_size(checkpoint: Checkpoint, geometry: Geometry) -> list[int] | None:
+    """The source's own config knows it best, since the one for training is often stripped of it."""
+    own = None
+    if CONFIG in checkpoint.manifest.attachments:
+        with parsing(checkpoint.storage.describe(CONFIG)):
+            own = json.loads(checkpoint.attachment(CONFIG)).get("quantization_config")
+    return block_size(own or geometry.config["quantization_config"])
 
 
 def _spots(rule: Rule, layer: int, expert: int | None) -> Iterator[_Spot]:

@@ -1,5 +1,6 @@
 """Mixtures of experts between transformers and Megatron. transformers' logits and files are the oracle."""
 
+import copy
 import json
 import warnings
 
@@ -166,3 +167,27 @@ def test_the_config_of_a_quantized_original_exports_as_that_of_plain_weights(roo
     source, out = root / "deepseek_v3" / "second", tmp_path / "out"
     assert main(["export", str(source), str(out), "--hf-config", str(tmp_path / "config.json")]) == 0
     assert "quantization_config" not in json.loads((out / "config.json").read_text())
+
+
+def test_fp8_weights_have_the_block_size_of_their_own_folder_and_other_settings_are_named(root, models, tmp_path):
+    """12 rows with two scales would pass for blocks of 6."""
+    config, weights = copy.deepcopy(models["deepseek_v3"].config), files_of(root / "deepseek_v3" / "original")
+    name = "model.layers.1.mlp.experts.0.up_proj.weight"
+    codes, scales = weights[name].to(torch.float8_e4m3fn), torch.arange(1.0, 9).view(2, 4)
+    further = {"model.layers.4.enorm.weight": torch.ones(32)}
+    safetensors.torch.save_file(
+        {**weights, name: codes, f"{name}_scale_inv": scales, **further}, tmp_path / "model.safetensors"
+    )
+    quantization = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [8, 8]}}
+    (tmp_path / "config.json").write_text(json.dumps(config.to_dict() | quantization))
+
+    def job():
+        use_layout()
+        chunks, other = gpt_chunks(config), {"norm_topk_prob": False, "topk_group": 2, "num_nextn_predict_layers": 1}
+        with pytest.warns(ckpt.CheckpointWarning) as caught:
+            load_weights(chunks, tmp_path, config.to_dict() | other)
+        return streamed(chunks, config)[name], " ".join(str(warning.message) for warning in caught)
+
+    ((found, told),) = run_ranks(1, job)
+    assert_identical(found, codes.float() * scales.repeat_interleave(8, 0).repeat_interleave(8, 1)[:12])
+    assert "norm_topk_prob=False" in told and "moe_router_group_topk=2" in told

@@ -348,3 +348,14 @@ def test_a_master_is_its_bf16_weight_and_a_remainder():
     split_master(master, weight, remainder)
     assert torch.equal(weight[:1000], master[:1000].bfloat16()) and weight[1000] == 1 + 2**-7
     assert torch.equal(joined_master(weight, remainder), master)
+
+
+@on_ranks(2)
+def test_a_run_that_has_unfrozen_a_weight_can_be_saved(tmp_path):
+    (job := small_job(Layout().enter(), seed=1, frozen="embedding")).train(0, 1)
+    ckpt.save(job.state, tmp_path / "frozen")
+    with warnings.catch_warnings(action="ignore"):
+        ckpt.load((thawed := small_job(Layout(), seed=2)).state, tmp_path / "frozen")
+    thawed.train(2)
+    ckpt.save(thawed.state, tmp_path / "thawed")
+    assert thawed.steps_taken() == {3}

@@ -105,8 +105,9 @@ class OptimizerLoad(Optimizers):
                 _want(context, stepped, named, buckets, tensor, key, first)
             if stepped.is_master and not self._masters.is_loaded(stepped.tensor) and (fields or not is_own):
                 self._take_weight_as_master(context, stepped, named)
-            if not fields and any(name not in _MASTER_FIELDS for name in next(iter(saved.values()), ())):
-                untrained.append(first)
+            if not fields and (others := next(iter(saved.values()), {}).keys() - set(_MASTER_FIELDS)):
+                untrained.append(first)  # Without state it would count its own steps, which no save could hold.
+                fields = {name: torch.zeros_like(stepped.tensor, requires_grad=False) for name in sorted(others)}
             _check_kind(stepped, fields, context.key)
             yield (
                 stepped,
@@ -114,7 +115,7 @@ class OptimizerLoad(Optimizers):
             )
         if untrained:
             names = enumerate_some(dict.fromkeys(untrained))
-            context.warn(f"The saved optimizer did not train {names}, so no state was loaded for them.")
+            context.warn(f"The saved optimizer did not train {names}, so their state begins as zeros.")
 
     def _want_remainders(
         self, context: LoadContext, stepped: Stepped, named: Named, buckets: SavedBuckets | None, key: str, first: str
