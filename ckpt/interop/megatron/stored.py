@@ -19,6 +19,7 @@ from ckpt.interop.megatron.state.meaning import MEANING, check_meaning, meaning_
 from ckpt.pipeline.slabs import model_prefix
 from ckpt.strategies.checkpoint import Checkpoint
 from ckpt.strategies.foreign import parsing
+from ckpt.strategies.huggingface import FOLDER
 from ckpt.strategies.mapped import MappedCheckpoint, weights_of
 from ckpt.strategies.megatron.load import saved_arguments
 
@@ -100,9 +101,9 @@ def as_published(checkpoint: Checkpoint, geometry: Geometry) -> Checkpoint:
 def _block_size(checkpoint: Checkpoint, geometry: Geometry) -> list[int] | None:
     """The source's own config knows it best, since the one for training is often stripped of it."""
     own = None
-    if CONFIG in checkpoint.manifest.attachments:
+    if (name := f"{FOLDER}/{CONFIG}") in checkpoint.manifest.attachments:
         with parsing(checkpoint.storage.describe(CONFIG)):
-            own = json.loads(checkpoint.attachment(CONFIG)).get("quantization_config")
+            own = json.loads(checkpoint.attachment(name)).get("quantization_config")
     return block_size(own or geometry.config["quantization_config"])
 
 
