@@ -56,11 +56,12 @@ def write_state(part: Any, loaded: Mapping[torch.Tensor, Fields], step: int) -> 
         for name, tensor in fields.items():
             if name == "param" and tensor.dtype == torch.int16:
                 split_master(given[name], stepped.tensor, tensor)
-            elif name == "step":  # A new tensor, since Megatron may have given all parameters the same.
-                fields[name] = torch.full_like(tensor, step)
             elif isinstance(tensor, torch.Tensor):
                 tensor.copy_(given[name]) if name in given else tensor.zero_()
     part.load_state_dict(state)
+    for fields in part.optimizer.state.values():
+        if "step" in fields:  # Without Transformer Engine, Megatron gives all one tensor, which each would count up.
+            fields["step"] = torch.full_like(fields["step"], step)
 
 
 def joined_master(weight: torch.Tensor, remainder: torch.Tensor) -> torch.Tensor:
