@@ -76,7 +76,7 @@ class OptimizerLoad(Optimizers):
         self, context: LoadContext, buckets: SavedBuckets | None
     ) -> Iterator[tuple[Stepped, dict[str, torch.Tensor]]]:
         tensors, saved, untrained = context.saved.manifest.tensors, _saved_fields(context), []
-        held = list(self._named(context))
+        held = list(self._named(self._parameters(context)))
         if buckets is not None:
             _check_split(context, buckets, held)
         for stepped, named in held:

@@ -11,6 +11,7 @@ from ckpt.core.errors import CheckpointError, enumerate_some
 from ckpt.core.manifest import Path
 from ckpt.core.memory import DTYPE_NAME, TORCH_DTYPE
 from ckpt.interop.megatron.state.classes import is_a
+from ckpt.interop.megatron.state.named import Named
 from ckpt.interop.megatron.state.optimizers import Optimizers
 from ckpt.interop.megatron.state.own_state import read_state
 from ckpt.interop.megatron.state.settings import settings_of
@@ -31,7 +32,8 @@ _Kinds = dict[tuple[Path, str], dict[str, str]]
 class OptimizerSave(Optimizers):
     def export(self, context: StateContext) -> Placed:
         path, items, steps = context.path, list[tuple[Path, object]](), set()
-        held = list(self._named(None))
+        parameters = self._parameters(None)
+        held = list(self._named(parameters))
         own = {key: fields for part in self.parts if keeps_own_state(part) for key, fields in read_state(part).items()}
         kinds: _Kinds = {}
         with_state = set()
@@ -56,19 +58,19 @@ class OptimizerSave(Optimizers):
                 f"The optimizer has stepped its parameters {enumerate_some(sorted(steps))} times, and Megatron's "
                 "layout has one count for all. Give every parameter a gradient in every step, if only of zeros."
             )
-        items += self._frozen_layers(context, kinds, with_state)
+        items += self._frozen_layers(context, parameters, kinds, with_state)
         items += [((*path, "state", "step"), step) for step in steps]
         items.append(((*path, "param_groups"), Whole([settings_of(group) for group in self._groups()])))
         items += [((*path, "grad_scaler"), Whole(scaler.state_dict())) for scaler in self._scalers()[:1]]
         return Placed(items)
 
     def _frozen_layers(
-        self, context: StateContext, kinds: _Kinds, with_state: set[int]
+        self, context: StateContext, parameters: dict[int, Named], kinds: _Kinds, with_state: set[int]
     ) -> Iterator[tuple[Path, object]]:
         """In a stack of which any rank trains a layer, the frozen ones get zeros, and their weights as masters."""
         frozen = [
             named
-            for named in self._parameters(None).values()
+            for named in parameters.values()
             if not (named.parameter.requires_grad or hasattr(named.parameter, "main_grad"))
             and id(named.parameter) not in with_state
         ]

@@ -28,8 +28,7 @@ class Optimizers:
         self.parts = [part for link in self._links for part in unchained(link)]
         self._models, self._masters = context.shared(MegatronModels).by_path, context.shared(Masters.of_state)
 
-    def _named(self, context: LoadContext | None) -> Iterator[tuple[Stepped, Named]]:
-        parameters = self._parameters(context)
+    def _named(self, parameters: dict[int, Named]) -> Iterator[tuple[Stepped, Named]]:
         for stepped in (stepped for part in self.parts for stepped in stepped_by(part)):
             if id(stepped.parameter) not in parameters:
                 raise CheckpointError(
