@@ -134,9 +134,15 @@ WITHOUT_EXTRAS = """
 import importlib, json, pkgutil, torch, ckpt
 from ckpt.interop.megatron import SaveStrategy
 
+# These build on a class of the package that they serve, and are reached only through the names tried below, or once
+# the program has imported that package.
+NEED_THEIR_HOST = (
+    "ckpt.storage.s3", "ckpt.interop.datasets.", "ckpt.interop.deepspeed.", "ckpt.interop.lightning.",
+    "ckpt.interop.torchtitan.manager", "ckpt.interop.huggingface.trainer", "ckpt.interop.huggingface.accelerator",
+    "ckpt.interop.huggingface.prepared",
+)
 for module in pkgutil.walk_packages(ckpt.__path__, "ckpt.", lambda name: None):
-    needs_more = module.name.startswith(("ckpt.storage.s3", "ckpt.interop.datasets."))
-    if not needs_more and not module.name.endswith("__main__"):
+    if not module.name.startswith(NEED_THEIR_HOST) and not module.name.endswith("__main__"):
         importlib.import_module(module.name)
 
 def refusal(call, *arguments, **options):
@@ -153,6 +159,10 @@ print(json.dumps({
     "s3": refusal(ckpt.storage.open_storage, "s3://bucket/run"),
     "zarr": refusal(ckpt.save, state, "compressed", backend="zarr-zstd"),
     "megatron": refusal(SaveStrategy),
+    "trainer": refusal(getattr, ckpt.interop.huggingface, "Trainer"),
+    "accelerate": refusal(getattr, ckpt.interop.huggingface, "Accelerator"),
+    "lightning": refusal(getattr, ckpt.interop.lightning, "DDPStrategy"),
+    "torchtitan": refusal(getattr, ckpt.interop.torchtitan, "CheckpointManager"),
 }))
 """
 
