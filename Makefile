@@ -70,7 +70,8 @@ test-megatrons: .venv-middle/.ready $(MEGATRONS:%=.megatron/%/.ready)
 		PYTHONPATH=$(CURDIR)/.megatron/$$release EXPECTED_MEGATRON=$$release .venv-middle/bin/python -m pytest \
 			tests/interop/megatron/test_releases.py $(ARGS) || exit; \
 	done
-	PYTHONPATH=$(CURDIR)/.megatron/$(lastword $(MEGATRONS)) .venv-middle/bin/python -m pytest \
+	PYTHONPATH=$(CURDIR)/.megatron/$(lastword $(MEGATRONS)) EXPECTED_MEGATRON=$(lastword $(MEGATRONS)) \
+		.venv-middle/bin/python -m pytest \
 		$(addprefix tests/interop/megatron/test_,strategies.py sharded_state_dicts.py optimizers.py) $(ARGS)
 
 test-transformers-4: $(READY) $(TRANSFORMERS_4)/.ready

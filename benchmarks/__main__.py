@@ -24,6 +24,7 @@ SUITES = {
     "scale": "scale:SUITE",
     "gpu": "gpu:SUITE",
     "s3": "s3:SUITE",
+    "cloud": "cloud:SUITE",
     "step": "step:SUITE",
     "inspect": "tree_view:SUITE",
     "megatron": "megatron:SUITE",

@@ -42,11 +42,11 @@ TARGETS = (
 
 
 @contextmanager
-def minio(folder: Path) -> Iterator[s3.Server]:
+def minio(folder: Path, has_tls: bool = False) -> Iterator[s3.Server]:
     """A server on loopback, which is the only one that ranks started in the block know of."""
     if shutil.which("minio") is None:
         raise RuntimeError("This suite needs `minio` on PATH. conda-forge has it as minio-server.")
-    with s3.serve(folder) as server, mock.patch.dict(os.environ):
+    with s3.serve(folder, has_tls) as server, mock.patch.dict(os.environ):
         for name in s3.inherited_settings():
             del os.environ[name]
         os.environ.update(server.environment)
@@ -69,7 +69,7 @@ def _measure(options: Options, server_pid: int) -> list[Timing]:
             if measure == "load":
                 erase(state)
             clocks = seconds[name, measure], seconds[name, f"{measure}: ranks' CPU"]
-            with _timed_with_cpu(*clocks, seconds[name, f"{measure}: MinIO's CPU"], server_pid):
+            with timed_with_cpu(*clocks, seconds[name, f"{measure}: MinIO's CPU"], server_pid):
                 call(state, _url(name))
         check_loaded(name, state)
         if dist.get_rank() == 0:
@@ -87,7 +87,7 @@ def _measure(options: Options, server_pid: int) -> list[Timing]:
 
 
 @contextmanager
-def _timed_with_cpu(wall: list[float], ranks: list[float], server: list[float], server_pid: int) -> Iterator[None]:
+def timed_with_cpu(wall: list[float], ranks: list[float], server: list[float], server_pid: int) -> Iterator[None]:
     """The server shares the ranks' cores, so its share of a time is not the contender's doing."""
 
     def clocks() -> torch.Tensor:

@@ -26,6 +26,11 @@ class Writer(Protocol):
         """Append bytes. The caller may reuse `data` as soon as this returns."""
 
 
+def lender(writer: Writer) -> Callable[[memoryview], object]:
+    """`write` for bytes that stay as they are until the file is closed. A writer with a `lend` need not copy those."""
+    return getattr(writer, "lend", writer.write)
+
+
 class Storage(ABC):
     """A folder of files, named by relative paths with forward slashes. Safe to use from several threads.
 
@@ -41,6 +46,10 @@ class Storage(ABC):
 
     read_threads = 4
     """How many reads in flight keep the store busy."""
+    read_bytes = 8 << 20
+    """Up to which size neighbouring reads are merged."""
+    write_threads = 8
+    """How many small files are best written at a time. Each waits for a sync or a request of its own."""
 
     backup: Storage | None = None
     """Another copy of the same files, for bytes that fail their checksum here."""

@@ -14,8 +14,8 @@ from ckpt.core.compat.threads import ThreadPool
 class ChunkWriter:
     """Calls `send(offset, chunk)` on other threads. Chunks are page-aligned, and all but the last are full.
 
-    It holds `in_flight` + 1 chunks; with none in flight, the caller's thread sends them. After a failure it calls
-    `on_failure`, which may hurry the sends that have begun, and waits for those.
+    It holds `in_flight` + 1 chunks; with none in flight, the caller's thread sends them. After a failure it waits for
+    the sends that have begun.
     """
 
     def __init__(
@@ -24,9 +24,8 @@ class ChunkWriter:
         size: int,
         chunk_bytes: int,
         in_flight: int,
-        on_failure: Callable[[], object] = lambda: None,
     ) -> None:
-        self._send, self._size, self._in_flight, self._on_failure = send, size, in_flight, on_failure
+        self._send, self._size, self._in_flight = send, size, in_flight
         self._pool = ThreadPool(max(in_flight, 1), thread_name_prefix="ckpt-write")
         self._sent: deque[tuple[Future[object], memoryview]] = deque()
         self._chunk = memoryview(page_buffer(min(chunk_bytes, size)))
@@ -68,11 +67,5 @@ class ChunkWriter:
                 self._send(self._offset, self._chunk[: self._filled])
                 for future, _ in self._sent:
                     future.result()
-        except BaseException:
-            self._on_failure()
-            raise
-        else:
-            if error is not None:
-                self._on_failure()
         finally:
             self._pool.shutdown(cancel_futures=True)

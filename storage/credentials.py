@@ -12,7 +12,10 @@ from urllib.parse import unquote
 _LOGIN = re.compile(r"(?<=://)(?!arn:)([^/:@\s\[]*)(?::(?!\d+/|//)([^@\s]*(?:@[^/@\s]*)*))?@")
 _QUERY = re.compile(r"\?(\w[\w.-]*=[^\s'\"]*)")
 _SECRET_NAME = re.compile(r"key|secret|token|pass|credential|authorization|connection_string|username", re.IGNORECASE)
-_SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_SECRET_VARIABLES = (
+    *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"),
+    *(f"AZURE_STORAGE_{name}" for name in ("ACCOUNT_KEY", "CONNECTION_STRING", "SAS_TOKEN", "CLIENT_SECRET")),
+)
 _AZURE = ("abfs://", "abfss://", "az://", "wasb://", "wasbs://")
 
 

@@ -47,7 +47,7 @@ def open_storage(location: Location, options: StorageOptions = None, timeout: fl
     text = text.removeprefix("file://")
     scheme, is_url, _ = text.partition("://")
     if not is_url:
-        if text.startswith(("s3:/", "gs:/")):
+        if text.startswith(("s3:/", "gs:/", "gcs:/", "az:/", "abfs:/", "abfss:/")):
             raise CheckpointError("The path looks like a URL that has lost a slash. Pass a URL as a str, not a Path.")
         storage: Storage = lazy("ckpt.storage.local.storage:LocalStorage")(text, options)
         return storage
@@ -71,11 +71,17 @@ def register_storage(scheme: str, factory: Factory) -> None:
     _FACTORIES[scheme.lower()] = factory
 
 
-def _open_s3(url: str, options: Mapping[str, Any], timeout: float) -> Storage:
-    import_extra("s3fs", "s3", "An s3:// URL")
-    storage: Storage = lazy("ckpt.storage.s3:S3Storage.from_url")(url, options, timeout)
-    return storage
+def _register_service(schemes: str, package: str, extra: str, opener: str) -> None:
+    def open_url(url: str, options: Mapping[str, Any], timeout: float) -> Storage:
+        import_extra(package, extra, f"A URL that begins with {url.partition(':')[0]}://")
+        factory: Factory = _ANY_OTHER if options.get("through_fsspec") else lazy(opener)
+        return factory(url, {name: value for name, value in options.items() if name != "through_fsspec"}, timeout)
+
+    for scheme in schemes.split():
+        register_storage(scheme, open_url)
 
 
-register_storage("s3", _open_s3)
-register_storage("s3a", _open_s3)
+register_storage("oss", lazy("ckpt.storage.filesystem.oss:OssStorage"))
+_register_service("s3 s3a", "s3fs", "s3", "ckpt.storage.s3:S3Storage.from_url")
+_register_service("gs gcs", "gcsfs", "gcs", "ckpt.storage.gcs:open_url")
+_register_service("az abfs abfss", "adlfs", "azure", "ckpt.storage.azure:open_url")

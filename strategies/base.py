@@ -46,6 +46,8 @@ class Destination:
     """Where each key lies in the state. Only rank 0 has them."""
     blobs: Mapping[str, bytes] = field(default_factory=dict)
     """This rank's values and attachments as they are stored, for the default backend to put with its tensors."""
+    is_snapshot: bool = False
+    """Whether the shards are a copy in host memory that nothing changes before the save ends."""
 
 
 SAVE_IN_PROGRESS: ContextVar[tuple[Destination, list[StoredFile]] | None] = ContextVar("save", default=None)

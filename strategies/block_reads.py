@@ -14,9 +14,9 @@ from ckpt.core.box import Box
 from ckpt.core.devices import Scratch, devices_of, on_device, synchronize
 from ckpt.core.memory import aligned, bytes_of, carve, is_dense
 from ckpt.core.shard import ShardedTensor, deliver
+from ckpt.storage import Storage
 from ckpt.storage.parallel import take
 
-_REQUEST_BYTES = 8 << 20
 _PADDING_BYTES = 64 << 10
 
 
@@ -41,12 +41,14 @@ class BlockRead(NamedTuple):
     targets: Sequence[ShardedTensor]
 
 
-def read_blocks(reads: Sequence[BlockRead], threads: int, on_progress: Callable[[int, int], object]) -> None:
+def read_blocks(reads: Sequence[BlockRead], storage: Storage | None, on_progress: Callable[[int, int], object]) -> None:
+    """In as many requests at a time, and as large ones, as suit the `storage`. Without one, on the caller's thread."""
+    threads, most_bytes = (storage.read_threads, storage.read_bytes) if storage else (1, Storage.read_bytes)
     devices = devices_of(target.view() for read in reads for target in read.targets)
     # The threads copy on their own streams, which must not overtake work that the caller has queued.
     synchronize(devices)
     device, total = next(iter(devices), None), sum(read.nbytes for read in reads)
-    waiting = deque(_requests(reads))
+    waiting = deque(_requests(reads, most_bytes))
 
     def work() -> None:
         try:
@@ -60,7 +62,7 @@ def read_blocks(reads: Sequence[BlockRead], threads: int, on_progress: Callable[
 
     on_progress(0, total)
     # With room to align the blocks of a full request, so that a thread seldom has to pin again.
-    scratch = Scratch(min(total, _REQUEST_BYTES) + _PADDING_BYTES, device)
+    scratch = Scratch(min(total, most_bytes) + _PADDING_BYTES, device)
     with scratch, ThreadPoolExecutor(threads, thread_name_prefix="ckpt-read") as pool:
         helpers = [pool.submit(work) for _ in range(min(threads, len(waiting)) - 1)]
         work()
@@ -106,13 +108,13 @@ def _in_place(read: BlockRead) -> torch.Tensor | None:
     return None
 
 
-def _requests(reads: Sequence[BlockRead]) -> Iterator[list[BlockRead]]:
+def _requests(reads: Sequence[BlockRead], most_bytes: int) -> Iterator[list[BlockRead]]:
     request: list[BlockRead] = []
     for read in sorted(reads, key=lambda read: (read.file.url, read.offset)):
         if request and (
             read.file is not request[0].file
             or read.offset != request[-1].offset + request[-1].nbytes
-            or read.offset + read.nbytes - request[0].offset > _REQUEST_BYTES
+            or read.offset + read.nbytes - request[0].offset > most_bytes
         ):
             yield request
             request = []

@@ -63,6 +63,7 @@ class SaveContents:
     hints: Hints = field(default_factory=Hints)
     values_of_absent_ranks: Iterable[Mapping[str, Encoded]] = ()
     """When one process rewrites the checkpoint of several ranks: the own values of rank 1, rank 2, and so on."""
+    is_snapshot: bool = False
 
 
 class Receipt(NamedTuple):
@@ -187,7 +188,9 @@ class Commit:
             blobs |= {f"file:{name}": data for name, data in contents.annotations.attachments.items()}
         # Another backend may have ours write its tensors, and its own reader then expects nothing else among them.
         offered = blobs if self._strategy.backend == "safetensors" else {}
-        destination = Destination(storage, self._attempt.id, self._ranks, tensors, values, paths, offered)
+        destination = Destination(
+            storage, self._attempt.id, self._ranks, tensors, values, paths, offered, contents.is_snapshot
+        )
         files = (write or self._strategy.write)(contents.shards, destination)
         if blobs and not any(file.has_values for file in files):
             files += [write_blobs(storage, self._attempt.id, rank, blobs)]

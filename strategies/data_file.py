@@ -19,6 +19,7 @@ from ckpt.core.dtypes import ITEMSIZE, SAFETENSORS_CODE
 from ckpt.core.errors import CorruptCheckpointError
 from ckpt.core.manifest import BLOCK_BYTES, StoredFile, checksum
 from ckpt.storage import Storage
+from ckpt.storage.base import lender
 from ckpt.storage.whole_files import buffer_for, missing_is_corrupt
 
 log = logging.getLogger("ckpt")
@@ -82,8 +83,12 @@ def write_file(
     entries: Sequence[Entry],
     blocks: Iterable[memoryview],
     blobs: Mapping[str, bytes] = {},
+    are_lasting: bool = False,
 ) -> StoredFile:
-    """`blocks` yields the entries' data in order, cut by `Box.blocks`. `blobs` follow them, as tensors of bytes."""
+    """`blocks` yields the entries' data in order, cut by `Box.blocks`. `blobs` follow them, as tensors of bytes.
+
+    Blocks that `are_lasting` stay as they are until this returns, so the store may send them from where they lie.
+    """
     entries = [*entries, *(Entry(label, "uint8", (len(data),)) for label, data in blobs.items())]
     cut = (memoryview(data)[i : i + BLOCK_BYTES] for data in blobs.values() for i in range(0, len(data), BLOCK_BYTES))
     head, data_bytes, table_bytes = file_head(entries)
@@ -91,9 +96,10 @@ def write_file(
     table = bytearray()
     with storage.create(name, size) as file:
         file.write(memoryview(head))
+        write = lender(file) if are_lasting else file.write
         for block in chain(blocks, cut):
             table += xxhash.xxh3_64_digest(block)
-            file.write(block)
+            write(block)
         file.write(memoryview(table))
     value_bytes = sum(map(len, blobs.values())) if role == "tensors" else 0
     return StoredFile(name, role, rank, size, len(head), len(table), checksum(head + table), value_bytes)

@@ -74,7 +74,7 @@ class ForeignCheckpoint(Checkpoint):
 
         with ThreadPoolExecutor(self.storage.read_threads) as pool:  # On an object store, small reads must not queue.
             reads = [read for found in pool.map(find, wanted) for read in found]
-        read_blocks(reads, self.storage.read_threads, self.on_progress)
+        read_blocks(reads, self.storage, self.on_progress)
 
     def _layout(self, key: str, dtype: str, shape: Shape) -> tuple[BoxIndex, RowBlocks]:
         if (form := (dtype, shape, pieces := self.pieces(key))) not in self._layouts:

@@ -4,13 +4,14 @@ import secrets
 
 import pytest
 
-from tests.support import s3
+from tests.support import clouds, s3
 from tests.support.proxy import proxy_to
 from tests.support.ranks import end_shared_ranks
 from tests.support.stress import SEED
 
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", AWS_EC2_METADATA_DISABLED="true")
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1")
+clouds.keep_clients_on_loopback()
 
 with contextlib.suppress(ImportError):  # tests/gpu runs without it. The tests that need it import it themselves.
     from hypothesis import HealthCheck, settings
@@ -55,3 +56,36 @@ def s3_proxy(s3_server, s3_url, monkeypatch):
     with proxy_to(s3_server.port) as proxy:
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
         yield proxy
+
+
+@pytest.fixture(scope="session")
+def gcs_server(tmp_path_factory):
+    with clouds.serve_gcs(tmp_path_factory.mktemp("gcs")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def azure_server(tmp_path_factory):
+    with clouds.serve_azure(tmp_path_factory.mktemp("azure")) as server:
+        yield server
+
+
+@pytest.fixture
+def gcs_url(gcs_server, monkeypatch):
+    clouds.point_at(gcs_server, gcs_server.port, monkeypatch)
+    return f"gs://{s3.BUCKET}/{secrets.token_hex(6)}"
+
+
+@pytest.fixture
+def azure_url(azure_server, monkeypatch):
+    clouds.point_at(azure_server, azure_server.port, monkeypatch)
+    return f"az://{s3.BUCKET}/{secrets.token_hex(6)}"
+
+
+@pytest.fixture(params=["s3", "gcs", "azure"])
+def cloud(request, monkeypatch):
+    """A fresh prefix on each service's server, behind a proxy."""
+    url, server = (request.getfixturevalue(f"{request.param}_{part}") for part in ("url", "server"))
+    with proxy_to(server.port) as proxy:
+        clouds.point_at(server, proxy.server_port, monkeypatch)
+        yield clouds.Cloud(request.param, url, server, proxy)

@@ -1,4 +1,4 @@
-"""Large page-aligned buffers, and batches that fit into one."""
+"""Large page-aligned buffers, batches that fit into one, and runs of bytes that lie in several."""
 
 from __future__ import annotations
 
@@ -14,11 +14,14 @@ MADV_HUGEPAGE, _MADV_WIPEONFORK = 14, 18  # Linux's numbers, which some builds o
 _LONG_COPY = 256 << 10
 
 
-def page_buffer(size: int) -> mmap.mmap:
-    """Memory that suits direct I/O, and that a fork neither copies nor turns copy-on-write."""
+def page_buffer(size: int, is_sparse: bool = False) -> mmap.mmap:
+    """Memory that suits direct I/O, and that a fork neither copies nor turns copy-on-write.
+
+    One that `is_sparse` may be little used, and so gets no huge pages.
+    """
     buffer = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if sys.platform == "linux":
-        for advice in (MADV_HUGEPAGE, _MADV_WIPEONFORK):
+        for advice in (_MADV_WIPEONFORK,) if is_sparse else (MADV_HUGEPAGE, _MADV_WIPEONFORK):
             with contextlib.suppress(OSError):
                 buffer.madvise(advice)
     return buffer
@@ -46,3 +49,28 @@ def in_batches(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> I
         filled += size_of(item)
     if batch:
         yield batch
+
+
+def span_of(buffers: Iterable[memoryview], start: int, size: int) -> list[memoryview]:
+    """Up to `size` bytes from `start` on, as if the buffers were one."""
+    found = []
+    for buffer in buffers:
+        if len(piece := buffer[start : start + size]):
+            found.append(piece)
+        start, size = max(start - len(buffer), 0), size - len(piece)
+    return found
+
+
+def cut_up(buffers: Iterable[memoryview], size: int) -> Iterator[tuple[int, list[memoryview]]]:
+    """The buffers as runs of `size` bytes, each with its offset. The last may be shorter."""
+    run: list[memoryview] = []
+    offset, room = 0, size
+    for buffer in buffers:
+        while len(buffer):
+            run.append(piece := buffer[:room])
+            buffer, room = buffer[len(piece) :], room - len(piece)
+            if not room:
+                yield offset, run
+                run, offset, room = [], offset + size, size
+    if run:
+        yield offset, run

@@ -50,7 +50,8 @@ class TieredStorage(Storage):
     ) -> None:
         self.url, self.backup, self.file_holders = url, backup, file_holders
         self._local, self._at_hand, self._local_name, self._elsewhere = local, at_hand, local_name, elsewhere
-        self.read_threads = (backup or local).read_threads
+        slowest = backup or local
+        self.read_threads, self.read_bytes = slowest.read_threads, slowest.read_bytes
 
     def get(self, name: str) -> bytes:
         if (data := self._at_hand.get(name)) is not None:

@@ -143,10 +143,10 @@ def save_state(
             stager = shared.stager if shared else idle_stager() if may_share else stager
             guard = overlap() if overlap and not shared else None
             if shared is not None:
-                contents = replace(contents, shards=shared.stager.as_staged(contents.shards))
+                contents = replace(contents, shards=shared.stager.as_staged(contents.shards), is_snapshot=True)
             elif stager is not None:
                 shards, unfinished = stager.stage(contents.shards, guard.can_wait if guard else None)
-                contents = replace(contents, shards=shards)
+                contents = replace(contents, shards=shards, is_snapshot=True)
                 if guard is not None:
                     guard.watch(unfinished)
         stall = time.perf_counter() - started

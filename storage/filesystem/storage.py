@@ -7,12 +7,14 @@ import copy
 import errno
 import os
 import secrets
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
 import fsspec
 import fsspec.asyn
+from fsspec.implementations.arrow import ArrowFSWrapper
 
 from ckpt.core.buffers import copy_bytes
 from ckpt.core.errors import CheckpointError, StorageError
@@ -24,6 +26,9 @@ from ckpt.storage.parallel import THREADS, in_parallel
 _CHUNK_BYTES = 8 << 20
 # Where a file appears whole or not at all, and a rename would be a copy.
 _ATOMIC_WRITES = {"s3", "s3a", "gs", "gcs", "abfs", "abfss", "az", "oss", "oci", "memory"}
+_FLAG, _FLAG_LIFETIME = f".lock{TEMPORARY_SUFFIX}", 60.0
+_TESTED = {"local", "memory"}
+_PROBE = bytes(range(64))
 _TIME_FIELDS = ("mtime", "LastModified", "last_modified", "updated", "modification_time", "created")
 
 
@@ -36,6 +41,7 @@ class FsspecStorage(Storage):
         self._opened: dict[int, tuple[Any, str]] = {}  # By process, and shared with the folders inside.
         protocols = [link.partition("://")[0] for link in url.split("::") if "://" in link]
         self._atomic_writes = protocols[-1] in _ATOMIC_WRITES
+        self._proven = {"ranges"} if _TESTED.issuperset(protocols) else set()  # Shared with the folders inside too.
         for protocol in protocols:
             try:
                 if fsspec.get_filesystem_class(protocol).async_impl:
@@ -71,7 +77,7 @@ class FsspecStorage(Storage):
     def read_into(self, name: str, offset: int, buffers: Sequence[memoryview]) -> None:
         size = sum(map(len, buffers))
         with self._at(name) as (fs, path):
-            data = memoryview(fs.cat_file(path, start=offset, end=offset + size) if size else b"")
+            data = memoryview(self._fetch(fs, path, offset, size) if size else b"")
             if len(data) != size:
                 if fs.size(path) < offset + size:
                     raise EOFError(f"{self.describe(name)} ends before byte {offset + size}")
@@ -84,22 +90,24 @@ class FsspecStorage(Storage):
         with self._at(name) as (fs, path):
             self._make_parent(fs, path)
             if self._atomic_writes:
-                fs.pipe_file(path, data, **{"mode": "create"} if exclusive else {})
+                self._create_object(fs, path, data) if exclusive else fs.pipe_file(path, data)
                 return
             if exclusive:  # The generic `pipe_file` looks first and writes afterwards, so that two can win.
                 with contextlib.suppress(NotImplementedError, ValueError), fs.open(path, "xb") as file:
                     file.write(data)
                     return
-                if fs.exists(path):  # The file system lacks that mode.
-                    raise FileExistsError(path)
-            temporary = f"{path}.{secrets.token_hex(4)}{TEMPORARY_SUFFIX}"
-            try:
-                fs.pipe_file(temporary, data)
-                _rename(fs, temporary, path)
-            except BaseException:
-                with contextlib.suppress(Exception):
-                    fs.rm_file(temporary)
-                raise
+                with _alone_at(fs, path):  # The file system lacks that mode.
+                    if fs.exists(path):
+                        raise FileExistsError(path)
+                    _replace(fs, path, data)
+                return
+            _replace(fs, path, data)
+
+    def put_empty(self, name: str) -> None:
+        if not self._proven:
+            self._try_ranges()
+            self._proven.add("ranges")
+        super().put_empty(name)
 
     @contextlib.contextmanager
     def create(self, name: str, size: int) -> Iterator[Writer]:
@@ -109,7 +117,7 @@ class FsspecStorage(Storage):
 
         with self._at(name) as (fs, path):
             self._make_parent(fs, path)
-            file = fs.open(path, "wb")
+            file = self._open_stream(fs, path)
         try:
             with ChunkWriter(send, size, _CHUNK_BYTES, 0) as writer:
                 yield writer
@@ -141,6 +149,37 @@ class FsspecStorage(Storage):
         with contextlib.suppress(OSError, StorageError), self._at("") as (fs, path):
             if not self._atomic_writes and not self._entries():
                 fs.rmdir(path)
+
+    def _fetch(self, fs: Any, path: str, offset: int, size: int) -> bytes:
+        # Given a start of 0, Arrow's file systems, such as HDFS, open a stream that cannot seek, and then seek.
+        seeking = {"seekable": True} if isinstance(fs, ArrowFSWrapper) else {}
+        data: bytes = fs.cat_file(path, start=offset, end=offset + size, **seeking)
+        return data
+
+    def _create_object(self, fs: Any, path: str, data: bytes) -> None:
+        fs.pipe_file(path, data, mode="create")
+
+    def _open_stream(self, fs: Any, path: str) -> Any:
+        return fs.open(path, "wb")
+
+    def _try_ranges(self) -> None:
+        """A save writes streams and a load reads ranges, so a save could commit what no load can read."""
+        name, problem = f"ranges.{secrets.token_hex(4)}{TEMPORARY_SUFFIX}", None
+        with self.create(name, len(_PROBE)) as writer:
+            writer.write(memoryview(_PROBE))
+        try:
+            for start, stop in ((0, 8), (24, 40), (56, 64)):
+                self.read_into(name, start, [memoryview(found := bytearray(stop - start))])
+                problem = problem if found == _PROBE[start:stop] else "Other bytes came back than were written."
+        except (OSError, EOFError, StorageError) as error:
+            problem = str(error)
+        finally:
+            self.delete([name])
+        if problem:
+            raise StorageError(
+                f"{self.url} does not give back a range of a file that was just written, so a checkpoint there could "
+                f"not be loaded, and none was saved. Use another store, such as the service's S3 endpoint. {problem}"
+            )
 
     def _make_parent(self, fs: Any, path: str) -> None:
         if not self._atomic_writes:  # There it would create a misspelt bucket.
@@ -180,6 +219,37 @@ class FsspecStorage(Storage):
             raise StorageError(
                 f"A request for {self.describe(name)} failed: {cause}. Check the URL and storage_options."
             ) from None
+
+
+@contextlib.contextmanager
+def _alone_at(fs: Any, path: str) -> Iterator[None]:
+    """A lock of files alone: whoever finds no other flag after raising its own has it. A dead job's flag lapses."""
+    folder, _, name = path.rpartition("/")
+    flag, first_seen = f"{name}.{secrets.token_hex(4)}{_FLAG}", dict[str, float]()
+    while True:
+        fs.pipe_file(f"{folder}/{flag}", b"")
+        try:
+            fs.invalidate_cache()
+            listed = {entry.rpartition("/")[2] for entry in fs.ls(folder, detail=False)} - {flag}
+            rivals, now = [n for n in listed if n.startswith(f"{name}.") and n.endswith(_FLAG)], time.monotonic()
+            if all(now - first_seen.setdefault(rival, now) > _FLAG_LIFETIME for rival in rivals):
+                yield
+                return
+        finally:
+            fs.rm_file(f"{folder}/{flag}")
+        flag = f"{name}.{secrets.token_hex(4)}{_FLAG}"
+        time.sleep(secrets.randbelow(200) / 1000)
+
+
+def _replace(fs: Any, path: str, data: bytes) -> None:
+    temporary = f"{path}.{secrets.token_hex(4)}{TEMPORARY_SUFFIX}"
+    try:
+        fs.pipe_file(temporary, data)
+        _rename(fs, temporary, path)
+    except BaseException:
+        with contextlib.suppress(Exception):
+            fs.rm_file(temporary)
+        raise
 
 
 def _rename(fs: Any, source: str, target: str) -> None:

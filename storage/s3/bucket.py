@@ -1,203 +1,178 @@
-"""Requests to one bucket: which failures are tried again, for how long, and how the others are reported."""
+"""S3's requests."""
 
 from __future__ import annotations
 
-import asyncio
-import logging
 import math
-import os
-import random
-import threading
-import time
-from collections.abc import Awaitable, Callable, Collection, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
 
 import aiohttp
-from aiohttp.http import HttpProcessingError
-from botocore import exceptions
-from botocore.parsers import ResponseParserError
+from botocore.exceptions import ClientError
 
-from ckpt.core.errors import StorageError
-from ckpt.storage.credentials import redacted
-from ckpt.storage.s3.bodies import Payload
-from ckpt.storage.s3.client import Client, client_for
+from ckpt.storage.base import FileInfo
+from ckpt.storage.objects.bodies import Payload, Pieces
+from ckpt.storage.objects.bucket import ABSENT, Bucket, Head, Multipart, Page, new_mark
+from ckpt.storage.objects.requests import Refusal, Try
+from ckpt.storage.s3.client import S3Client
 
-T = TypeVar("T")
+S3Try = Try[S3Client]
 
-BRIEF_PATIENCE = 3.0
-"""Seconds of retries for an endpoint that has never answered, and for cleaning up after a failure."""
-
-_SHARE_OF_TIMEOUT = 0.8  # The other ranks wait for `timeout`, and must still be listening when this one gives up.
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 10.0
-_TRANSIENT_CODES = {
-    *("InternalError", "ServiceUnavailable", "SlowDown", "Throttling", "ThrottlingException", "RequestLimitExceeded"),
-    *("RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch"),
-    *("OperationAborted", "ConditionalRequestConflict"),
-}
-_TRANSIENT_ERRORS = (
-    *(TimeoutError, ConnectionError, aiohttp.ClientError, ResponseParserError),
-    *(exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError, HttpProcessingError),
-)
-_EXPIRED_CODES = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired"}
-_NO_CREDENTIALS = (exceptions.NoCredentialsError, exceptions.CredentialRetrievalError, exceptions.TokenRetrievalError)
-# Keys that were rotated look like wrong ones. The reply to a HEAD has no body, and so only its status for a code.
-_DOUBTED_CODES = {"InvalidAccessKeyId", "InvalidToken", "SignatureDoesNotMatch", "400", "403"}
-_CHECK_KEYS = "Check the credentials, in storage_options or the AWS environment variables, and what they may access."
-_CHECK_NETWORK = "Check the endpoint and the network; a longer timeout= rides out a longer outage."
-
-log = logging.getLogger("ckpt")
-_jitter = random.SystemRandom()  # Neither draws from the training's generator nor repeats on ranks seeded alike.
+_KEYS_PER_DELETE = 1000
+_MARK = "ckpt-write"
 
 
-class Refusal(StorageError):
-    """The server has answered, and asking again would not change its answer."""
+class S3Bucket(Bucket[S3Client]):
+    scheme, client_type = "s3", S3Client
+    most_parts, largest_part = 10_000, 5 << 30
+    _deletes_in_batches = True
 
-    code = ""
-
-
-class Try:
-    """One try at a request. It is cancelled if nothing moves for `stall` seconds."""
-
-    def __init__(self, client: Client, bucket: str, number: int, stall: float) -> None:
-        self._client, self._bucket, self.number, self.stall = client, bucket, number, stall
-        self._watchdog: asyncio.Timeout | None = None
-
-    async def run(self, request: Callable[[Try], Awaitable[T]]) -> T:
-        await self._client.connect()
-        try:
-            async with asyncio.timeout(self.stall) as self._watchdog:
-                return await request(self)
-        finally:
-            self._watchdog = None
-
-    async def send(self, operation: str, **parameters: Any) -> Any:
+    async def send(self, this: S3Try, operation: str, **parameters: Any) -> Any:
         if "Body" in parameters:
-            parameters["Body"] = Payload(parameters["Body"], self.on_progress)
-        return await self._client.send(operation, Bucket=self._bucket, **parameters)
-
-    def on_progress(self) -> None:
-        if (watchdog := self._watchdog) is not None and not watchdog.expired():
-            due = time.monotonic() + self.stall
-            if due - (watchdog.when() or 0) > self.stall / 16:  # A new timer for each piece of a body would show.
-                watchdog.reschedule(due)
-
-
-class Bucket:
-    def __init__(self, name: str, options: Mapping[str, Any], timeout: float) -> None:
-        self.name, self._options, self._timeout = name, dict(options), timeout
-        self._client: Client | None = None
-        self._gave_up = -math.inf
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Bucket, (self.name, self._options, self._timeout)
+            parameters["Body"] = Payload(parameters["Body"], this.on_progress)
+        return await this.client.send(operation, Bucket=self.name, **parameters)
 
     def call(self, operation: str, about: str, **parameters: Any) -> Any:
-        return self.retry(about, lambda this: this.send(operation, **parameters))
+        return self.retry(about, lambda this: self.send(this, operation, **parameters))
 
-    def retry(
-        self,
-        about: str,
-        request: Callable[[Try], Awaitable[T]],
-        *,
-        brief: bool = False,
-        cancelled: threading.Event | None = None,
-    ) -> T:
-        """Run `request` until it succeeds, is refused, or runs out of time. `about` is the key for messages."""
-        if self._client is None or self._client.pid != os.getpid():
-            self._client = client_for(self._options)
-        client, url, started = self._client, f"s3://{self.name}/{about}", time.monotonic()
-        patience = self._timeout * _SHARE_OF_TIMEOUT
-        stall = min(client.read_timeout, patience / 4)
-        # What follows right after a request that ran out of time is its clean-up, which must not wait as long again.
-        if brief := brief or started - self._gave_up < BRIEF_PATIENCE:
-            patience, stall = min(patience / 8, BRIEF_PATIENCE), min(stall, BRIEF_PATIENCE)
-        cancelled, number, has_renewed = cancelled or threading.Event(), 0, False
-        while True:
-            session = client.session
+    async def get(self, this: S3Try, key: str, span: str | None) -> aiohttp.ClientResponse:
+        found = await self.send(this, "get_object", Key=key, **{"Range": span} if span else {})
+        reply: aiohttp.ClientResponse = found["Body"].raw_stream
+        return reply
+
+    async def head(self, this: S3Try, key: str) -> Head | None:
+        found = await self._unless(("404", "NoSuchKey"), this, "head_object", Key=key)
+        return found and Head(found["ETag"], list(found.get("Metadata", {}).values()))
+
+    async def put(self, this: S3Try, key: str, data: Pieces, version: str | None = None, mark: str = "") -> None:
+        condition = {} if version is None else {"IfNoneMatch": "*"} if version == ABSENT else {"IfMatch": version}
+        marked = {"Metadata": {_MARK: mark}} if mark else {}
+        await self.send(this, "put_object", Key=key, Body=data, **condition, **marked)
+
+    async def page(self, this: S3Try, prefix: str, is_deep: bool, token: str) -> Page:
+        query = ({} if is_deep else {"Delimiter": "/"}) | ({"ContinuationToken": token} if token else {})
+        page = await self.send(this, "list_objects_v2", Prefix=prefix, **query)
+        if "IsTruncated" not in page:  # botocore reads any other page with status 200 as an empty listing.
+            raise ConnectionResetError("the reply is not a listing")
+        return Page(
+            {own["Key"]: FileInfo(own["Size"], own["LastModified"].timestamp()) for own in page.get("Contents", ())},
+            [own["Prefix"] for own in page.get("CommonPrefixes", ())],
+            page["NextContinuationToken"] if page["IsTruncated"] else "",
+        )
+
+    async def remove(self, this: S3Try, key: str) -> None:
+        await self._unless(("NoSuchKey",), this, "delete_object", Key=key)
+
+    def delete(self, keys: Sequence[str]) -> None:
+        async def request(batch: Sequence[str], this: S3Try) -> None:
+            listed = {"Objects": [{"Key": key} for key in batch], "Quiet": True}
+            for failure in (await self.send(this, "delete_objects", Delete=listed)).get("Errors", ()):
+                if failure.get("Code") != "NoSuchKey":  # The status is 200 even if every key has failed.
+                    raise ClientError({"Error": failure}, "DeleteObjects")
+
+        while keys and self._deletes_in_batches:
+            batch, keys = keys[:_KEYS_PER_DELETE], keys[_KEYS_PER_DELETE:]
             try:
-                return client.run(Try(client, self.name, number, stall).run(request))
-            except (StorageError, EOFError):
+                self.retry(batch[0], partial(request, batch))
+            except Refusal:  # Servers that lack the request refuse it in many ways.
+                super().delete(batch)
+                self._deletes_in_batches = False
+        super().delete(keys)
+
+    def begin_upload(self, key: str) -> S3Upload:
+        return S3Upload(self, key)
+
+    def unfinished(self, prefix: str) -> Iterator[tuple[str, Callable[[S3Try], Any]]]:
+        query = {"Prefix": prefix}
+        while True:
+            page = self.call("list_multipart_uploads", prefix, **query)
+            for upload in page.get("Uploads", ()):
+                if upload["Key"].startswith(prefix):
+                    yield upload["Key"], partial(self.abort, key=upload["Key"], upload=upload["UploadId"])
+            if page.get("IsTruncated"):  # S3 Express has only the first of the markers.
+                query |= {
+                    name: page[f"Next{name}"] for name in ("KeyMarker", "UploadIdMarker") if f"Next{name}" in page
+                }
+            elif query["Prefix"].endswith("/") and page["ResponseMetadata"]["HTTPHeaders"].get("server") == "MinIO":
+                query = {"Prefix": ""}  # MinIO lists the uploads of one key or of the whole bucket, never of a folder.
+            else:
+                return
+
+    async def abort(self, this: S3Try, key: str, upload: str) -> None:
+        await self._unless(("NoSuchUpload",), this, "abort_multipart_upload", Key=key, UploadId=upload)
+
+    async def _unless(self, harmless: Sequence[str], this: S3Try, operation: str, **parameters: Any) -> Any:
+        """The reply, or None for one of the `harmless` codes."""
+        try:
+            return await self.send(this, operation, **parameters)
+        except ClientError as error:
+            if this.client.judge(error).code not in harmless:
                 raise
-            except Exception as error:
-                # Only text leaves this block: the exception and its frames hold the signed request.
-                code, transient, unreachable = _code(error), _is_transient(error), _is_unreachable(error)
-                is_expired = code in _EXPIRED_CODES or isinstance(error, _NO_CREDENTIALS)
-                client.has_answered |= isinstance(error, exceptions.ClientError)
-                cause = redacted(_describe(error, stall), self._options)
-                advice = _advice(error, self.name)
-            where = redacted(f" at {client.endpoint}", {}) if client.endpoint else ""
-            if is_expired or (code in _DOUBTED_CODES and not has_renewed):
-                client.renew(session)
-                has_renewed = transient = True
-            if not transient:
-                refusal = Refusal(f"A request for {url}{where} failed: {cause}. {advice}")
-                refusal.code = code
-                raise refusal
-            elapsed = time.monotonic() - started
-            is_misconfigured = (unreachable and not client.has_answered) or (is_expired and not client.has_succeeded)
-            limit = min(patience, BRIEF_PATIENCE) if is_misconfigured else patience
-            pause = min(_FIRST_PAUSE * 2 ** min(number, 16), _LONGEST_PAUSE) * _jitter.uniform(0.5, 1)
-            number += 1
-            log.log(logging.WARNING if number == 8 else logging.DEBUG, "Try %d for %s failed: %s", number, url, cause)
-            if elapsed >= limit or cancelled.wait(min(pause, limit - elapsed)):
-                if not brief and not cancelled.is_set():
-                    self._gave_up = time.monotonic()
-                raise StorageError(
-                    f"Gave up on {url}{where} after {number} tries in {elapsed:.1f} s: {cause}. "
-                    f"{_CHECK_KEYS if is_expired else _CHECK_NETWORK}"
-                )
-            stall = min(stall, max(limit - (time.monotonic() - started), stall / 4))
+            return None
 
 
-def refused_with(error: BaseException, codes: Collection[str]) -> bool:
-    """Whether the server's answer, raw or as a Refusal, had one of these codes."""
-    return (error.code if isinstance(error, Refusal) else _code(error)) in codes
+class S3Upload(Multipart[S3Client]):
+    def __init__(self, bucket: S3Bucket, key: str) -> None:
+        self._bucket, self._key, self._mark = bucket, key, new_mark()
+        self._parts: dict[int, dict[str, Any]] = {}
 
+        async def begin(this: S3Try) -> tuple[Any, int]:
+            reply = await bucket.send(this, "create_multipart_upload", Key=key, Metadata={_MARK: self._mark})
+            return reply, this.number
 
-def _code(error: BaseException) -> str:
-    return str(error.response.get("Error", {}).get("Code", "")) if isinstance(error, exceptions.ClientError) else ""
+        reply, self._false_starts = bucket.retry(key, begin)
+        self.target = {"Key": key, "UploadId": reply["UploadId"]}
+        # An upload that was begun with a checksum must list each part's; one that was not must list none.
+        self._checksum = f"Checksum{reply.get('ChecksumAlgorithm')}"
 
+    async def send(self, this: S3Try, number: int, data: Pieces) -> None:
+        self.note(number, await self._bucket.send(this, "upload_part", PartNumber=number, Body=data, **self.target))
 
-def _status(error: Exception) -> int:
-    reply = error.response if isinstance(error, exceptions.ClientError) else {}
-    return int(reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
+    def note(self, number: int, reply: Any) -> None:
+        self._parts[number] = {"PartNumber": number} | {k: reply[k] for k in ("ETag", self._checksum) if k in reply}
 
+    def complete(self, count: int) -> str | None:
+        """Returns the object's ETag, unless the reply was lost."""
+        try:
+            etag = self._join(count)
+        except Refusal as refusal:
+            if refusal.fault.code != "InvalidPart":
+                raise
+            # A part that was sent twice has landed twice. With a KMS key, the same bytes get another ETag each time.
+            self._take_listed_parts()
+            etag = self._join(count)
+        if self._false_starts:  # Each may have begun an upload whose id never reached us.
+            self._bucket.abort_uploads(self._key, lambda key: key == self._key)
+        return etag
 
-def _is_malformed(error: Exception) -> bool:
-    """Whether the request could not even be built, as with a newline in a key."""
-    cause = getattr(error, "kwargs", {}).get("error")
-    return isinstance(cause, ValueError) and not isinstance(cause, OSError)
+    def abort(self) -> None:
+        self._bucket.free(self._key, partial(self._bucket.abort, key=self._key, upload=self.target["UploadId"]))
 
+    def _join(self, count: int) -> str | None:
+        parts = {"Parts": [self._parts[number] for number in range(1, count + 1)]}
 
-def _is_transient(error: Exception) -> bool:
-    if _is_malformed(error):
-        return False
-    status = _status(error)
-    busy = status in (408, 429) or (status >= 500 and status != 501)
-    return busy or _code(error) in _TRANSIENT_CODES or isinstance(error, _TRANSIENT_ERRORS)
+        async def request(this: S3Try) -> str:
+            # Joining many parts can take minutes, while the server sends blanks that botocore does not report.
+            this.stall *= math.ceil(count / 500)
+            this.on_progress(0)
+            reply = await self._bucket.send(this, "complete_multipart_upload", MultipartUpload=parts, **self.target)
+            if "ETag" not in reply:  # The status is sent before the outcome is known.
+                raise ConnectionResetError("the reply does not say that the upload is complete")
+            return str(reply["ETag"])
 
+        try:
+            return self._bucket.retry(self._key, request)
+        except Refusal as refusal:
+            if refusal.fault.code != "NoSuchUpload" or not self._bucket.bears(self._key, self._mark):
+                raise
+            return None
 
-def _is_unreachable(error: Exception) -> bool:
-    """Whether no connection came about. aiobotocore gives a reset one the same type, so the cause decides."""
-    cause = getattr(error, "kwargs", {}).get("error") or error.__context__
-    return isinstance(error, exceptions.SSLError | exceptions.ConnectTimeoutError) or isinstance(
-        cause, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError
-    )
-
-
-def _describe(error: Exception, stall: float) -> str:
-    if isinstance(error, exceptions.ClientError):
-        return f"{_code(error)} ({str(error.response.get('Error', {}).get('Message', '')).rstrip('.')})"
-    if isinstance(error, TimeoutError) and not str(error):
-        return f"nothing moved for {stall:.1f} s"
-    return f"{type(error).__name__} ({str(error).rstrip('.')})"
-
-
-def _advice(error: Exception, bucket: str) -> str:
-    if _code(error) == "NoSuchBucket":
-        return f"Create the bucket {bucket!r}, or check its name and the endpoint."
-    if _is_malformed(error):
-        return "Check that no key or token ends in a newline, and that the endpoint holds no login."
-    if _status(error) in (401, 403) or "Token" in _code(error) or "Credential" in type(error).__name__:
-        return _CHECK_KEYS
-    return "Check the URL and storage_options."
+    def _take_listed_parts(self) -> None:
+        page = {"IsTruncated": True, "NextPartNumberMarker": 0}
+        while page.get("IsTruncated"):
+            page = self._bucket.call(
+                "list_parts", self._key, PartNumberMarker=page["NextPartNumberMarker"], **self.target
+            )
+            listed: Any = page.get("Parts", ())
+            for part in listed:
+                self.note(part["PartNumber"], part)

@@ -71,7 +71,7 @@ class SafetensorsCheckpoint(Checkpoint):
     def read(self, shards: Sequence[ShardedTensor]) -> None:
         with self._looking_up:  # So that no index is fetched twice.
             reads = self._block_reads(shards)
-        read_blocks(reads, self.storage.read_threads, self.on_progress)
+        read_blocks(reads, self.storage, self.on_progress)
 
     def _block_reads(self, shards: Sequence[ShardedTensor]) -> list[BlockRead]:
         tensors = self.manifest.tensors

@@ -37,7 +37,10 @@ def write_tensors(
     entries = entries_of(mine)
     if not any(blobs.values()) or any(entry.name in blobs for entry in entries):
         blobs = {}
-    return write_file(destination.storage, name, "tensors", destination.ranks.rank, entries, blocks_of(mine), blobs)
+    # A user's strategy may have put other shards in place of the snapshot's.
+    are_lasting = destination.is_snapshot and all(shard.data is not None and shard.data.is_cpu for shard in mine)
+    rank = destination.ranks.rank
+    return write_file(destination.storage, name, "tensors", rank, entries, blocks_of(mine), blobs, are_lasting)
 
 
 def entries_of(shards: Sequence[ShardedTensor]) -> list[Entry]:

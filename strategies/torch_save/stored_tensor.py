@@ -116,7 +116,7 @@ class StoredTensor:
     def load(self) -> torch.Tensor:
         whole = ShardedTensor("", None, self.dtype, self.shape, Box.whole(self.shape))
         tensor = whole.init_data()
-        read_blocks(list(self.reads(whole.box, whole)), 1, lambda done, expected: None)
+        read_blocks(list(self.reads(whole.box, whole)), None, lambda done, expected: None)
         return tensor
 
 

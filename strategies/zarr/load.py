@@ -68,7 +68,7 @@ class ZarrCheckpoint(Checkpoint):
         with ThreadPoolExecutor(self.storage.read_threads) as pool:
             described = [array.metadata_file for array, chunk in wanted if not any(chunk.offset)]
             list(pool.map(lambda name: _fetch(self.storage, self._group[1][name]), described))
-        read_blocks(reads, self.storage.read_threads, self.on_progress)
+        read_blocks(reads, self.storage, self.on_progress)
 
     def unlisted_files(self) -> list[StoredFile]:
         """The arrays' metadata and chunks, with the checksums that the manifest's files give for them."""

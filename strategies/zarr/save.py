@@ -18,6 +18,7 @@ from ckpt.core.shard import ShardedTensor
 from ckpt.distributed.coordinator import Coordinator
 from ckpt.planning.metadata import PackedMetadata, group_tensors
 from ckpt.storage import Storage
+from ckpt.storage.base import lender
 from ckpt.strategies.base import Destination, describe_shards
 from ckpt.strategies.commit import CommittingSaveStrategy
 from ckpt.strategies.zarr.compression import LEVELS, zstd
@@ -25,8 +26,6 @@ from ckpt.strategies.zarr.grid import Grid
 from ckpt.strategies.zarr.metadata import METADATA, Array, group_document, serialize
 from ckpt.strategies.zarr.names import node_names
 from ckpt.strategies.zarr.regroup import regroup
-
-_THREADS = 8  # Each file waits for a sync or a request of its own.
 
 
 def index_name(rank: int, attempt: str) -> str:
@@ -73,7 +72,10 @@ class ZarrSaveStrategy(CommittingSaveStrategy):
         # The threads copy on their own streams, which must not overtake work that the caller has queued.
         synchronize(devices := devices_of(shard.data for shard in shards if shard.data is not None))
         device = next(iter(devices), None)
-        with Scratch(BLOCK_BYTES, device) as scratch, ThreadPool(_THREADS, thread_name_prefix="ckpt-write") as pool:
+        with (
+            Scratch(BLOCK_BYTES, device) as scratch,
+            ThreadPool(storage.write_threads, thread_name_prefix="ckpt-write") as pool,
+        ):
             index = {file.name: (file.size, file.checksum) for file in pool.map(write_chunk, tasks)}
             list(pool.map(write_metadata, described))
         files = []
@@ -121,5 +123,5 @@ def _padded_bytes(shard: ShardedTensor, chunk: Box, scratch: Scratch) -> memoryv
 
 def _write(storage: Storage, name: str, data: bytes | memoryview, rank: int) -> StoredFile:
     with storage.create(name, len(data)) as file:
-        file.write(memoryview(data))
+        lender(file)(memoryview(data))
     return StoredFile(name, "other", rank, len(data), len(data), 0, xxhash.xxh3_64_hexdigest(data))

@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
+from tests.support.clouds import SERVICES, unfinished
 from tests.support.crash_jobs import BACKENDS, CRASHES
-from tests.support.s3 import BUCKET
 from tests.support.stops import stopping
 from tests.support.stress import STRESS, dice_for
 
@@ -37,17 +37,20 @@ def test_a_job_that_stops_anywhere_on_a_disk_loses_nothing_and_blocks_nothing(na
     stop_everywhere(f"disk, {name}", CRASHES[name], tmp_path / "run", tmp_path / "local", samples=3)
 
 
+@pytest.mark.parametrize("service", SERVICES)
 @pytest.mark.parametrize("name", CRASHES if STRESS else ["overwrite-reuse", "gc-zarr", "upload-safetensors"])
-def test_a_job_that_stops_anywhere_on_s3_loses_nothing_and_blocks_nothing(name, s3_url, tmp_path):
-    stop_everywhere(f"S3, {name}", CRASHES[name], s3_url, tmp_path, samples=2)
+def test_a_job_that_stops_anywhere_in_a_bucket_loses_nothing_and_blocks_nothing(name, service, request, tmp_path):
+    url = request.getfixturevalue(f"{service}_url")
+    stop_everywhere(f"{service}, {name}", CRASHES[name], url, tmp_path, samples=2 if service == "s3" else 1)
 
 
+@pytest.mark.parametrize("service", SERVICES)
 @pytest.mark.parametrize("backend", [b for b in BACKENDS if b != "zarr"] if STRESS else ["safetensors"])
-def test_a_job_that_stops_amid_an_upload_in_parts_leaves_none_open(backend, s3_server, s3_url, tmp_path):
+def test_a_job_that_stops_amid_an_upload_in_parts_leaves_none_open(backend, service, request, tmp_path):
     def make(root, local):
         return CRASHES[f"first save-{backend}"](root, local, width=9 << 16)
 
-    operations = stop_everywhere(f"S3, in parts-{backend}", make, s3_url, tmp_path, samples=2)
+    url, server = (request.getfixturevalue(f"{service}_{part}") for part in ("url", "server"))
+    operations = stop_everywhere(f"{service}, in parts-{backend}", make, url, tmp_path, samples=2)
     assert any(operation.startswith("upload_part") for operation in operations)
-    uploads = s3_server.client().list_multipart_uploads(Bucket=BUCKET).get("Uploads", [])
-    assert not [upload["Key"] for upload in uploads if f"s3://{BUCKET}/{upload['Key']}".startswith(s3_url)]
+    assert unfinished(server, url) == []

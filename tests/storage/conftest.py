@@ -1,7 +1,10 @@
+import importlib
+
 import fsspec
 import pytest
 
 from ckpt.storage import open_storage
+from tests.support import oss
 
 
 @pytest.fixture
@@ -22,7 +25,31 @@ def fsspec_disk_url(tmp_path):
     return f"local://{tmp_path}/store"
 
 
-@pytest.fixture(params=["local", "s3", "memory", "fsspec_disk"])
+@pytest.fixture
+def hdfs_url(tmp_path, monkeypatch):
+    """fsspec's wrapper of Arrow's file systems, which HDFS is one of, over Arrow's local one."""
+    from fsspec.implementations.arrow import ArrowFSWrapper
+    from pyarrow.fs import LocalFileSystem
+
+    class Hadoop(ArrowFSWrapper):
+        protocol = "hdfs"
+
+        def __init__(self, **options):
+            super().__init__(LocalFileSystem(), **options)
+
+    monkeypatch.setitem(importlib.import_module("fsspec.registry")._registry, "hdfs", Hadoop)
+    return f"hdfs://{tmp_path}/store"
+
+
+@pytest.fixture
+def oss_url(monkeypatch):
+    """The real ossfs, before a stand-in for the service."""
+    with oss.serve() as endpoint:
+        monkeypatch.setitem(fsspec.config.conf, "oss", {"endpoint": endpoint})
+        yield f"oss://{oss.BUCKET}/store"
+
+
+@pytest.fixture(params=["local", "s3", "gcs", "azure", "memory", "fsspec_disk", "hdfs", "oss"])
 def storage(request):
     """An empty folder in each kind of store. To add one, name it here and give it a `<name>_url` fixture."""
     return open_storage(request.getfixturevalue(f"{request.param}_url"))

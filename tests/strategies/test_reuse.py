@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 import ckpt
 from ckpt.core.errors import StorageError
 from ckpt.storage import open_storage
-from ckpt.storage.s3 import upload
+from ckpt.storage.s3 import copies
 from ckpt.tools.main import main
 from tests.support import s3
 from tests.support.ranks import run_ranks
@@ -137,7 +137,7 @@ def test_a_source_that_cannot_be_reused_is_written_afresh_and_left_as_it_is(tmp_
 
 @pytest.mark.parametrize("width", [1024, 1536], ids=["whole", "in parts"])
 def test_s3_copies_on_the_server_and_reads_back_once(s3_url, s3_proxy, s3_server, monkeypatch, width):
-    monkeypatch.setattr(upload, "COPY_PART_BYTES", 1)
+    monkeypatch.setattr(copies, "COPY_PART_BYTES", 1)
     size = 4 * width**2
     for step in range(3):
         s3_proxy.requests.clear()

@@ -21,10 +21,12 @@ KEY, SECRET = "dummy-access-key", "dummy/secret+key"
 class Server:
     port: int
     pid: int
+    authority: str = ""
+    """The file of the certificate that has signed the server's, if it speaks TLS."""
 
     @property
     def endpoint(self) -> str:
-        return f"http://127.0.0.1:{self.port}"
+        return f"{'https' if self.authority else 'http'}://127.0.0.1:{self.port}"
 
     @property
     def environment(self) -> dict[str, str]:
@@ -38,7 +40,14 @@ class Server:
             "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
             "AWS_EC2_METADATA_DISABLED": "true",
             "no_proxy": "127.0.0.1",
+            **({"AWS_CA_BUNDLE": self.authority} if self.authority else {}),
         }
+
+    def environment_for(self, port: int) -> dict[str, str]:
+        return self.environment | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}"}
+
+    def unfinished(self) -> list[str]:
+        return [upload["Key"] for upload in self.client().list_multipart_uploads(Bucket=BUCKET).get("Uploads", [])]
 
     def client(self) -> Any:
         """Plain botocore, to look at the bucket without going through ckpt."""
@@ -48,7 +57,7 @@ class Server:
         config = botocore.config.Config(retries={"total_max_attempts": 1}, proxies={}, read_timeout=30)
         keys = {"aws_access_key_id": KEY, "aws_secret_access_key": SECRET}
         return botocore.session.Session().create_client(
-            "s3", "us-east-1", endpoint_url=self.endpoint, config=config, **keys
+            "s3", "us-east-1", endpoint_url=self.endpoint, config=config, verify=self.authority or None, **keys
         )
 
 
@@ -65,15 +74,26 @@ def free_port() -> int:
             return port
 
 
+def _certify(folder: Path) -> str:
+    import trustme
+
+    folder.mkdir()
+    own = (authority := trustme.CA()).issue_cert("127.0.0.1")
+    own.cert_chain_pems[0].write_to_path(folder / "public.crt")
+    own.private_key_pem.write_to_path(folder / "private.key")
+    authority.cert_pem.write_to_path(path := str(folder / "authority.pem"))
+    return path
+
+
 @contextlib.contextmanager
-def serve(folder: Path) -> Iterator[Server]:
+def serve(folder: Path, has_tls: bool = False) -> Iterator[Server]:
     """Run a server that has the empty bucket `BUCKET`, with its data and its log in `folder`."""
     import botocore.exceptions
 
     minio = shutil.which("minio")
     if minio is None and os.environ.get("CI"):
         raise RuntimeError("CI must test against MinIO, and there is no minio on PATH")
-    port = free_port()
+    port, authority = free_port(), _certify(folder / "certs") if has_tls else ""
     if minio:
         command = [minio, "server", "--quiet", "--address", f"127.0.0.1:{port}"]
         command += ["--certs-dir", str(folder / "certs"), str(folder / "data")]
@@ -84,7 +104,7 @@ def serve(folder: Path) -> Iterator[Server]:
     with open(folder / "server.log", "wb") as log:
         process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
     try:
-        server = Server(port, process.pid)
+        server = Server(port, process.pid, authority)
         client, deadline = server.client(), time.monotonic() + 60
         while True:
             try:
