@@ -17,6 +17,7 @@ from ckpt.core.shard import ShardedTensor, deliver
 from ckpt.storage import Storage
 from ckpt.storage.parallel import take
 
+_SCRATCH_BYTES = 160 << 20  # Of all threads, unless a block each is more.
 _PADDING_BYTES = 64 << 10
 
 
@@ -48,12 +49,13 @@ def read_blocks(reads: Sequence[BlockRead], storage: Storage | None, on_progress
     # The threads copy on their own streams, which must not overtake work that the caller has queued.
     synchronize(devices)
     device, total = next(iter(devices), None), sum(read.nbytes for read in reads)
+    most_scratch = min(most_bytes, _SCRATCH_BYTES // threads) + _PADDING_BYTES
     waiting = deque(_requests(reads, most_bytes))
 
     def work() -> None:
         try:
             with on_device(device), torch.inference_mode():  # That mode may write to any tensor, however it was made.
-                reader = _Reader(devices, scratch)
+                reader = _Reader(devices, scratch, most_scratch)
                 while request := take(waiting):
                     reader.run(request)
                     on_progress(request[-1].offset + request[-1].nbytes - request[0].offset, 0)
@@ -62,7 +64,7 @@ def read_blocks(reads: Sequence[BlockRead], storage: Storage | None, on_progress
 
     on_progress(0, total)
     # With room to align the blocks of a full request, so that a thread seldom has to pin again.
-    scratch = Scratch(min(total, most_bytes) + _PADDING_BYTES, device)
+    scratch = Scratch(min(total + _PADDING_BYTES, most_scratch), device)
     with scratch, ThreadPoolExecutor(threads, thread_name_prefix="ckpt-read") as pool:
         helpers = [pool.submit(work) for _ in range(min(threads, len(waiting)) - 1)]
         work()
@@ -73,13 +75,17 @@ def read_blocks(reads: Sequence[BlockRead], storage: Storage | None, on_progress
 class _Reader:
     """One thread's scratch memory and streams. While it waits for a transfer to a device, the others read."""
 
-    def __init__(self, devices: Collection[torch.device], scratch: Scratch) -> None:
+    def __init__(self, devices: Collection[torch.device], scratch: Scratch, most_scratch: int) -> None:
         self._streams = [torch.Stream(device) for device in devices]
-        self._scratch = scratch
+        self._scratch, self._most_scratch = scratch, most_scratch
 
     def run(self, request: list[BlockRead]) -> None:
         places = [_in_place(read) for read in request]
         needed = sum(aligned(read.nbytes) for read, place in zip(request, places, strict=True) if place is None)
+        if needed > self._most_scratch and (half := len(request) // 2):
+            self.run(request[:half])
+            self.run(request[half:])
+            return
         landed, start = [], 0
         for read, place in zip(request, places, strict=True):
             landed.append(

@@ -37,8 +37,8 @@ class Payload:
             # end queued as a copy, it is either sound or incomplete.
             is_near_the_end = start + 2 * _SLICE_BYTES >= self._size
             for piece in [b"".join(pieces)] if is_near_the_end else pieces:
-                yield piece
                 self._on_progress(len(piece))
+                yield piece
 
     def read(self, size: int | None = -1) -> bytes:
         self._on_progress(0)

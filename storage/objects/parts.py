@@ -36,6 +36,7 @@ class PartWriter:
         self._spare: list[memoryview] = []
         self._pieces: list[memoryview] = []
         self._buffer: memoryview | None = None
+        self._is_lent = False
         self._number = self._total = self._filled = 0
         self._copied = self._listed = 0
         """How much of the buffer is filled, and how much of that is among the pieces."""
@@ -44,6 +45,7 @@ class PartWriter:
         self._append(data, self._copy)
 
     def lend(self, data: memoryview, /) -> None:
+        self._is_lent = True
         self._append(data, self._copy if len(data) < _LEAST_LENT else self._refer_to)
 
     def __enter__(self) -> PartWriter:
@@ -78,7 +80,7 @@ class PartWriter:
             if self._spare:
                 self._buffer = self._spare.pop()
             elif self._unmade:
-                self._buffer, self._unmade = memoryview(page_buffer(self._part_bytes, is_sparse=True)), self._unmade - 1
+                self._buffer, self._unmade = memoryview(page_buffer(self._part_bytes, self._is_lent)), self._unmade - 1
             else:
                 self._reap(None)
         copy_bytes(self._buffer[self._copied : self._copied + len(data)], data)

@@ -31,6 +31,7 @@ _CHECK_NETWORK = "Check the endpoint and the network; a longer timeout= rides ou
 
 log = logging.getLogger("ckpt")
 _jitter = random.SystemRandom()  # Neither draws from the training's generator nor repeats on ranks seeded alike.
+_losers: set[asyncio.Task[Any]] = set()  # An event loop holds its tasks only weakly.
 
 
 class Refusal(StorageError):
@@ -51,6 +52,7 @@ class Try(Generic[C]):
 
     def __init__(self, client: C, number: int, stall: float, size: int = 0) -> None:
         self.client, self.number, self.stall, self.progress = client, number, stall, Progress(size)
+        self.is_called_off = False
         self._watchdog: asyncio.Timeout | None = None
 
     async def run(self, request: Callable[[Try[C]], Awaitable[T]]) -> T:
@@ -61,6 +63,9 @@ class Try(Generic[C]):
             self._watchdog, self.progress.ended = None, time.monotonic()
 
     def on_progress(self, nbytes: int) -> None:
+        """Call it before the bytes are sent or stored."""
+        if self.is_called_off:
+            raise ConnectionAbortedError("its twin has ended first")
         self.progress.moved += nbytes
         if (watchdog := self._watchdog) is not None and not watchdog.expired():
             due = time.monotonic() + self.stall
@@ -148,34 +153,40 @@ class Requests(Generic[C]):
             return await Try(client, number, stall).run(request)
         pace = client.uploads if bulk.is_upload else client.downloads
         async with pace.slots:
-            return await self._race(lambda: Try(client, number, stall, bulk.size), request, pace)
+            return await self._race(lambda: Try(client, number, stall, bulk.size), request, pace, bulk)
 
-    async def _race(self, new_try: Callable[[], Try[C]], request: Callable[[Try[C]], Awaitable[T]], pace: Pace) -> T:
+    async def _race(
+        self, new_try: Callable[[], Try[C]], request: Callable[[Try[C]], Awaitable[T]], pace: Pace, bulk: Bulk
+    ) -> T:
         """A transfer that lags gets a twin on another connection, and the first of them to end counts."""
-        tasks: list[asyncio.Task[T]] = []
+        tries: dict[asyncio.Task[T], Try[C]] = {}
 
-        def begin() -> Progress:
-            tasks.append(asyncio.create_task((this := new_try()).run(request)))
-            pace.note(this.progress)
-            return this.progress
+        def begin() -> asyncio.Task[T]:
+            pace.note((this := new_try()).progress)
+            tries[task := asyncio.create_task(this.run(request))] = this
+            return task
 
         newest = begin()
         try:
-            while running := [task for task in tasks if not task.done()]:
+            while running := [task for task in tries if not task.done()]:
                 await asyncio.wait(running, timeout=GRACE / 4, return_when=asyncio.FIRST_COMPLETED)
-                for task in tasks:
+                for task in tries:
                     if task.done() and task.exception() is None:
                         return task.result()
-                has_room = len(tasks) < _MOST_AT_ONCE and pace.twins <= self.transfers.concurrency // 4
-                if has_room and not tasks[-1].done() and pace.lags(newest):
+                has_room = len(tries) < _MOST_AT_ONCE and pace.twins <= self.transfers.concurrency // 4
+                if has_room and not newest.done() and pace.lags(tries[newest].progress):
                     newest = begin()
                     pace.twins += 1
-            return tasks[0].result()
+            return newest.result()
         finally:
-            pace.twins -= len(tasks) - 1
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            pace.twins -= len(tries) - 1
+            for task, this in tries.items():
+                # One that has sent all its bytes is left to end. If it is broken off, MinIO may drop its twin's part.
+                if not (bulk.is_upload and this.progress.moved >= bulk.size):
+                    this.is_called_off = True
+                    task.cancel()
+                _losers.add(task)
+                task.add_done_callback(_forget)
 
     def _advice(self, fault: Fault) -> str:
         return {
@@ -183,3 +194,9 @@ class Requests(Generic[C]):
             "malformed": "Check that no key or token ends in a newline, and that the endpoint holds no login.",
             "denied": self.client_type.credentials_advice,
         }.get(fault.meaning, "Check the URL and storage_options.")
+
+
+def _forget(task: asyncio.Task[Any]) -> None:
+    _losers.discard(task)
+    if not task.cancelled():
+        task.exception()  # Or asyncio would log it.

@@ -18,7 +18,7 @@ from ckpt.storage.objects.bodies import Pieces, receive
 from ckpt.storage.objects.bucket import Bucket
 from ckpt.storage.objects.requests import Bulk, Refusal, Try
 
-_LEAST_RANGE_BYTES = 1 << 20
+_LEAST_RANGE_BYTES = 2 << 20
 
 
 class ObjectStorage(Storage):
@@ -26,7 +26,7 @@ class ObjectStorage(Storage):
         """`url` is the user's spelling, where a service has several."""
         self._bucket, self._prefix = bucket, _as_prefix(folder)
         self.url = (url or bucket.describe(self._prefix)).rstrip("/")
-        self.read_bytes = bucket.transfers.part_size
+        self.read_bytes = max(self.read_bytes, bucket.transfers.part_size)
         self.read_threads = self.write_threads = bucket.transfers.concurrency
         self._being_read: dict[object, int] = {}
         """The size of each read that is under way, here or in a folder inside."""
@@ -64,7 +64,7 @@ class ObjectStorage(Storage):
         size = self._being_read[call := object()] = sum(map(len, buffers))
         try:
             even_share = max(sum(self._being_read.copy().values()) // self.read_threads, _LEAST_RANGE_BYTES)
-            if (count := max(size // even_share, -(-size // self.read_bytes))) > 1:
+            if (count := max(round(size / even_share), -(-size // self.read_bytes))) > 1:
                 self._read_ranges(name, offset, cut_up(buffers, -(-size // count)))
             elif size:  # HTTP has no empty range.
                 self._read_range(name, offset, buffers)

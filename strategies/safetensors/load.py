@@ -34,13 +34,14 @@ class _StoredBox(NamedTuple):
 
 
 class SafetensorsCheckpoint(Checkpoint):
+    reads_may_overlap = True
+
     def __init__(self, storage: Storage, manifest: Manifest) -> None:
         super().__init__(storage, manifest)
         self._overlaps: dict[object, list[_StoredBox]] = {}
         self._blocks: dict[tuple[int, int], list[Box]] = {}
         self._opened: dict[int, list[DataFile]] = {}
         self._looking_up = threading.Lock()
-        self.reads_may_overlap = storage.is_local  # One read of a bucket already uses all its connections.
 
     @property
     def expansion(self) -> int:

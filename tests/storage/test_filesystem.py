@@ -8,6 +8,7 @@ import ckpt
 from ckpt.core.errors import StorageError
 from ckpt.storage import open_storage
 from ckpt.storage.credentials import public_url
+from tests.support.runs import stamp_of, stamped
 from tests.support.states import assert_same, noise
 
 
@@ -48,3 +49,34 @@ def test_a_store_serves_as_a_path_and_a_save_replaces_the_one_before(storage):
 
     assert_same(ckpt.read(storage.url), state)
     assert len(storage.files()) == 2
+
+
+def test_a_run_is_kept_and_resumed_on_every_store(storage):
+    with ckpt.CheckpointManager(stamped(3), root=storage, keep_last=1) as manager:
+        manager.save(1), manager.save(2)
+
+    manager = ckpt.CheckpointManager(model := stamped(0), root=storage)
+    assert (manager.resume(), stamp_of(model), manager.steps()) == (2, 3, [2])
+
+
+@pytest.mark.parametrize("flaw", ["inclusive end", "ignored start", "no seeking"])
+def test_a_file_system_whose_ranges_are_wrong_commits_nothing(flaw, memory_url):
+    class Flawed(MemoryFileSystem):
+        protocol = "flawed"
+
+        def cat_file(self, path, start=None, end=None, **_):
+            if end is not None and flaw == "no seeking":
+                raise OSError("only valid on seekable files")
+            start, end = (start, end and end + 1) if flaw == "inclusive end" else (0, end and end - start)
+            return super().cat_file(path, start, end)
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("flawed:/"))
+
+    fsspec.register_implementation("flawed", Flawed, clobber=True)
+
+    with pytest.raises(StorageError, match="does not give back a range"):
+        ckpt.save({"w": noise(3)}, "flawed://bucket/run")
+
+    assert open_storage("memory://bucket").walk() == {}

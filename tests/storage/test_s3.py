@@ -1,67 +1,28 @@
 """What is particular to S3: parts, pages, retries and lost replies."""
 
 import logging
-import os
-import random
 import threading
 import time
 
 import pytest
 import torch
-from hypothesis import example, given
-from hypothesis import strategies as st
 
 import ckpt
 from ckpt.core.errors import CheckpointError, StorageError
 from ckpt.storage import open_storage
-from ckpt.storage.s3 import storage as s3_storage
-from ckpt.storage.s3 import upload
+from ckpt.storage.s3 import S3Storage, bucket
 from ckpt.strategies import folder
+from tests.storage.test_clouds import MIB, TWO_PARTS, is_part, write
 from tests.support import s3
-from tests.support.proxy import TRANSIENT_FAULTS
-
-MIB = 1 << 20
-TWO_PARTS = random.Random(0).randbytes(9 * MIB)
-IMPATIENT = {"config_kwargs": {"read_timeout": 0.5}}
-
-
-def write(storage, name, content):
-    with storage.create(name, len(content)) as writer:
-        writer.write(memoryview(content))
-
-
-def read(storage, name, size):
-    buffer = bytearray(size)
-    storage.read_into(name, 0, [memoryview(buffer)])
-    return buffer
+from tests.support.clouds import unfinished
 
 
 def prefix_of(url):
     return url.removeprefix(f"s3://{s3.BUCKET}/") + "/"
 
 
-def unfinished(server, url):
-    keys = [entry["Key"] for entry in server.client().list_multipart_uploads(Bucket=s3.BUCKET).get("Uploads", [])]
-    return sorted(key.removeprefix(prefix_of(url)) for key in keys if key.startswith(prefix_of(url)))
-
-
-def is_part(request):
-    return "partNumber=" in request.target
-
-
 def is_completion(request):
     return request.method == "POST" and "uploadId=" in request.target
-
-
-@given(st.integers(0, 10_000 * (5 << 30)))
-@example(10_000 * 8 * MIB + 1)
-@example(10_000 * (5 << 30))
-def test_parts_keep_to_the_limits_of_s3_and_to_the_memory_budget(size):
-    part, in_flight = upload.plan_parts(size)
-
-    assert 5 * MIB <= part <= 5 << 30
-    assert size <= 10_000 * part
-    assert (in_flight + 1) * part <= 256 * MIB or in_flight == 0
 
 
 def test_a_file_beyond_the_limits_is_refused_before_any_request(s3_url, s3_proxy):
@@ -75,7 +36,7 @@ def test_parts_travel_at_once_and_are_not_hashed_again(s3_url, s3_proxy):
     all_three = threading.Barrier(3)
     s3_proxy.fault = lambda request: None if not is_part(request) or all_three.wait(20) >= 0 else "403"
 
-    write(open_storage(s3_url), "a", TWO_PARTS * 2)
+    write(open_storage(s3_url), "a", TWO_PARTS + bytes(2 * MIB))
 
     parts = [request.headers for request in s3_proxy.requests if is_part(request)]
     assert [headers["x-amz-content-sha256"] for headers in parts] == ["UNSIGNED-PAYLOAD"] * 3
@@ -94,36 +55,6 @@ def test_listing_and_deleting_go_past_a_thousand_keys(s3_url, s3_server):
     assert storage.files() == {}
 
 
-@pytest.mark.parametrize("fault", TRANSIENT_FAULTS)
-def test_every_kind_of_request_outlasts_a_fault(s3_url, s3_proxy, s3_server, fault):
-    storage, seen = open_storage(s3_url, IMPATIENT), set()
-
-    def first_of_its_kind(request):
-        query = request.target.partition("?")[2]
-        kind = request.method, "range" in request.headers, *sorted(q.partition("=")[0] for q in query.split("&"))
-        return None if kind in seen else seen.add(kind) or fault
-
-    s3_proxy.fault = first_of_its_kind
-    storage.put("small", b"content")
-    write(storage, "large", TWO_PARTS)
-
-    assert storage.get("small") == b"content"
-    assert read(storage, "large", len(TWO_PARTS)) == TWO_PARTS
-    storage.delete(["small"])
-    assert list(storage.files()) == ["large"]
-    assert unfinished(s3_server, s3_url) == []
-    assert len(seen) >= 8
-
-
-def test_a_body_that_stalls_halfway_is_fetched_again(s3_url, s3_proxy):
-    storage = open_storage(s3_url, IMPATIENT)
-    storage.put("a", TWO_PARTS)
-    pending = s3_proxy.spoil("stalled body")
-
-    assert read(storage, "a", len(TWO_PARTS)) == TWO_PARTS
-    assert not pending
-
-
 @pytest.mark.parametrize("fault", ["error in a 200", "200 page"])
 def test_a_completion_is_not_believed_for_its_status_alone(s3_url, s3_proxy, fault):
     storage, pending = open_storage(s3_url), s3_proxy.spoil(fault, is_completion)
@@ -132,79 +63,6 @@ def test_a_completion_is_not_believed_for_its_status_alone(s3_url, s3_proxy, fau
 
     assert storage.get("a") == TWO_PARTS
     assert not pending
-
-
-def test_retries_back_off_and_end_at_the_deadline(s3_url, s3_proxy):
-    open_storage(s3_url).files()  # On a busy machine, making the first client can outlast the deadline.
-    s3_proxy.requests.clear()
-    s3_proxy.fault = lambda request: "503"
-
-    with pytest.raises(StorageError, match=rf"Gave up on {s3_url}/a at {s3_proxy.endpoint} .*SlowDown"):
-        open_storage(s3_url, timeout=2).get("a")
-
-    assert 2 <= len(s3_proxy.requests) <= 9
-
-
-@pytest.mark.parametrize("fault", ["403", "503", "404 page", "reset"])
-def test_a_failure_is_never_taken_for_absence(s3_url, s3_proxy, fault):
-    storage = open_storage(s3_url, timeout=0.4)
-    s3_proxy.fault = lambda request: fault
-
-    for call in (storage.files, storage.folders, lambda: storage.get("a"), lambda: read(storage, "a", 1)):
-        with pytest.raises(StorageError):
-            call()
-
-
-def test_a_page_that_is_not_a_listing_is_not_an_empty_one(s3_url, s3_proxy):
-    s3_proxy.fault = lambda request: "200 page"
-
-    with pytest.raises(StorageError, match="not a listing"):
-        open_storage(s3_url, timeout=1).folders()
-
-
-def test_an_exclusive_put_whose_reply_was_lost_knows_whether_it_won(s3_url, s3_proxy):
-    storage = open_storage(s3_url)
-    s3_proxy.spoil("lost reply")
-    storage.put("claim", b"the same bytes", exclusive=True)
-
-    s3_proxy.spoil("lost reply")
-    with pytest.raises(FileExistsError):
-        storage.put("claim", b"the same bytes", exclusive=True)
-
-
-@pytest.mark.parametrize("replacing", [False, True])
-def test_a_repeated_commit_does_not_undo_a_later_one(s3_url, s3_proxy, s3_server, replacing):
-    storage, puts = open_storage(s3_url), []
-    if replacing:
-        storage.put("manifest.json", b"earlier")
-
-    def rival_commits_before_the_retry(request):
-        if request.method == "PUT":
-            puts.append(request)
-            if len(puts) == 1:
-                return "lost reply"
-            s3_server.client().put_object(Bucket=s3.BUCKET, Key=prefix_of(s3_url) + "manifest.json", Body=b"later")
-        return None
-
-    s3_proxy.fault = rival_commits_before_the_retry
-    storage.publish("manifest.json", b"ours")
-
-    assert storage.get("manifest.json") == b"later"
-
-
-def test_an_upload_is_aborted_when_a_part_or_its_source_fails(s3_url, s3_proxy, s3_server):
-    storage = open_storage(s3_url)
-    s3_proxy.spoil("403", is_part)
-    with pytest.raises(StorageError, match="AccessDenied"):
-        write(storage, "a", TWO_PARTS)
-
-    s3_proxy.spoil("503", is_part, times=10_000)  # The interrupt must not wait for these retries.
-    with pytest.raises(KeyboardInterrupt), storage.create("b", 20 * MIB) as writer:
-        writer.write(memoryview(TWO_PARTS))
-        assert unfinished(s3_server, s3_url) == ["b"]
-        raise KeyboardInterrupt
-
-    assert (unfinished(s3_server, s3_url), storage.files()) == ([], {})
 
 
 def test_a_sweep_aborts_the_uploads_of_dead_attempts_only(s3_url, s3_server, monkeypatch):
@@ -223,27 +81,11 @@ def test_a_sweep_aborts_the_uploads_of_dead_attempts_only(s3_url, s3_server, mon
 
 
 def test_deletes_come_in_batches_that_old_servers_accept(s3_url, s3_proxy, monkeypatch):
-    monkeypatch.setattr(s3_storage, "_KEYS_PER_DELETE", 2)
+    monkeypatch.setattr(bucket, "_KEYS_PER_DELETE", 2)
 
     open_storage(s3_url).delete("abc")
 
     assert ["content-md5" in request.headers for request in s3_proxy.requests] == [True, True]
-
-
-def test_a_connection_outlives_the_call_and_a_fork(s3_url, s3_proxy):
-    storage = open_storage(s3_url)
-    storage.put("parent", b"1")
-    if not (child := os.fork()):
-        try:
-            storage.put("child", b"2")
-        finally:
-            os._exit(0)
-    os.waitpid(child, 0)
-
-    assert open_storage(s3_url, timeout=30).get("child") == b"2"
-    ports = [request.client_port for request in s3_proxy.requests]
-    assert ports[1] != ports[0]
-    assert ports[2] == ports[0]
 
 
 def test_options_and_a_login_in_the_url_take_the_place_of_the_environment(s3_url, s3_server, monkeypatch):
@@ -309,7 +151,7 @@ def test_a_server_that_refuses_a_matching_etag_still_gets_the_commit(s3_url, s3_
 
 def test_a_commit_that_does_not_stand_deletes_nothing(s3_url, monkeypatch):
     ckpt.save({"w": torch.ones(3)}, s3_url)
-    monkeypatch.setattr(s3_storage.S3Storage, "publish", lambda *_: None)
+    monkeypatch.setattr(S3Storage, "publish", lambda *_: None)
 
     with pytest.raises(StorageError, match="not committed"):
         ckpt.save({"w": torch.zeros(3)}, s3_url)
@@ -336,3 +178,29 @@ def test_credentials_are_looked_up_again(s3_url, s3_proxy, monkeypatch, tmp_path
     storage.put("a", b"2")
     s3_proxy.spoil("expired", times=3)
     assert storage.get("a") == b"2"
+
+
+@pytest.mark.parametrize("refusal", ["501", "405"])
+def test_a_server_without_batch_delete_still_frees_old_steps(s3_url, s3_proxy, refusal, caplog):
+    s3_proxy.fault = lambda request: refusal if request.target.endswith("?delete") else None
+
+    with ckpt.CheckpointManager(torch.nn.Linear(2, 2), root=s3_url, keep_last=1) as manager:
+        for step in (1, 2, 3):
+            manager.save(step)
+
+    assert open_storage(s3_url).folders() == ["history", "step_00000003"]
+    assert sum(request.target.endswith("?delete") for request in s3_proxy.requests) <= 2
+    assert caplog.text == ""
+
+
+def test_a_part_that_has_landed_twice_under_two_etags_is_still_joined(s3_url, monkeypatch):
+    noted, note = [], bucket.S3Upload.note
+
+    def first_is_stale(upload, number, reply):
+        note(upload, number, reply if noted else {"ETag": f'"{"0" * 32}"'})
+        noted.append(number)
+
+    monkeypatch.setattr(bucket.S3Upload, "note", first_is_stale)
+    write(storage := open_storage(s3_url), "a", TWO_PARTS)
+
+    assert storage.get("a") == TWO_PARTS

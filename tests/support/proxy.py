@@ -15,6 +15,9 @@ _ERRORS = {
     "429": (429, "TooManyRequests"),
     "400 timeout": (400, "RequestTimeout"),
     "403": (403, "AccessDenied"),
+    "408": (408, "RequestTimeout"),
+    "405": (405, "MethodNotAllowed"),
+    "501": (501, "NotImplemented"),
     "412": (412, "PreconditionFailed"),
     "expired": (400, "ExpiredToken"),
 }
