@@ -25,6 +25,7 @@ SUITES = {
     "gpu": "gpu:SUITE",
     "s3": "s3:SUITE",
     "cloud": "cloud:SUITE",
+    "peers": "peers:SUITE",
     "step": "step:SUITE",
     "inspect": "tree_view:SUITE",
     "megatron": "megatron:SUITE",

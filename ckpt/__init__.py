@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ckpt.distributed.context import release
     from ckpt.manager.manager import CheckpointManager, FSDPCheckpointManager
     from ckpt.manager.run import Run
+    from ckpt.manager.tiers.local_tier import LocalTier
     from ckpt.pipeline.event import Event
     from ckpt.pipeline.matching import LoadReport
     from ckpt.state.handler import register_handler
@@ -31,6 +32,7 @@ __all__ = [
     "Event",
     "FSDPCheckpointManager",
     "LoadReport",
+    "LocalTier",
     "PerRank",
     "Preempted",
     "Run",
@@ -57,6 +59,7 @@ if not TYPE_CHECKING:
             "ckpt.distributed.context": "release",
             "ckpt.manager.manager": "CheckpointManager FSDPCheckpointManager",
             "ckpt.manager.run": "Run",
+            "ckpt.manager.tiers.local_tier": "LocalTier",
             "ckpt.pipeline.event": "Event",
             "ckpt.pipeline.matching": "LoadReport",
             "ckpt.state.handler": "register_handler",

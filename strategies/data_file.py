@@ -123,15 +123,19 @@ class Extent(NamedTuple):
 class DataFile:
     """A data file whose index has been read and verified."""
 
-    def __init__(self, storage: Storage, stored: StoredFile, block_bytes: int) -> None:
+    def __init__(self, storage: Storage, stored: StoredFile, block_bytes: int, index: bytes | None = None) -> None:
+        """`index` is the file's head and tail, if they have come another way than from the storage."""
         self._storage, self._name, self._block_bytes = storage, stored.name, block_bytes
         self.url = storage.describe(stored.name)
         if stored.head + stored.tail > min(stored.size, limits.FILE_BYTES):
             raise CorruptCheckpointError(f"{self.url} has an index of an impossible size.")
-        head = buffer_for(storage, stored.name, 0, stored.head)
-        table = buffer_for(storage, stored.name, stored.size - stored.tail, stored.tail)
+        if index is None:
+            head = buffer_for(storage, stored.name, 0, stored.head)
+            table = buffer_for(storage, stored.name, stored.size - stored.tail, stored.tail)
+        else:
+            head, table = bytearray(index[: stored.head]), bytearray(index[stored.head :])
         parts = [(stored.size - stored.tail, memoryview(table)), (0, memoryview(head))]
-        for offset, part in parts:
+        for offset, part in parts if index is None else ():
             self.read_into(offset, [part])
         self._check(lambda: checksum(bytes(head + table)) == stored.checksum, parts, "its index")
         self.head, self._table = head, bytes(table)
@@ -170,7 +174,7 @@ class DataFile:
         """Whether these are the checksums of the entry's blocks. It stops at the first that is not."""
         _, _, first, shape, itemsize = self.extents[name]
         stop = first + _block_count(shape, itemsize, self._block_bytes)
-        stored = (self._table[block * _DIGEST_BYTES : (block + 1) * _DIGEST_BYTES] for block in range(first, stop))
+        stored = map(self._digest, range(first, stop))
         return all(ours == theirs for ours, theirs in zip_longest(stored, digests))
 
     def read_whole(self, name: str) -> bytes:
@@ -186,14 +190,7 @@ class DataFile:
         """The whole file, verified. Each part is valid until the next is asked for."""
         yield memoryview(self.head)
         buffer = memoryview(page_buffer(2 * self._block_bytes))
-
-        def blocks() -> Iterator[tuple[int, int, int, str]]:
-            for name, (offset, _, first, shape, itemsize) in self.extents.items():
-                for number, box in enumerate(Box.whole(shape).blocks(self._block_bytes // itemsize), first):
-                    yield number, offset, (size := box.numel * itemsize), name
-                    offset += size
-
-        for batch in in_batches(blocks(), lambda block: block[2], len(buffer)):
+        for batch in in_batches(self._blocks(), lambda block: block[2], len(buffer)):
             self.read_into(batch[0][1], [filled := buffer[: sum(size for _, _, size, _ in batch)]])
             start = 0
             for number, offset, size, name in batch:
@@ -201,6 +198,42 @@ class DataFile:
                 start += size
             yield filled
         yield memoryview(self._table)
+
+    def checker(self) -> Callable[[memoryview], None]:
+        """A function that verifies the data between head and tail, given to it in order, in pieces of any size."""
+        blocks, digest, number, left, name = self._blocks(), xxhash.xxh3_64(), 0, 0, ""
+
+        def check(data: memoryview) -> None:
+            nonlocal number, left, name
+            while len(data):
+                if not left:
+                    number, _, left, name = next(blocks)
+                    digest.reset()
+                digest.update(piece := data[:left])
+                data, left = data[len(piece) :], left - len(piece)
+                if not left and digest.digest() != self._digest(number):
+                    raise CorruptCheckpointError(f"{self.url} has arrived from its node with damage in {name!r}.")
+
+        return check
+
+    def damaged_blocks(self) -> list[tuple[int, int]]:
+        """The offset and the size of each."""
+        buffer, found = memoryview(page_buffer(self._block_bytes)), []
+        for number, offset, size, _ in self._blocks():
+            self.read_into(offset, [buffer[:size]])
+            if xxhash.xxh3_64_digest(buffer[:size]) != self._digest(number):
+                found.append((offset, size))
+        return found
+
+    def _blocks(self) -> Iterator[tuple[int, int, int, str]]:
+        """The number, the offset and the size of each block, and the name of its entry."""
+        for name, (offset, _, first, shape, itemsize) in self.extents.items():
+            for number, box in enumerate(Box.whole(shape).blocks(self._block_bytes // itemsize), first):
+                yield number, offset, (size := box.numel * itemsize), name
+                offset += size
+
+    def _digest(self, block: int) -> bytes:
+        return self._table[block * _DIGEST_BYTES : (block + 1) * _DIGEST_BYTES]
 
     def _check(self, intact: Callable[[], bool], parts: Sequence[tuple[int, memoryview]], what: str) -> None:
         if not intact() and (backup := self._storage.backup) is not None:

@@ -1,18 +1,18 @@
-"""Counts failed saves and uploads, so that training goes on through as many in a row as the user allows."""
+"""Counts failed saves, uploads and peer copies, so that training goes on through as many in a row as is allowed."""
 
 from __future__ import annotations
 
 import logging
 from collections import Counter
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal, cast
 
 from ckpt.core.errors import CheckpointError, Superseded
 from ckpt.pipeline.event import Event
 
 log = logging.getLogger("ckpt")
 
-Kind = Literal["save", "upload"]
+Kind = Literal["save", "upload", "peer copy"]
 
 
 class Failures:
@@ -33,7 +33,7 @@ class Failures:
         self._in_a_row[kind] += 1
         if not isinstance(error, CheckpointError):
             return False
-        event = Event("failed save" if kind == "save" else "failed upload", step, path, 0, 0.0, 0.0, error)
+        event = Event(cast(Any, f"failed {kind}"), step, path, 0, 0.0, 0.0, error)
         goes_on = self._in_a_row[kind] <= self.limit and not isinstance(error, Superseded)
         count = f" Training goes on: that is {self._in_a_row[kind]} in a row, and max_failures is {self.limit}."
         log.warning("%s%s", event, count if goes_on else "")

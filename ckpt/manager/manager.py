@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -29,6 +28,7 @@ from ckpt.manager.session import Places, Session, committed_steps
 from ckpt.manager.settings import Settings, open_argument, places_of
 from ckpt.manager.siblings import Sibling
 from ckpt.manager.start import load_step_of
+from ckpt.manager.tiers.local_tier import LocalTier
 from ckpt.manager.trigger import SaveTrigger, announce
 from ckpt.pipeline.event import Event
 from ckpt.pipeline.load import LoadOptions, load_state
@@ -59,7 +59,7 @@ class CheckpointManager:
         optimizer: One or a list. So is `lr_scheduler`.
         processing_class: A tokenizer or processor, stored under `huggingface/` with the model's config.
         root: The run's folder. Step 20 is `root/step_00000020`.
-        local_dir: A folder on each node's own disk. Saves commit there first, and are uploaded to `root` from there.
+        local_dir: A folder on each node's own disk, or a `LocalTier`. Saves commit there, and are then uploaded.
         dataloader: A DataLoader, a StatefulDataLoader or a stream with a `state_dict`, whose position is kept.
         extra: A dict of whatever else belongs to the run, which a load fills in place.
         every: Save every so many steps, or once in such a timedelta.
@@ -71,7 +71,7 @@ class CheckpointManager:
         overlap: Copy parameters and optimizer state during the next forward and backward pass. The optimizer's
             next step waits for the copy.
         reuse_unchanged: Link, or on S3 copy, what has not changed since the last save or the resumed step.
-        max_failures: Train on through this many failed saves, or uploads, in a row.
+        max_failures: Train on through this many failed saves, uploads or peer copies in a row.
         metadata: The run's configuration, which is stored with each step for people to read, and never restored.
         on_event: Called with the figures of each save and load, on every rank, and for a save on another thread.
 
@@ -89,7 +89,7 @@ class CheckpointManager:
         processing_class: Any = None,
         *,
         root: Location | None = None,
-        local_dir: str | os.PathLike[str] | None = None,
+        local_dir: Location | LocalTier | None = None,
         dataloader: Any = None,
         extra: Any = None,
         every: int | timedelta | None = None,

@@ -44,7 +44,7 @@ class Resumer:
             tried.append(step)
             try:
                 opened = self._open(step)
-                manifest, is_whole = self._load(opened, load)
+                opened, (manifest, is_whole) = self._load(opened, load)
             except NoCheckpointError:  # Another job has deleted it, and so has committed a newer one.
                 can_start_afresh = False
                 continue
@@ -76,8 +76,8 @@ class Resumer:
             raise CheckpointError(
                 f"{self.run.storage.url} has no step {number}. `ckpt-inspect {self.run.storage.url}` lists its steps."
             )
-        opened = self._open(found.step)
-        self.tier.resumed(opened, self._load(opened, load)[1], [])
+        opened, (_, is_whole) = self._load(self._open(found.step), load)
+        self.tier.resumed(opened, is_whole, [])
         return found
 
     def find(self, tried: list[Step], number: int | None = None) -> Found:
@@ -126,13 +126,15 @@ class Resumer:
         with self.context.ranks(f"resume from step {step.number}", self.timeout) as ranks:
             return self.tier.open(step, ranks)
 
-    def _load(self, opened: OpenStep, load: Load) -> tuple[Manifest, bool]:
-        """Read a second time on finding damage, since a cache or a network can spoil a read of data that is sound."""
+    def _load(self, opened: OpenStep, load: Load) -> tuple[OpenStep, tuple[Manifest, bool]]:
+        """Read a second time on finding damage: a cache or a network can spoil a read, and a peer may have a copy."""
         try:
-            return load(opened.storage)
+            return opened, load(opened.storage)
         except CorruptCheckpointError:
             time.sleep(_PAUSE)
-        return load(opened.storage)
+        with self.context.ranks(f"second try at step {opened.step.number}", self.timeout) as ranks:
+            opened = self.tier.salvage(opened, ranks)
+        return opened, load(opened.storage)
 
     def _is_local_only(self, step: Step) -> bool:
         with self.context.ranks(f"look for step {step.number}", self.timeout) as ranks:

@@ -18,7 +18,9 @@ from ckpt.manager.resume import Load, Resumer
 from ckpt.manager.retention import Retention
 from ckpt.manager.steps import RunFolder, Step
 from ckpt.manager.tiers.base import Found, Tier
-from ckpt.manager.tiers.node import NodeTier, is_usable, with_local_commits
+from ckpt.manager.tiers.disks import is_usable, with_local_commits
+from ckpt.manager.tiers.local_tier import LocalTier
+from ckpt.manager.tiers.node import NodeTier
 from ckpt.manager.tiers.shared import SharedTier
 from ckpt.pipeline.event import Event
 from ckpt.pipeline.save import SaveOptions
@@ -34,6 +36,7 @@ class Places(NamedTuple):
 
     root: Storage
     local: Storage | None
+    local_tier: LocalTier | None
     retention: Retention
     reuse_unchanged: bool
 
@@ -60,14 +63,14 @@ class Session:
     def tier(self) -> Tier:
         """Where steps go first. Finding the nodes takes a call."""
         if self._tier is None:
-            _, local, retention, reuse = self._places
+            _, local, settings, retention, reuse = self._places
             baseline = self._baseline if local is None else Baseline()
             tier: Tier
             tier = shared = SharedTier(self.run, retention, self._context.rank, baseline, self._timeout)
-            if local is not None:
+            if local is not None and settings is not None:
                 with self._context.ranks("look at local_dir", self._timeout) as ranks:
                     reused = self._baseline if reuse else None
-                    tier = NodeTier(local, shared, ranks, reused, self._announce, self._failures)
+                    tier = NodeTier(local, settings, shared, ranks, reused, self._announce, self._failures)
             self._tier = tier
         return self._tier
 

@@ -12,6 +12,7 @@ from ckpt.core.errors import CheckpointError
 from ckpt.distributed.context import Timeout, seconds
 from ckpt.manager.retention import Retention
 from ckpt.manager.session import Places
+from ckpt.manager.tiers.local_tier import LocalTier
 from ckpt.pipeline.event import Event
 from ckpt.storage import Location, Storage, StorageOptions, open_storage
 
@@ -61,15 +62,20 @@ class Settings(BaseModel):
 
 
 def places_of(
-    root: Location | None, local_dir: Location | None, retention: Retention, settings: Settings, options: StorageOptions
+    root: Location | None,
+    local_dir: Location | LocalTier | None,
+    retention: Retention,
+    settings: Settings,
+    options: StorageOptions,
 ) -> Places | None:
     shared = None if root is None else open_argument("root", root, options, settings.timeout)
-    local = None if local_dir is None else open_argument("local_dir", local_dir, None, settings.timeout)
+    tier = local_dir if isinstance(local_dir, LocalTier | None) else LocalTier(local_dir)
+    local = None if tier is None else open_argument("local_dir", tier.path, None, settings.timeout)
     if local and (shared is None or not local.is_local or local.url == shared.url):
         raise CheckpointError("local_dir must be a folder on each node's own disk, and needs another as root=.")
     if local and settings.backend != "safetensors":
         raise CheckpointError(f"local_dir works with the safetensors backend, not with {settings.backend!r}.")
-    return None if shared is None else Places(shared, local, retention, settings.reuse_unchanged)
+    return None if shared is None else Places(shared, local, tier, retention, settings.reuse_unchanged)
 
 
 def open_argument(argument: str, location: Location, options: StorageOptions, timeout: Timeout) -> Storage:

@@ -1,4 +1,4 @@
-"""The figures of one save, load or upload."""
+"""The figures of one save, load, upload or copy to other nodes."""
 
 from __future__ import annotations
 
@@ -8,10 +8,17 @@ from typing import Literal
 
 from rich.filesize import decimal
 
+_WORDS = {
+    "save": ("Saved", "to"),
+    "load": ("Loaded", "from"),
+    "upload": ("Uploaded", "to"),
+    "protected": ("Protected", "with copies on other nodes, in"),
+}
+
 
 @dataclass(frozen=True, slots=True)
 class Event:
-    kind: Literal["save", "load", "upload", "failed save", "failed upload"]
+    kind: Literal["save", "load", "upload", "protected", "failed save", "failed upload", "failed peer copy"]
     step: int | None
     path: str
     nbytes: int
@@ -35,7 +42,7 @@ class Event:
     def __str__(self) -> str:
         if self.error is not None:
             return f"The {self.kind.removeprefix('failed ')} of step {self.step} to {self.path} failed: {self.error}"
-        verb, where = {"save": ("Saved", "to"), "load": ("Loaded", "from"), "upload": ("Uploaded", "to")}[self.kind]
+        verb, where = _WORDS[self.kind]
         what = "a checkpoint" if self.step is None else f"step {self.step}"
         return (
             f"{verb} {what} {where} {self.path}: {decimal(self.nbytes)}, stall {self.stall:.3f} s, "

@@ -17,8 +17,10 @@ from ckpt.core.dtypes import ITEMSIZE
 from ckpt.core.errors import CheckpointError
 from ckpt.core.manifest import Path
 from ckpt.core.memory import aligned
+from ckpt.core.shard import is_main_replica
 from ckpt.distributed.background import BackgroundTask
 from ckpt.distributed.context import DEFAULT_TIMEOUT, Context, Timeout, context_for
+from ckpt.distributed.coordinator import Coordinator
 from ckpt.distributed.plan_cache import PlanCache
 from ckpt.distributed.stager import Stager
 from ckpt.pipeline.event import Event
@@ -75,6 +77,8 @@ class SaveTarget(NamedTuple):
     """The folder of its run, if it has one. A run takes one save at a time."""
     node_leaders: Sequence[int] = (0,)
     new_attempt: NewAttempt = Attempt
+    planned: Callable[[int, Coordinator], object] | None = None
+    """Is told, on all ranks, how many bytes of tensors this rank is about to write."""
 
 
 def save_state(
@@ -132,6 +136,8 @@ def save_state(
                 shards = strategy.elect(contents.shards, ranks)
                 layout = agree_on_layout(shards, contents.layout.outline if contents.layout else None, ranks)
                 contents = replace(contents, shards=shards, layout=layout)
+            if target.planned is not None:
+                target.planned(sum(s.nbytes for s in contents.shards if is_main_replica(s.replica_id)), ranks)
             reused = (
                 (baseline or _last_saves.setdefault(context.plans, Baseline())) if options.reuse_unchanged else None
             )

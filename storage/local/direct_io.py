@@ -53,6 +53,13 @@ def stream_to(descriptor: int, size: int, direct_io: bool = True, threads: int =
     return ChunkWriter(send_out_of_order, size, CHUNK_BYTES, threads)
 
 
+def stream_to_memory(descriptor: int, size: int) -> ChunkWriter:
+    """For a file system in memory, where a write is a copy, and neither threads nor buffers can speed it up."""
+    return ChunkWriter(
+        lambda offset, data: _write_all(descriptor, data, offset), size, CHUNK_BYTES, 0, is_buffered=False
+    )
+
+
 def _write_all(descriptor: int, data: memoryview, offset: int) -> None:
     while len(data):
         count = os.pwrite(descriptor, data, offset)

@@ -172,11 +172,17 @@ class LocalStorage(Storage):
         return [entry.name for entry in lookups.entries(self.url) if entry.is_file()]
 
     @cached_property
+    def _mount_type(self) -> str | None:
+        return mounts.file_system_type(self.url)
+
+    @property
     def _is_fuse(self) -> bool:
-        return mounts.is_fuse(mounts.file_system_type(self.url))
+        return mounts.is_fuse(self._mount_type)
 
     def _stream_to(self, descriptor: int, size: int) -> ChunkWriter:
         is_direct, threads = self._options
+        if size > direct_io.CHUNK_BYTES and self._options == LocalOptions() and self._mount_type == "tmpfs":
+            return direct_io.stream_to_memory(descriptor, size)
         in_order = size <= direct_io.CHUNK_BYTES or self._is_fuse
         is_direct = not in_order if is_direct is None else is_direct
         return direct_io.stream_to(descriptor, size, is_direct, threads or (1 if in_order else direct_io.THREADS))

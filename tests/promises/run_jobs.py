@@ -2,12 +2,14 @@
 
 import multiprocessing
 import os
+import queue
 import signal
 import threading
 import time
 import traceback
 import warnings
 
+import torch.distributed as dist
 from torch import nn
 
 import ckpt
@@ -47,6 +49,21 @@ class JobProcess:
         if answer == "frozen":
             os.waitpid(self._process.pid, os.WUNTRACED)
         return answer
+
+
+def train_as_a_pair(root, disks, stamps, has_to_upload):
+    """On each of two ranks. It returns the state that it resumed, as soon as its last step is protected."""
+    warnings.simplefilter("ignore")
+    model, events, tier = stamped(0), queue.Queue(), ckpt.LocalTier(disks[dist.get_rank()], 1, upload_every=1000)
+    manager = ckpt.CheckpointManager(model, root=root, local_dir=tier, every=1, keep_last=2, on_event=events.put)
+    origin = manager.resume(), stamp_of(model)
+    for stamp in stamps:
+        nn.init.constant_(model.weight, stamp)
+        manager.step()
+    awaited = {("protected", origin[0] + len(stamps)), *[("upload", origin[0])] * has_to_upload}
+    while awaited:
+        awaited.discard(((event := events.get(timeout=60)).kind, event.step))
+    return origin
 
 
 def _serve(pipe, root, settings):

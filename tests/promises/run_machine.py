@@ -15,7 +15,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 import ckpt
 from ckpt.manager.steps import RunFolder
 from ckpt.storage import open_storage
-from tests.promises.run_jobs import JobProcess
+from tests.promises.run_jobs import JobProcess, train_as_a_pair
+from tests.support.ranks import run_ranks
 from tests.support.runs import stamp_of, stamped
 
 START = (0, 0.0)
@@ -37,8 +38,10 @@ class Member:
 
 
 class RunMachine(RuleBasedStateMachine):
-    def __init__(self, root, disks, **settings):
+    def __init__(self, root, disks, pairs=0, **settings):
+        """`pairs` is how many jobs on both nodes there may be. Each takes a launch of ranks."""
         super().__init__()
+        self.pairs = pairs
         self.root, self.disks, self.settings = root, disks, {"keep_last": 2} | settings
         self.jobs, self.stamps, self.parents = [], itertools.count(1), {}
         self.generation, self.in_root, self.on_node, self.hold = 0, START, {}, None
@@ -91,6 +94,23 @@ class RunMachine(RuleBasedStateMachine):
             job.state = job.origin = states[min(back, len(states) - 1)]
             job.owns = False
             self.perform(job, "rollback", job.state[0], job.state, freeze_at)
+
+    @precondition(lambda self: self.pairs)
+    @rule(steps=st.integers(1, 3), order=st.permutations(NODES))
+    def train_on_both_nodes_until_killed(self, steps, order):
+        """Each node writes a part of each step, and none is uploaded. With the copies, either has the last whole."""
+        self.pairs -= 1
+        for job in self.frozen():  # What they had yet to write on the disks, the model could not foresee.
+            self.kill(self.jobs.index(job))
+        state = origin = max(
+            (self.on_node.get(node, self.in_root) for node in NODES), key=lambda s: len(self.lineage(s))
+        )
+        stamps = [float(next(self.stamps)) for _ in range(steps)]
+        disks = [self.disks / node for node in order]
+        assert run_ranks(2, train_as_a_pair, self.root, disks, stamps, origin != self.in_root) == [origin] * 2
+        for stamp in stamps:
+            self.parents[state[0] + 1, stamp], state = state, (state[0] + 1, stamp)
+        self.generation, self.in_root, self.on_node = self.generation + 1, origin, dict.fromkeys(NODES, state)
 
     @precondition(frozen)
     @rule(pick=picks)

@@ -18,12 +18,12 @@ def store(request, tmp_path):
     return request.getfixturevalue("s3_url") if request.param == "s3" else str(tmp_path / "runs")
 
 
-def explore(store, tmp_path, examples, name=SEED):
+def explore(store, tmp_path, examples, name=SEED, pairs=0):
     numbers = itertools.count()
 
     @seed(name)
     def machine():
-        return RunMachine(f"{store}/{(number := next(numbers))}", tmp_path / str(number))
+        return RunMachine(f"{store}/{(number := next(numbers))}", tmp_path / str(number), pairs)
 
     phases = [Phase.generate, *([Phase.shrink] if STRESS and name == SEED else [])]
     limits = {"max_examples": examples, "stateful_step_count": 30, "suppress_health_check": list(HealthCheck)}
@@ -31,7 +31,7 @@ def explore(store, tmp_path, examples, name=SEED):
 
 
 def test_a_resume_gives_the_models_state_after_every_rule(store, tmp_path):
-    explore(store, tmp_path, trials(2, 30) if store.startswith("s3:") else trials(12, 300))
+    explore(store, tmp_path, trials(2, 30) if store.startswith("s3:") else trials(12, 300), pairs=trials(1, 3))
 
 
 def test_the_machine_fails_without_the_fencing(tmp_path):

@@ -1,4 +1,6 @@
 import importlib
+import os
+import tempfile
 
 import fsspec
 import pytest
@@ -10,6 +12,12 @@ from tests.support import oss
 @pytest.fixture
 def local_url(tmp_path):
     return str(tmp_path / "store")
+
+
+@pytest.fixture
+def tmpfs_url():
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if os.path.isdir("/dev/shm") else None) as folder:
+        yield folder
 
 
 @pytest.fixture
@@ -49,7 +57,7 @@ def oss_url(monkeypatch):
         yield f"oss://{oss.BUCKET}/store"
 
 
-@pytest.fixture(params=["local", "s3", "gcs", "azure", "memory", "fsspec_disk", "hdfs", "oss"])
+@pytest.fixture(params=["local", "tmpfs", "s3", "gcs", "azure", "memory", "fsspec_disk", "hdfs", "oss"])
 def storage(request):
     """An empty folder in each kind of store. To add one, name it here and give it a `<name>_url` fixture."""
     return open_storage(request.getfixturevalue(f"{request.param}_url"))

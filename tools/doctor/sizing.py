@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import shutil
-from pathlib import Path
 
 import torch
 from rich.filesize import decimal
 
 from ckpt.core.compat.runtime import free_device_bytes
+from ckpt.core.host_memory import free_memory
 from ckpt.storage import Storage
 from ckpt.tools.doctor.findings import RAW_READ, RAW_WRITE, Speed, Verdict
 from ckpt.tools.doctor.raw import RawFile
@@ -20,7 +19,6 @@ from ckpt.tools.doctor.team import Team
 _FIRST, _MOST = 1 << 20, 1 << 30
 _PASS_SECONDS = 2.0  # The trials move the data about a dozen times.
 _GROWTH = 8
-_CGROUPS = Path("/sys/fs/cgroup")
 
 
 def measure_storage(team: Team, folder: Storage, device: torch.device, ranks_on_host: int, size: int | None) -> Verdict:
@@ -68,22 +66,3 @@ def next_share(share: int, seconds: float, limit: int) -> int | None:
 
 def rounded(share: int) -> int:
     return max(share // UNIT, 1) * UNIT
-
-
-def free_memory() -> int:
-    """What the host has available, or less under the limit of a container or a Slurm job."""
-    try:
-        fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
-        free = [int(fields["MemAvailable"].split()[0]) << 10]
-        groups = [line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines()]
-    except (OSError, KeyError):
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
-    for controllers, path in groups:
-        if controllers in ("", "memory"):  # Versions 2 and 1 of cgroups.
-            limit, used = ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
-            for group in (Path(path), *Path(path).parents):
-                with contextlib.suppress(OSError, ValueError, KeyError):  # No limit reads "max".
-                    folder = _CGROUPS / controllers / group.relative_to("/")
-                    usage = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-                    free.append(int((folder / limit).read_text()) - int(usage[used]))
-    return min(free)

@@ -72,6 +72,10 @@ class Tier(ABC):
     def open(self, step: Step, ranks: Coordinator) -> OpenStep:
         """Raises CorruptCheckpointError if some of the step's files are nowhere."""
 
+    def salvage(self, opened: OpenStep, ranks: Coordinator) -> OpenStep:
+        """The step as it is to be read once more, after a load has met damage."""
+        return opened
+
     @abstractmethod
     def resumed(self, opened: OpenStep | None, is_whole: bool, damage: Damage) -> None:
         """Note which step has loaded, whole or in part, and which newer ones have not."""

@@ -18,14 +18,14 @@ class Share(NamedTuple):
     to_post: list[StoredFile]
 
 
-def group_by_node(identities: list[str]) -> tuple[None, list[Nodes | None]]:
+def group_by_node(identities: Sequence[str]) -> list[Nodes | None]:
     """What each rank is told: rank 0 all nodes, another leader that it is one too, and any other rank nothing."""
     members: dict[str, list[int]] = {}
     for rank, identity in enumerate(identities):
         members.setdefault(identity, []).append(rank)
     nodes = {ranks[0]: ranks for ranks in members.values()}
     others: list[Nodes | None] = [{0: [], rank: []} if rank in nodes else None for rank in range(1, len(identities))]
-    return None, [nodes, *others]
+    return [nodes, *others]
 
 
 def find_holders(

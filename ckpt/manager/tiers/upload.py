@@ -1,22 +1,18 @@
-"""Copies checkpoints from the nodes' disks to the shared store, in the background, and commits them there."""
+"""Copies a step from the nodes' disks to the shared store, and commits it there."""
 
 from __future__ import annotations
 
 import contextlib
-import logging
 import secrets
-import threading
 import time
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from ckpt.core.errors import CorruptCheckpointError, MissingRankError
 from ckpt.core.manifest import Lineage, Manifest, StoredFile, checksum
-from ckpt.distributed.background import BackgroundTask
 from ckpt.distributed.coordinator import Coordinator
-from ckpt.distributed.store_client import StoreLostError
-from ckpt.manager.failures import Failures
 from ckpt.manager.history import Base
+from ckpt.manager.tiers.queue import Offer
 from ckpt.manager.tiers.shared import SharedTier
 from ckpt.pipeline.event import Event
 from ckpt.storage import Storage
@@ -26,159 +22,12 @@ from ckpt.strategies.data_file import DataFile
 from ckpt.strategies.folder import read_manifest
 from ckpt.strategies.safetensors.baseline import Baseline
 
-log = logging.getLogger("ckpt")
 
-
-@dataclass(frozen=True, slots=True)
-class Upload:
-    step: int
-    source: Storage
-    is_first: bool = True
-    """Only the first upload of a save keeps its names. Any other gets new ones, so that none is written twice."""
-
-
-class Uploader:
-    """One rank's queue of uploads. All ranks are offered the same steps in the same order, if not at one moment."""
-
-    def __init__(
-        self,
-        shared: SharedTier,
-        ranks: Coordinator,
-        baseline: Baseline | None,
-        done: Callable[[Event], object],
-        failures: Failures,
-    ) -> None:
-        """All ranks build it in one call. `baseline` is the last upload, if unchanged files are to be taken from it."""
-        self._shared, self._baseline, self._done, self._failures = shared, baseline, done, failures
-        self._context, self._timeout = ranks.context, ranks.timeout
-        self._client = self._context.client and self._context.client.apart(ranks.unique_name())
-        self._call = f"upload to {shared.run.storage.url}"
-        self._changed = threading.Condition()
-        self._offers = self._calls = 0
-        self._waiting: dict[int, Upload] = {}  # By the number of the offer, until uploaded or passed over.
-        self._failed: dict[int, BaseException] = {}  # These are tried again only by `wait`.
-        self._taken: dict[int, Upload] = {}
-        self._draining: BackgroundTask | None = None
-        self._running = self._choosing = self._is_tolerated = False
-        self._begun: set[int] = set()
-        self._unraised: BaseException | None = None
-
-    def offer(self, upload: Upload, lasting: Collection[int] = ()) -> None:
-        """Queue a step. Those that are still waiting are passed over for it, unless they are `lasting`."""
-        with self._changed:
-            self._offers += 1
-            self._waiting = {n: u for n, u in self._waiting.items() if u.step in lasting and u.step != upload.step}
-            self._waiting[self._offers] = upload
-            if self._choosing:
-                self._taken[self._offers] = upload
-            self._changed.notify_all()
-            self._start()
-
-    def needed(self) -> set[int]:
-        """The steps that must stay on the disk for now."""
-        with self._changed:
-            return {upload.step for upload in (*self._waiting.values(), *self._taken.values())}
-
-    def check(self) -> None:
-        """Raise, once, if an upload has failed."""
-        failure, self._unraised = self._unraised, None
-        if failure is not None:
-            raise failure
-
-    def clear(self) -> None:
-        """Wait, and forget the steps that could not be uploaded."""
-        self.join()
-        self._waiting, self._failed, self._unraised = {}, {}, None
-
-    def wait(self, is_final: bool) -> None:
-        """Return once all that was offered is in the shared store or passed over, or raise why it is not."""
-        self.join()
-        if self._waiting and not is_final and self._is_tolerated:
-            return
-        if self._waiting:
-            with self._changed:
-                self._failed.clear()
-                self._start()
-            self.join()
-        self._unraised = None
-        if self._waiting:
-            raise self._failed[max(self._waiting)]
-
-    def join(self) -> None:
-        if (draining := self._draining) is not None:
-            error = draining.outcome()
-            if error is not None and not draining.done():
-                raise error
-            draining.dismiss()
-
-    def close(self) -> None:
-        if self._client:
-            self._client.close()
-
-    def _start(self) -> None:
-        if not self._running:
-            self.join()
-            self._running = True
-            self._draining = BackgroundTask(self._call, self._timeout, self._drain)
-
-    def _drain(self) -> None:
-        while (lost := self._take_stock()) is None:
-            self._calls += 1
-            ranks = Coordinator(self._context, self._client, self._calls, self._call, self._timeout)
-            ranks.allow_late_ranks()
-            started = time.monotonic()
-            try:
-                self._upload_one(ranks)
-            except BaseException as error:
-                is_at_once = self._choosing and time.monotonic() - started < self._timeout / 2
-                if isinstance(error, MissingRankError) and not isinstance(error, StoreLostError) and is_at_once:
-                    continue  # The others gave this call up while this rank was slow. It catches up with them.
-                step = self._taken[max(self._taken)].step if self._taken else None
-                self._is_tolerated = self._failures.tolerates("upload", step, self._shared.run.storage.url, error)
-                with self._changed:
-                    self._failed |= dict.fromkeys(self._taken, error)
-                    self._unraised = None if self._is_tolerated else error
-        if lost:  # For the exit hook, in case nobody waits.
-            raise lost[-1]
-
-    def _take_stock(self) -> list[BaseException] | None:
-        """Hold on to all that the ranks may choose next. If there is nothing, return why anything still waits."""
-        with self._changed:
-            self._taken = {number: upload for number, upload in self._waiting.items() if number not in self._failed}
-            self._running = self._choosing = bool(self._taken)
-            return None if self._running else [self._failed[number] for number in self._waiting]
-
-    def _upload_one(self, ranks: Coordinator) -> None:
-        with ranks:
-            # The newest that any rank knows of. It is committed everywhere, so the others are about to hear of it.
-            with self._changed:
-                view = self._offers, max(self._taken)
-            number = ranks.decide("choosing", view, lambda views: max(views)[1])
-            with self._changed:
-                if not self._changed.wait_for(lambda: self._offers >= number, self._timeout):
-                    raise MissingRankError("This rank never learnt of the step that the others are uploading.")
-                upload, self._choosing = self._taken[number], False
-                self._taken = {number: upload}
-            started, target = time.perf_counter(), self._shared.run.folder(upload.step)
-            upload = replace(upload, is_first=upload.is_first and number not in self._begun)
-            self._begun.add(number)
-            nbytes = _copy(upload, self._shared, ranks, self._note_progress, self._baseline)
-        self._failures.succeeded("upload")
-        with self._changed:
-            self._waiting.pop(number, None)
-            self._taken = {}
-        self._done(
-            Event("upload", upload.step, target.url, nbytes, 0.0, time.perf_counter() - started).logged(ranks.rank)
-        )
-
-    def _note_progress(self) -> None:
-        if self._draining is not None:
-            self._draining.note_progress()
-
-
-def _copy(
-    upload: Upload, shared: SharedTier, ranks: Coordinator, on_progress: Callable[[], object], baseline: Baseline | None
-) -> int:
+def upload_step(
+    shared: SharedTier, baseline: Baseline | None, upload: Offer, ranks: Coordinator, on_progress: Callable[[], object]
+) -> Event:
+    """`baseline` is the last upload, if unchanged files are to be taken from it."""
+    started = time.perf_counter()
     manifest: Manifest | None = None
     attempt: Attempt | None = None
     checked_in, target = 0.0, shared.run.folder(upload.step).deferring_names()
@@ -240,7 +89,7 @@ def _copy(
         raise
     if baseline is not None:
         baseline.advance(target, [file for _, file in files], ranks.rank)
-    return nbytes
+    return Event("upload", upload.step, target.url, nbytes, 0.0, time.perf_counter() - started)
 
 
 def _renamed(manifest: Manifest, step: int) -> Manifest:
