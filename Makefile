@@ -35,7 +35,7 @@ TEST_PACKAGES := psutil pytest pytest-timeout pytest-xdist hypothesis cloudpickl
 # uv installs packages uncompiled, and each rank imports thousands of their modules.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-versions stress test-install test-megatrons test-transformers-4 test-trainers test-vllm lint bench
+.PHONY: azurite demo test test-quick test-versions stress test-install test-megatrons test-transformers-4 test-trainers test-vllm lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py $(if $(MODEL),--model $(MODEL))
@@ -98,6 +98,14 @@ $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
 	$(BIN)/python -m pip install --quiet --group dev --editable ".[all]"
+	touch $@
+
+azurite: .azurite/.ready
+
+.azurite/.ready:
+	mkdir -p .azurite
+	echo '{}' > .azurite/package.json
+	cd .azurite && npm install --silent --no-audit --no-fund --ignore-scripts azurite@3.35.0
 	touch $@
 
 # ckpt itself is not installed in these, and the bare one has only its dependencies and pytest. They share uv's cache.

@@ -304,8 +304,13 @@ def test_storage(page):
 @runs("docs/tiers.md")
 def test_two_tiers(page):
     job = Given(steps=1)
-    with page.run("local_dir", **job.names)["manager"] as manager:
+    with page.run("every=100,", **job.names)["manager"] as manager:
         manager.save(100)
+    with (
+        pytest.warns(ckpt.CheckpointWarning, match="one node"),
+        page.run("LocalTier", **job.names)["manager"] as manager,
+    ):
+        manager.save(10)
 
     assert Path("nvme/run/local-tier.json").exists()
     assert_same(ckpt.read(f"{page.bucket}/run/step_00000100", select="model")["model"], job.weights)

@@ -137,7 +137,8 @@ from ckpt.interop.megatron import SaveStrategy
 # These build on a class of the package that they serve, and are reached only through the names tried below, or once
 # the program has imported that package.
 NEED_THEIR_HOST = (
-    "ckpt.storage.s3", "ckpt.interop.datasets.", "ckpt.interop.deepspeed.", "ckpt.interop.lightning.",
+    "ckpt.storage.s3", "ckpt.storage.gcs", "ckpt.storage.azure", "ckpt.storage.objects.",
+    "ckpt.interop.datasets.", "ckpt.interop.deepspeed.", "ckpt.interop.lightning.",
     "ckpt.interop.torchtitan.manager", "ckpt.interop.huggingface.trainer", "ckpt.interop.huggingface.accelerator",
     "ckpt.interop.huggingface.prepared",
 )
@@ -157,6 +158,8 @@ for backend in ("safetensors", "zarr", "torch_dist"):
     assert ckpt.read(backend)["w"].tolist() == [0, 1, 2, 3]
 print(json.dumps({
     "s3": refusal(ckpt.storage.open_storage, "s3://bucket/run"),
+    "gcs": refusal(ckpt.storage.open_storage, "gs://bucket/run"),
+    "azure": refusal(ckpt.storage.open_storage, "az://container/run"),
     "zarr": refusal(ckpt.save, state, "compressed", backend="zarr-zstd"),
     "megatron": refusal(SaveStrategy),
     "trainer": refusal(getattr, ckpt.interop.huggingface, "Trainer"),
