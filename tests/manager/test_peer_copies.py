@@ -16,6 +16,7 @@ import torch.distributed as dist
 import ckpt
 from ckpt import CheckpointManager, LocalTier
 from ckpt.manager.tiers.ring import failure_domains, receivers_of
+from ckpt.tools.main import main
 from tests.support.disk import before, data_files, extents, flip_bit
 from tests.support.ranks import on_ranks, run_ranks
 from tests.support.runs import folder_of, resumed, save_steps, stamp_of, stamped
@@ -293,3 +294,51 @@ def test_a_bad_setting_is_refused_by_name(settings):
 def test_ranks_with_different_settings_are_refused(tmp_path):
     with pytest.raises(ckpt.CheckpointError, match=r"Rank 0 has peer_copies=0.* and rank 1 peer_copies=1"):
         Job(tmp_path, "ab", copies=dist.get_rank()).resume()
+
+
+def test_a_damaged_copy_that_no_load_reads_does_not_stop_the_upload(tmp_path):
+    protect(tmp_path, "abc")
+    for rank, node in enumerate("bca"):
+        flip_bit(file := copy_of(tmp_path, node, rank), block_of(file, 0))
+
+    assert resume(tmp_path, "abc", is_closed=True) == (1, [])
+    assert ckpt.read(folder_of(tmp_path / "root", 1), select="extra.w")["extra"]["w"].equal(noise(6 * MIB, seed=1))
+
+
+def test_a_second_save_of_the_last_protected_step_does_not_cost_it(tmp_path):
+    def save_twice():
+        (job := Job(tmp_path, "ab", keep_last=1)).save(1)
+        job.until("protected", 1)
+        mock.patch("ckpt.manager.tiers.peers._exchange", lambda *_: threading.Event().wait()).start()
+        job.save(1)
+        job.until("save", 1)
+        dist.barrier()
+
+    run_ranks(2, save_twice)
+    shutil.rmtree(tmp_path / "b")
+
+    assert resume(tmp_path, "ax")[0] == 1
+
+
+def test_the_next_job_uploads_the_kept_steps_that_a_kill_left_on_the_disks(tmp_path):
+    def train(nodes, steps, is_closed):
+        job = Job(tmp_path, nodes, keep_last=1, keep_best=1, best_metric="loss", keep_every=3)
+        job.manager.resume()
+        for step in steps:
+            job.manager.save(step, metrics={"loss": abs(step - 2)})
+            job.until("protected", step)
+        if is_closed:
+            job.manager.close()
+
+    run_ranks(2, train, "ab", [1, 2, 3, 4], False)
+    run_ranks(2, train, "xb", [5], True)
+
+    assert ckpt.Run(tmp_path / "root").steps() == [2, 3, 5]
+
+
+@pytest.mark.parametrize("command", ["rollback", "pin"])
+def test_a_nodes_folder_is_not_taken_for_the_run(tmp_path, command, capsys):
+    save_steps(tmp_path / "root", [1, 2], local_dir=tmp_path / "a")
+
+    assert main([command, str(tmp_path / "a"), "1"]) != 0
+    assert "local_dir" in capsys.readouterr().err

@@ -326,3 +326,10 @@ def test_adlfs_options_give_a_key_or_a_signature_and_a_wrong_one_is_named_but_no
     with pytest.raises(StorageError, match="Check the credentials") as caught:
         open_storage(azure_url, {"connection_string": azure_server.connection_string(key="c3RvbGVu")}).files()
     assert "c3RvbGVu" not in str(caught.value)
+
+
+def test_a_key_file_that_is_missing_is_not_sent_as_a_token(gcs_url, tmp_path, monkeypatch):
+    monkeypatch.setenv("https_proxy", "http://127.0.0.1:1")
+
+    with pytest.raises(CheckpointError, match="key file's path, but there is no such file"):
+        open_storage(gcs_url, {"token": str(tmp_path / "key.json")}).files()

@@ -19,7 +19,7 @@ from ckpt.manager.tiers.local_tier import LocalTier
 from ckpt.manager.tiers.ring import failure_domains, receivers_of
 from ckpt.storage import Storage
 
-_IDENTITY = "local-tier.json"
+IDENTITY = "local-tier.json"
 
 log = logging.getLogger("ckpt")
 
@@ -42,6 +42,8 @@ def find_cluster(local: Storage, root: Storage, settings: LocalTier, ranks: Coor
             raise CheckpointError(f"Rank 0 has {theirs[0]}, and rank {other} {theirs[other]}. Give all ranks the same.")
         known = group_by_node(identities)
         receivers.update(receivers_of(failure_domains(known[0] or {}, hosts), wanted))
+        if receivers[0] and len(set(hosts)) == 1:
+            log.warning("All nodes are on the host %s, so peer copies do not protect against its loss.", hosts[0])
         return len(receivers[0]), known
 
     report = _identity(local, root), socket.gethostname(), f"peer_copies={wanted}, upload_every={settings.upload_every}"
@@ -61,20 +63,20 @@ def _identity(storage: Storage, run: Storage) -> str:
     """The name of the node whose folder this is."""
     root = run.url
     try:
-        if _IDENTITY not in storage.files():
+        if IDENTITY not in storage.files():
             with contextlib.suppress(FileExistsError):
                 data = json.dumps({"id": secrets.token_hex(8), "root": root}).encode()
-                storage.put(_IDENTITY, data, exclusive=True)
-        identity = json.loads(storage.get(_IDENTITY))
+                storage.put(IDENTITY, data, exclusive=True)
+        identity = json.loads(storage.get(IDENTITY))
         name, their_root = str(identity["id"]), identity["root"]
     except OSError as error:  # A disk that is full or read-only must not keep the job from resuming.
         log.warning("Cannot write to local_dir, so saves will fail until that is mended: %s", error)
         return f"{socket.gethostname()}:{storage.url}"
     except (ValueError, LookupError, TypeError):
-        raise CheckpointError(f"{storage.describe(_IDENTITY)} is damaged. Delete that file.") from None
+        raise CheckpointError(f"{storage.describe(IDENTITY)} is damaged. Delete that file.") from None
     if their_root != root and os.path.realpath(str(their_root)) != run.identity():
         raise CheckpointError(
             f"local_dir {storage.url} belongs to the run {their_root}. Give each run its own. If this is that run, "
-            f"which has moved, delete {storage.describe(_IDENTITY)}."
+            f"which has moved, delete {storage.describe(IDENTITY)}."
         )
     return name

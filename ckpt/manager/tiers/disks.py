@@ -51,6 +51,19 @@ class Disks:
 
         return ranks.decide("listing", list(map(with_files, self._local_steps())), choose)
 
+    def kept_on_nodes_only(self, before: int, ranks: Coordinator) -> list[Step]:
+        """The earlier steps of the chain that never reached the root, and that `keep_best` or the like keeps."""
+
+        def choose(by_rank: list[list[Step]]) -> list[Step]:
+            on_nodes = [step for steps in by_rank for step in steps]
+            history = with_local_commits(self._shared.run.history(), on_nodes)
+            later_last = sorted(on_nodes, key=partial(_age, history), reverse=True)
+            steps = {s.number: s for s in later_last if s.state == "committed" and is_usable(s, history, False)}
+            metrics = {number: s.manifest.metrics for number, s in steps.items() if s.manifest and number <= before}
+            return [steps[number] for number in sorted(self._shared.retention.lasting(metrics) - {before})]
+
+        return ranks.finish("listing", list(map(with_files, self._local_steps())), choose)
+
     def open(self, step: Step, ranks: Coordinator, local: Storage | None = None) -> OpenStep:
         """`local` stands in for this node's folder of the step."""
         run, local = self._shared.run, local or self.local.folder(step.number)

@@ -6,11 +6,12 @@ import contextlib
 import logging
 import sys
 import threading
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from ckpt.core.errors import CheckpointError, StorageError
+from ckpt.core.errors import CheckpointError, CheckpointWarning, CorruptCheckpointError, StorageError
 from ckpt.distributed.coordinator import Coordinator
 from ckpt.distributed.store_client import StoreClient
 from ckpt.manager.attempts import OwnerAttempt
@@ -59,7 +60,8 @@ class NodeTier(Tier):
         self._is_leader = ranks.rank in self._cluster.nodes
         self._disks = Disks(self.local, shared, self._cluster.nodes, ranks.rank)
         self._is_measured = False
-        self._not_uploaded: OpenStep | None = None
+        self._not_uploaded: list[OpenStep] = []
+        """The step that was resumed, if the root lacks it, after the kept ones before it that it lacks too."""
         self._start_from(-1)
 
         def own_client(name: str) -> StoreClient | None:
@@ -83,15 +85,16 @@ class NodeTier(Tier):
         self._held: dict[int, Offer] = {}
         """The steps whose upload is not due yet: the newest, and those that are `_lasting`."""
         self._lasting: Sequence[int] = ()
+        self._inherited: Sequence[int] = ()
 
     def claim(self, ranks: Coordinator, seen: int | None, origin: Origin | None, is_rollback: bool) -> History:
         for queue in self._queues:
             queue.clear()
         history = self._shared.claim(ranks, seen, origin, is_rollback)
         self._start_from(origin.step if origin else -1)
-        resumed, self._not_uploaded = self._not_uploaded, None
-        if resumed is not None and origin is not None and resumed.step.version == (origin.step, origin.save_id):
-            self._uploads.offer(Offer(origin.step, resumed.storage, is_first=False))
+        if self._not_uploaded and origin and self._not_uploaded[-1].step.version == (origin.step, origin.save_id):
+            self._upload_inherited()
+        self._not_uploaded = []
         return history
 
     def target(self, step: int) -> SaveTarget:
@@ -117,6 +120,8 @@ class NodeTier(Tier):
         return SaveTarget(self.local.folder(step), name, root, leaders, new_attempt, planned)
 
     def check(self, step: int) -> None:
+        if self._copies and step in self._held:  # It may be the last that is protected, so it goes to the root first.
+            self._release()
         for queue in self._queues:
             if step in queue.needed():  # Saving a step again deletes its files.
                 queue.join()
@@ -158,7 +163,7 @@ class NodeTier(Tier):
         for failed, problem in damage if self._is_leader else ():
             self.local.note_damage(failed, problem)
         # It is uploaded once the job has taken the run, or else as it ends.
-        self._not_uploaded = opened if opened and opened.needs_upload else None
+        self._not_uploaded = [*self._open_kept(opened.step.number), opened] if opened and opened.needs_upload else []
         if opened is not None and (manifest := opened.step.manifest):
             if self._baseline:
                 files = [replace(f, name=f.name.replace(manifest.attempt, manifest.save_id)) for f in manifest.files]
@@ -171,9 +176,8 @@ class NodeTier(Tier):
             if self._held and self._all_are_here():
                 self._release()
             self._uploads.wait(is_final)
-            if is_final and (resumed := self._not_uploaded):
-                self._not_uploaded = None  # The job has only resumed, perhaps from the run's very last step.
-                self._uploads.offer(Offer(resumed.step.number, resumed.storage, is_first=False))
+            if is_final and self._not_uploaded:  # The job has only resumed, perhaps from the run's very last step.
+                self._upload_inherited()
                 self._uploads.clear()
         finally:
             if self._copies:  # A failure no longer matters, if the step is in the root, or else that one is raised.
@@ -200,10 +204,32 @@ class NodeTier(Tier):
             self._held = {}
             return False
 
+    def _open_kept(self, before: int) -> Iterator[OpenStep]:
+        """The steps that an earlier job had to keep, and was stopped before it had uploaded."""
+        with self._context.ranks("search for kept steps", self._timeout) as ranks:
+            steps = self._disks.kept_on_nodes_only(before, ranks)
+        for step in steps:
+            try:
+                with self._context.ranks(f"search for step {step.number}", self._timeout) as ranks:
+                    opened = self._disks.open(step, ranks)
+                    ranks.barrier("opening")
+                yield opened
+            except CorruptCheckpointError as error:
+                message = f"Step {step.number} was to be kept, and is lost: {error.problem}"
+                warnings.warn(message, CheckpointWarning, stacklevel=2)
+            finally:
+                self._disks.close()
+
+    def _upload_inherited(self) -> None:
+        steps, self._not_uploaded = self._not_uploaded, []
+        self._inherited = [opened.step.number for opened in steps[:-1]]
+        for opened in steps:
+            self._uploads.offer(Offer(opened.step.number, opened.storage, is_first=False), self._inherited)
+
     def _release(self) -> None:
         """Upload the steps that were held back."""
         for offer in self._held.values():
-            self._uploads.offer(offer, self._lasting)
+            self._uploads.offer(offer, [*self._lasting, *self._inherited])
             self._last_released = offer.step
         self._held = {}
 

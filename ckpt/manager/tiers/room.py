@@ -59,9 +59,7 @@ def check_room(
             for leader, members in nodes.items()
             if (disk := reports[leader][1]) is not None
         ]
-        worst = max(
-            sizes, key=lambda node: (node[1] > node[0].room, sum(node[1:]) / max(node[0].room, 1)), default=None
-        )
+        worst = max(sizes, key=lambda node: sum(node[1:]) / max(node[0].room, 1), default=None)
         return worst and _verdict(*worst, retention, bool(copies))
 
     verdict = ranks.decide("measuring local_dir", (nbytes, _measure(local) if ranks.rank in nodes else None), judge)
@@ -88,7 +86,7 @@ def _verdict(disk: _Disk, own: int, copies: int, retention: Retention, has_peers
         f"{decimal(disk.room)}. A step takes {size}, and up to {count} are there at once{more and '; ' + more}."
     )
     advice = " Make room, choose another local_dir, or keep fewer steps or copies." * (need > disk.room)
-    return _Verdict(message + advice, disk.is_memory, need > disk.room, own > disk.room)
+    return _Verdict(message + advice, disk.is_memory, need > disk.room, own + copies > disk.room)
 
 
 def _measure(local: Storage) -> _Disk | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from ckpt.core.errors import CorruptCheckpointError, MissingRankError
@@ -22,6 +22,9 @@ from ckpt.strategies.data_file import DataFile
 from ckpt.strategies.folder import read_manifest
 from ckpt.strategies.safetensors.baseline import Baseline
 
+_File = tuple[str, StoredFile]
+"""A file's name on the disks, and what it becomes in the shared store."""
+
 
 def upload_step(
     shared: SharedTier, baseline: Baseline | None, upload: Offer, ranks: Coordinator, on_progress: Callable[[], object]
@@ -32,8 +35,22 @@ def upload_step(
     attempt: Attempt | None = None
     checked_in, target = 0.0, shared.run.folder(upload.step).deferring_names()
     attachments: dict[str, bytes] = {}
+    untried: dict[str, list[int]] = {}  # For each file, the ranks that have a copy which has not failed yet.
 
-    def begin() -> tuple[tuple[int, int], list[list[tuple[str, StoredFile]]]]:
+    def assign(files: Iterable[_File]) -> list[list[_File]]:
+        shares: list[list[_File]] = [[] for _ in range(ranks.size)]
+        for name, file in files:
+            shares[untried[name].pop(file.rank % len(untried[name]))].append((name, file))
+        return shares
+
+    def reassign(reports: list[dict[_File, str]]) -> tuple[bool, list[list[_File]]]:
+        damaged = {file: problem for report in reports for file, problem in report.items()}
+        for (name, _), problem in damaged.items():
+            if not untried[name]:
+                raise CorruptCheckpointError(problem)
+        return bool(damaged), assign(damaged)
+
+    def begin() -> tuple[tuple[int, int, bool], list[list[_File]]]:
         nonlocal manifest, attempt
         stored = read_manifest(upload.source)
         # A successor on this node may have saved the step again, and uploads that under its own names.
@@ -43,11 +60,11 @@ def upload_step(
         attachments.update({name: Checkpoint(upload.source, stored).attachment(name) for name in stored.attachments})
         attempt = shared.attempt(upload.step, target, manifest.attempt, False)
         attempt.begin()
-        shares: list[list[tuple[str, StoredFile]]] = [[] for _ in range(ranks.size)]
-        for original, file in zip(stored.files, manifest.files, strict=True):
-            readers = upload.source.file_holders.get(original.name) or [file.rank % ranks.size]
-            shares[readers[file.rank % len(readers)]].append((original.name, file))
-        return (manifest.nbytes, manifest.block_bytes), shares
+        untried.update(
+            {f.name: list(upload.source.file_holders.get(f.name) or [f.rank % ranks.size]) for f in stored.files}
+        )
+        shares = assign(zip(untried, manifest.files, strict=True))
+        return (manifest.nbytes, manifest.block_bytes, any(untried.values())), shares
 
     def commit() -> None:
         assert manifest is not None and attempt is not None
@@ -72,23 +89,39 @@ def upload_step(
         if time.monotonic() - checked_in > ranks.timeout / 8:
             all_done(False)
 
+    def copy(files: Sequence[_File]) -> dict[_File, str]:
+        """Returns those whose copy here is damaged, if there may be another."""
+        damaged = {}
+        for name, file in files:
+            with explained():
+                try:
+                    if baseline is None or not baseline.provide(file, target, check_in):
+                        _copy_file(upload.source, name, target, file, block_bytes, check_in)
+                    sent.append(file)
+                except CorruptCheckpointError as error:
+                    if not has_spares:
+                        raise
+                    damaged[name, file] = error.problem
+                    target.delete([file.name])
+        while not all_done(True):
+            pass
+        return damaged
+
+    sent: list[StoredFile] = []
     try:
         with ranks.guard():
             sizes, files = ranks.scatter("starting", None, lambda _: explained()(begin)())
-            (nbytes, block_bytes), checked_in = sizes, time.monotonic()
-            for name, file in files:
-                with explained():
-                    if baseline is None or not baseline.provide(file, target, check_in):
-                        _copy_file(upload.source, name, target, file, block_bytes, check_in)
-            while not all_done(True):
-                pass
+            (nbytes, block_bytes, has_spares), checked_in = sizes, time.monotonic()
+            damaged = copy(files)
+            while has_spares and (again := ranks.scatter("choosing other copies", damaged, reassign))[0]:
+                damaged = copy(again[1])
             ranks.broadcast("committing", explained()(commit))
     except BaseException as error:
         if attempt is not None:
             attempt.abandon(writers_stopped=isinstance(error, Exception) and not isinstance(error, MissingRankError))
         raise
     if baseline is not None:
-        baseline.advance(target, [file for _, file in files], ranks.rank)
+        baseline.advance(target, sent, ranks.rank)
     return Event("upload", upload.step, target.url, nbytes, 0.0, time.perf_counter() - started)
 
 
