@@ -7,7 +7,7 @@ MEGATRONS := 0.17.1 0.18.0 0.19.2 0.20.1 0.21.0
 TRANSFORMERS_4 := .transformers/4.57.6
 HOSTS := .trainers/hosts
 TITAN_VENV := .venv-titan
-VLLM := 0.32.0
+VLLM := 0.36.0
 VLLM_VENV := .venv-vllm
 VLLM_INSTALL := $(VLLM_VENV)/bin/uv pip install --quiet --python $(VLLM_VENV)/bin/python
 QUICK_TESTS := tests/core tests/planning/test_balance.py tests/planning/test_layout.py tests/planning/test_load.py \
@@ -132,7 +132,9 @@ $(TRANSFORMERS_4)/.ready: | $(READY)
 $(HOSTS)/.ready: | $(READY)
 	rm -rf $(HOSTS)
 	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(BIN)/python -m pip install --quiet --no-deps --target $(HOSTS) \
-		deepspeed==0.20.4 hjson msgpack ninja py-cpuinfo lightning==2.6.6 lightning-utilities torchmetrics trl==1.20.0
+		deepspeed==0.20.4 hjson msgpack ninja py-cpuinfo lightning==2.6.6 lightning-utilities torchmetrics trl==1.20.0 \
+		verl==0.9.1 ray tensordict==0.10.0 pyvers orjson hydra-core omegaconf antlr4-python3-runtime==4.9.3 codetiming \
+		importlib_metadata zipp
 	touch $@
 
 # torchtitan needs a newer torch than the usual one.

@@ -30,6 +30,7 @@ SUITES = {
     "inspect": "tree_view:SUITE",
     "megatron": "megatron:SUITE",
     "sync": "sync:SUITE",
+    "deltas": "deltas:SUITE",
     "pretrained": "pretrained:SUITE",
     "trainers": "trainers:SUITE",
 }

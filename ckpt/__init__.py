@@ -13,7 +13,10 @@ if TYPE_CHECKING:
     from ckpt.core.shard import ShardedTensor
     from ckpt.core.values import register_codec
     from ckpt.distributed.context import release
-    from ckpt.manager.manager import CheckpointManager, FSDPCheckpointManager
+    from ckpt.interop.verl.fsdp import FSDPCheckpointManager
+    from ckpt.interop.weights.follower import WeightFollower
+    from ckpt.interop.weights.publisher import WeightPublisher
+    from ckpt.manager.manager import CheckpointManager
     from ckpt.manager.run import Run
     from ckpt.manager.tiers.local_tier import LocalTier
     from ckpt.pipeline.event import Event
@@ -39,6 +42,8 @@ __all__ = [
     "ShardedTensor",
     "Superseded",
     "Trainable",
+    "WeightFollower",
+    "WeightPublisher",
     "async_save",
     "load",
     "read",
@@ -57,7 +62,10 @@ if not TYPE_CHECKING:
             "ckpt.core.shard": "ShardedTensor",
             "ckpt.core.values": "register_codec",
             "ckpt.distributed.context": "release",
-            "ckpt.manager.manager": "CheckpointManager FSDPCheckpointManager",
+            "ckpt.interop.verl.fsdp": "FSDPCheckpointManager",
+            "ckpt.interop.weights.follower": "WeightFollower",
+            "ckpt.interop.weights.publisher": "WeightPublisher",
+            "ckpt.manager.manager": "CheckpointManager",
             "ckpt.manager.run": "Run",
             "ckpt.manager.tiers.local_tier": "LocalTier",
             "ckpt.pipeline.event": "Event",

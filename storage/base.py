@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
+from ckpt.core.extras import lazy
 from ckpt.storage.parallel import in_parallel
 
 TEMPORARY_SUFFIX = ".ckpt-tmp"
@@ -87,6 +88,12 @@ class Storage(ABC):
     @abstractmethod
     def delete(self, names: Iterable[str]) -> None:
         """Durably delete those of the files that exist."""
+
+    def sibling(self, name: str) -> Storage:
+        """A folder beside this one. By default it is opened by its URL, without any options."""
+        above = (os.path.realpath(self.url) if self.is_local else self.url).rpartition("/")[0]
+        opened: Storage = lazy("ckpt.storage.registry:open_storage")(f"{above}/{name}")
+        return opened
 
     def publish(self, name: str, data: bytes) -> None:
         """Write the file that commits a folder. It is `put`, but a retry must not undo a later commit."""

@@ -74,7 +74,11 @@ def register_storage(scheme: str, factory: Factory) -> None:
 def _register_service(schemes: str, package: str, extra: str, opener: str) -> None:
     def open_url(url: str, options: Mapping[str, Any], timeout: float) -> Storage:
         import_extra(package, extra, f"A URL that begins with {url.partition(':')[0]}://")
-        factory: Factory = _ANY_OTHER if options.get("through_fsspec") else lazy(opener)
+        # Only gcsfs itself makes the check of each upload that its option `consistency` asks for.
+        through_fsspec = options.get("through_fsspec", options.get("consistency") not in (None, "none"))
+        if not isinstance(through_fsspec, bool):
+            raise CheckpointError(f"through_fsspec in storage_options must be True or False, not {through_fsspec!r}.")
+        factory: Factory = _ANY_OTHER if through_fsspec else lazy(opener)
         return factory(url, {name: value for name, value in options.items() if name != "through_fsspec"}, timeout)
 
     for scheme in schemes.split():

@@ -231,6 +231,7 @@ register_backend(
     _built_in("torch_dist.save:TorchDistSaveStrategy"),
     _built_in("torch_dist.verified:TorchDistCheckpoint"),
 )
+register_backend("delta", _built_in("delta.save:DeltaSaveStrategy"), _built_in("delta.load:DeltaCheckpoint"))
 
 # A trainer's folder may hold exported weights too, so the formats with more in them come first.
 _PER_RANK_FILE, _DCP_FILE = r"(model|optim|extra_state)_world_size_\d+_rank_\d+\.pt", r"\.metadata|.*\.distcp"

@@ -14,6 +14,7 @@ from ckpt.manager.history import History
 from ckpt.manager.owner import Owner, retiring
 from ckpt.manager.run import Run
 from ckpt.manager.steps import RunFolder, Step
+from ckpt.manager.tiers.cluster import IDENTITY
 from ckpt.storage import Storage
 from ckpt.strategies import folder
 from ckpt.tools.terminal import Report, line, table
@@ -50,6 +51,7 @@ def list_steps(run: RunFolder) -> Report:
 
 
 def roll_back(run: RunFolder, number: int) -> Report:
+    _refuse_local_dir(run.storage, f"Call manager.rollback({number}) in the job, or give its root.")
     history = run.history()
     step = run.inspect(number, history)
     is_whole = step.manifest is not None and not folder.known_damaged(step.manifest, run.folder(number).files())
@@ -66,6 +68,7 @@ def roll_back(run: RunFolder, number: int) -> Report:
 
 
 def set_pin(root: Storage, number: int, is_pinned: bool) -> Report:
+    _refuse_local_dir(root, "Give its root, once the step is uploaded.")
     (Run(root).pin if is_pinned else Run(root).unpin)(number)
     summary = f"Step {number} is {'pinned' if is_pinned else 'not pinned'}."
     return Report({"path": root.url, "step": number, "pinned": is_pinned}, [line(summary)])
@@ -73,6 +76,11 @@ def set_pin(root: Storage, number: int, is_pinned: bool) -> Report:
 
 def timestamp(created: float) -> str | None:
     return datetime.fromtimestamp(created, UTC).strftime("%Y-%m-%d %H:%M:%SZ") if 0 < created < 1e11 else None
+
+
+def _refuse_local_dir(storage: Storage, advice: str) -> None:
+    if IDENTITY in storage.files():
+        raise CheckpointError(f"{storage.url} is one node's local_dir, which has no say in the run's history. {advice}")
 
 
 def _describe(step: Step, history: History, held: set[int]) -> dict[str, Any]:

@@ -123,7 +123,7 @@ def _scan(checkpoint: Checkpoint, findings: _Problems, finite: bool) -> None:
                     if checkpoint.storage.get(name) != content:
                         raise CorruptCheckpointError(f"{checkpoint.storage.describe(name)} is not what was committed.")
     # In our own files and in formats without checksums, that was everything. Other backends have more.
-    only_data = isinstance(checkpoint, SafetensorsCheckpoint) and all(f.role != "other" for f in manifest.files)
+    only_data = type(checkpoint) is SafetensorsCheckpoint and all(f.role != "other" for f in manifest.files)
     if checkpoint.has_checksums and not only_data and not findings.problems:
         checkpoint.verify()
 

@@ -427,6 +427,3 @@ class CheckpointManager:
             self._sibling.leave()
             self._trigger.close(stop)
             self._context.release()
-
-
-FSDPCheckpointManager = CheckpointManager  # The name of the class in verl and EasyR1 that this one replaces.

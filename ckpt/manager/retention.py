@@ -51,6 +51,10 @@ class Retention:
         kept = self.lasting({step: metrics_of[step] for step in steps})
         return [step for step in steps[: -(self.keep_last or 1)] if step not in kept]
 
+    def needed_by(self, kept: Collection[int], metrics_of: MetricsByStep) -> set[int]:
+        """These steps, and those without which they cannot be loaded."""
+        return set(kept)
+
     def apply(self, owner: Owner, newest: int, spare: Collection[int] = ()) -> None:
         """Delete the surplus steps, unless pinned or held. The save has succeeded, so a failure here only warns."""
         run = owner.run
@@ -59,6 +63,7 @@ class Retention:
             metrics = {number: history.metrics_of(number, s.manifest) for number, s in steps.items() if s.manifest}
             surplus = self.surplus(history.known_metrics | metrics, newest) if newest in steps else []
             kept = {*spare, *run.journal.held(), *(n for n, s in steps.items() if history.pins.get(n) == s.version[1])}
+            kept = self.needed_by(kept | (metrics.keys() - surplus), metrics)
             # A step that is a link belongs to another run, or to whoever put it elsewhere.
             return [steps[n] for n in surplus if n in steps and n not in kept and not run.folder(n).is_link()]
 

@@ -87,6 +87,9 @@ class TieredStorage(Storage):
     def child(self, name: str) -> Storage:
         return (self.backup or self._local).child(name)
 
+    def sibling(self, name: str) -> Storage:
+        return (self.backup or self._local).sibling(name)
+
     def put(self, name: str, data: bytes, *, exclusive: bool = False) -> NoReturn:
         raise PermissionError(f"{self.url} is open for reading only")
 

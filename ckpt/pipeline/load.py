@@ -16,7 +16,7 @@ from torch import nn
 
 from ckpt.core.errors import CheckpointError, CheckpointWarning, CorruptCheckpointError
 from ckpt.core.manifest import Manifest
-from ckpt.distributed.context import DEFAULT_TIMEOUT, Timeout, context_for
+from ckpt.distributed.context import DEFAULT_TIMEOUT, Context, Timeout, context_for
 from ckpt.distributed.coordinator import Coordinator
 from ckpt.pipeline.event import Event
 from ckpt.pipeline.gc_pause import gc_paused
@@ -60,6 +60,8 @@ class LoadOptions:
     """Not a keyword: the caller has its own rules for the keys in the report, so they cause no warning or error."""
     extra: Extra | None = None
     """Not a keyword: a manager gives it."""
+    context: Context | None = None
+    """Not a keyword: in place of the group's."""
 
 
 class Opener(NamedTuple):
@@ -70,12 +72,14 @@ class Opener(NamedTuple):
 
 
 def load_state(state: object, where: Location | Opener, options: LoadOptions) -> tuple[LoadReport, Manifest, Event]:
-    with context_for(options.group).turn():
-        return _load(state, where, options)
+    with (context := options.context or context_for(options.group)).turn():
+        return _load(state, where, options, context)
 
 
-def _load(state: object, where: Location | Opener, options: LoadOptions) -> tuple[LoadReport, Manifest, Event]:
-    started, context = time.perf_counter(), context_for(options.group)
+def _load(
+    state: object, where: Location | Opener, options: LoadOptions, context: Context
+) -> tuple[LoadReport, Manifest, Event]:
+    started = time.perf_counter()
     with context.preparing("load", options.timeout) as timeout:
         context.wait()
         selection, resize = Selection(options.select), Selection(options.resize, "resize") if options.resize else None

@@ -31,7 +31,7 @@ _MARK = "x-ms-meta-ckptwrite"
 
 def open_url(url: str, options: Mapping[str, Any], timeout: float) -> ObjectStorage:
     name, _, folder = AzureBlobFileSystem._strip_protocol(public_url(url)).partition("/")
-    if not name:
+    if not name or ":///" in url:
         raise CheckpointError("An Azure URL needs a container, as in az://container/run.")
     options = {**AzureBlobFileSystem._get_kwargs_from_urls(url), **options}
     return ObjectStorage(AzureBucket(name, options, timeout), folder, public_url(url))

@@ -42,8 +42,10 @@ class AzureClient(HttpClient):
         session = aiohttp.ClientSession(
             connector=self.connector(), trust_env=True, auto_decompress=False, cookie_jar=aiohttp.DummyCookieJar()
         )
+        self.stall = self.options.get("read_timeout") or self.options.get("timeout") or self.stall
+        to_connect = self.options.get("connection_timeout") or CONNECT_TIMEOUT
         transport = AioHttpTransport(
-            session=session, session_owner=False, connection_timeout=CONNECT_TIMEOUT, read_timeout=None
+            session=session, session_owner=False, connection_timeout=to_connect, read_timeout=None
         )
         self._pipeline = AsyncPipeline(transport, _signing(service.credential))
         address, _, self._signature = service.url.partition("?")

@@ -19,6 +19,9 @@ class OssStorage(FsspecStorage):
         return data[:size]
 
     def _create_object(self, fs: Any, path: str, data: bytes) -> None:
+        fs.invalidate_cache()
+        if fs.isfile(path):  # A bucket with versioning ignores the header.
+            raise FileExistsError(path)
         try:
             fs.pipe_file(path, data, headers={"x-oss-forbid-overwrite": "true"})
         except OSError as error:

@@ -57,6 +57,11 @@ class FsspecStorage(Storage):
         child.url, child._folder, child._opened = self.describe(name), f"{self._folder}/{name}", self._opened
         return child
 
+    def sibling(self, name: str) -> FsspecStorage:
+        first, chained, rest = self._location.partition("::")
+        above = f"{first.rstrip('/')}{self._folder}".rpartition("/")[0]
+        return type(self)(f"{above}/{name}{chained}{rest}", self._options, 0.0)
+
     def folders(self) -> list[str]:
         return sorted(name for name, entry in self._entries().items() if entry["type"] == "directory")
 
@@ -233,6 +238,9 @@ def _alone_at(fs: Any, path: str) -> Iterator[None]:
             listed = {entry.rpartition("/")[2] for entry in fs.ls(folder, detail=False)} - {flag}
             rivals, now = [n for n in listed if n.startswith(f"{name}.") and n.endswith(_FLAG)], time.monotonic()
             if all(now - first_seen.setdefault(rival, now) > _FLAG_LIFETIME for rival in rivals):
+                for rival in rivals:
+                    with contextlib.suppress(FileNotFoundError):
+                        fs.rm_file(f"{folder}/{rival}")
                 yield
                 return
         finally:

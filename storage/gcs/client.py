@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import os
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from yarl import URL
 
 from ckpt.storage.objects.client import Fault, Meaning
 from ckpt.storage.objects.http import CONNECT_TIMEOUT, HttpClient, Rejected
+from ckpt.storage.objects.requests import Refusal
 
 _MEANINGS: dict[int, Meaning] = {412: "unmet condition", 416: "past the end"}
 
@@ -29,6 +31,11 @@ class GcsClient(HttpClient):
 
     async def open(self) -> Any:
         options = fsspec.config.apply_config(GCSFileSystem, self.options)
+        token = str(options.get("token"))
+        if (token.endswith(".json") or token.startswith(("/", ".", "~"))) and not os.path.exists(token):
+            # gcsfs would take the path for an access token, and send it to Google.
+            raise Refusal("The token in storage_options looks like a key file's path, but there is no such file.")
+        self.stall = options.get("requests_timeout") or self.stall
         ours = {"asynchronous": True, "skip_instance_cache": True}
         filesystem = await asyncio.to_thread(partial(GCSFileSystem, **options | ours))  # It may ask a server.
         if "connector" not in filesystem.session_kwargs and not getattr(filesystem, "_use_client_cert", False):

@@ -36,6 +36,11 @@ class ObjectStorage(Storage):
         child._prefix, child.url = self._prefix + inner, self.describe(inner).rstrip("/")
         return child
 
+    def sibling(self, name: str) -> Self:
+        above = copy.copy(self)
+        above._prefix, above.url = _as_prefix(self._prefix[:-1].rpartition("/")[0]), self.url.rpartition("/")[0]
+        return above.child(name)
+
     def folders(self) -> list[str]:
         prefixes = (prefix for page in self._bucket.pages(self._prefix, False) for prefix in page.prefixes)
         return sorted({prefix[len(self._prefix) : -1] for prefix in prefixes} - {""})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -20,14 +21,15 @@ from ckpt.strategies.huggingface import FOLDER
 from ckpt.strategies.huggingface.load import companions_in
 from ckpt.strategies.torch_save.pickled_shards import Assembled, AssembledCheckpoint, Wrapper, assemble, stand_ins
 from ckpt.strategies.torch_save.pickles import materialize, open_archive
+from ckpt.strategies.torch_save.saved_state import name_in
 from ckpt.strategies.torch_save.stored_tensor import StoredTensor
 
 _NAME = re.compile(r"(model|optim|extra_state)_world_size_([1-9]\d*)_rank_(0|[1-9]\d*)\.pt")
 _GROUPS: Path = ("optimizer", "param_groups")
+_SHARDS: Path = ("optimizer", "numbered_state")
+"""A rank's own state by position, in plain tensors. They may be FSDP1's flat shards, whose layout was not saved."""
 _ORDER_ASSUMED: Path = ("",)
 """No key, but a note among the leaves that the optimizer's parameters were named by their order."""
-_UNNAMED = object()
-"""In the place of the groups of an optimizer whose parameters cannot be told."""
 
 _Leaves = Iterator[tuple[Path, Any]]
 
@@ -48,7 +50,7 @@ class PerRankCheckpoint(AssembledCheckpoint):
         values: dict[str, ValueEntry] = {}
         first_names: dict[object, str] = {}
         for path, parts in held.items():
-            key = ".".join(map(str, path))
+            key = ".".join(str(json.loads(name[0])[0] if isinstance(name, tuple) else name) for name in path)
             with parsing(what := f"{key!r} in {found.storage.url}"):
                 if (tensor := _as_tensor(parts, what)) is None:
                     self._values[key], values[key] = parts, _value_entry(path, key, parts)
@@ -72,11 +74,7 @@ class PerRankCheckpoint(AssembledCheckpoint):
 
     def value(self, key: str, rank: int = 0) -> Any:
         parts = self._values[key]
-        if (value := parts.get(rank, next(iter(parts.values())))) is _UNNAMED:
-            raise CheckpointError(
-                f"The optimizer in {self.storage.url} was saved by position, and which parameter is which cannot be "
-                'told. Save it with get_state_dict, or leave it out with select="model".'
-            )
+        value = parts.get(rank, next(iter(parts.values())))
         if self._order_assumed and key == ".".join(map(str, _GROUPS)):
             message = (
                 f"The optimizer in {self.storage.url} was saved by position. Its state is right only if it was built "
@@ -152,11 +150,14 @@ def _holds_shards(value: Any) -> bool:
 
 def _optimizer(saved: dict[str, Any], model: Sequence[tuple[Path, Any]]) -> _Leaves:
     groups = saved["param_groups"]
-    if (names := _parameter_names(saved, model)) is None:
-        yield _GROUPS, _UNNAMED
+    is_numbered = any(not isinstance(parameter, str) for group in groups for parameter in group["params"])
+    if is_numbered and saved["state"] and not _holds_shards(saved["state"]):
+        yield from ((_GROUPS, groups), (_SHARDS, saved["state"]))
         return
+    # Without names the numbers stay, and a load pairs them with its optimizer's parameters.
+    names = _parameter_names(saved, model) or {number: number for group in groups for number in group["params"]}
     for parameter, fields in saved["state"].items():
-        yield from _leaves(("optimizer", "state", names[parameter]), fields)
+        yield from _leaves(("optimizer", "state", name_in(names, names[parameter])), fields)
     if any(not isinstance(p, str) and "param_names" not in group for group in groups for p in group["params"]):
         yield _ORDER_ASSUMED, None
     yield _GROUPS, [{**group, "params": [names[parameter] for parameter in group["params"]]} for group in groups]
@@ -169,7 +170,7 @@ def _parameter_names(saved: dict[str, Any], model: Sequence[tuple[Path, Any]]) -
     if all(isinstance(parameter, str) for parameter in listed):
         return {name: without_wrappers(name) for name in (*listed, *state)}
     if not all(any(map(_holds_shards, fields.values())) for fields in state.values()):
-        return None  # Plain tensors here may be FSDP1's flat shards, whose layout was not saved.
+        return None
     if all("param_names" in group for group in groups):
         return dict(
             zip(listed, (without_wrappers(name) for group in groups for name in group["param_names"]), strict=True)
@@ -211,7 +212,7 @@ def _as_tensor(parts: Mapping[int, Any], what: str) -> Assembled | None:
 
 def _value_entry(path: Path, key: str, parts: Mapping[int, Any]) -> ValueEntry:
     ranges = rank_ranges(parts)
-    if path == ("rng",) or any(isinstance(part, StoredTensor) for part in parts.values()):
+    if path in (("rng",), _SHARDS) or any(isinstance(part, StoredTensor) for part in parts.values()):
         return ValueEntry(path, ranks=ranges, per_rank=True)
     try:
         encoded = [encode_value(materialize(part), key) for part in parts.values()]

@@ -48,7 +48,7 @@ class SavedState:
         if is_optimizer:
             container = self._named(container)
         for index, item in _items(container):
-            at, key = (*path, _name(container, index)), f"{prefix}{index}"
+            at, key = (*path, name_in(container, index)), f"{prefix}{index}"
             is_whole = (is_optimizer and index == _GROUPS) or len(key) > limits.NAME_BYTES
             if is_whole or not self._is_taken_apart(item):
                 while key in self.leaves:
@@ -94,7 +94,7 @@ def _items(value: Any) -> Iterable[tuple[Any, Any]]:
     return value.items() if isinstance(value, dict) else [*enumerate(value)] if isinstance(value, list | tuple) else ()
 
 
-def _name(container: object, index: Any) -> Name:
+def name_in(container: object, index: Any) -> Name:
     if not isinstance(container, dict) or type(index) is str:
         return index  # type: ignore[no-any-return]
     encoded = encode_value(index, "a key")

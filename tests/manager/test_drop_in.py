@@ -38,7 +38,7 @@ def files(folder):
 
 
 def test_both_names_are_one_class():
-    assert FSDPCheckpointManager is CheckpointManager
+    assert issubclass(FSDPCheckpointManager, CheckpointManager)
 
 
 @on_ranks(2)

@@ -105,7 +105,7 @@ def test_a_run_loads_from_s3(runs, s3_url):
     torch.testing.assert_close(resumed("bare", s3_url).contents(), results[0]["fsdp2-tp"][0], rtol=0, atol=0)
 
 
-def test_flat_optimizer_shards_are_refused_and_the_model_still_loads(runs):
+def test_flat_optimizer_shards_are_refused_in_another_layout_and_the_model_still_loads(runs):
     root, results = runs
     with pytest.raises(ckpt.CheckpointError, match="saved by position"):
         resumed("bare", root / "fsdp1 by position")

@@ -18,6 +18,7 @@ class RecordingEngine:
     def __init__(self, model, dtype=torch.float32, can_sleep=True):
         model.config.architectures = [type(model).__name__]
         self.calls, self.weights, self.failing = [], {}, set()
+        self.model_config = SimpleNamespace(quantization=None)
         self.llm_engine = SimpleNamespace(
             model_config=SimpleNamespace(hf_config=model.config, dtype=dtype, enable_sleep_mode=can_sleep),
             vllm_config=SimpleNamespace(parallel_config=SimpleNamespace(distributed_executor_backend="uni")),
@@ -35,11 +36,25 @@ class RecordingEngine:
         return True
 
     def collective_rpc(self, method, args=(), kwargs=None):
-        self._record(method)
-        for name, tensor in kwargs["weights_iterator"]:
+        """It is its own worker, and that worker's model."""
+        return [method(self, *args)]
+
+    def get_model(self):
+        return self
+
+    def named_parameters(self):
+        return self.weights.items()
+
+    def reload_weights(self, weights_iterator):
+        self._record("reload_weights")
+        self.load_weights(weights_iterator)
+
+    def load_weights(self, weights):
+        for name, tensor in weights:
             self.weights[name] = tensor.clone()
             if name in self.failing:
                 raise RuntimeError(f"{name} broke")
+        return set(self.weights)
 
     def _record(self, call):
         self.calls.append(call)

@@ -18,7 +18,7 @@ from megatron.core.tensor_parallel import random as tracker_module
 from megatron.core.transformer import multi_latent_attention
 from megatron.core.transformer.moe import moe_utils
 
-_FACTORIES = ("arange", "empty", "full", "ones", "rand", "randn", "tensor", "zeros")
+_FACTORIES = ("arange", "empty", "empty_like", "full", "ones", "rand", "randn", "tensor", "zeros")
 
 
 @contextlib.contextmanager

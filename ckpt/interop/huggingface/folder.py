@@ -61,7 +61,7 @@ class Folder:
         with new_folder(output) as storage:
             try:
                 for name, weights in self.weights.items():
-                    _write_weights(weights, storage, name)
+                    write_weights(weights, storage, name)
                 for name, content in self.files.items():
                     storage.put(name, content)
             except BaseException:
@@ -84,7 +84,7 @@ def as_json(content: Mapping[str, Any]) -> bytes:
     return json.dumps(content, indent=2).encode() + b"\n"
 
 
-def _write_weights(weights: Sequence[Weight], storage: Storage, name: str) -> None:
+def write_weights(weights: Sequence[Weight], storage: Storage, name: str) -> None:
     """The safetensors library wants a file's tensors in memory all at once, so this streams the format itself."""
     weights = sorted(weights, key=lambda weight: -weight.dtype.itemsize)
     header: dict[str, Mapping[str, object]] = {"__metadata__": {"format": "pt"}}

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import inspect
 import os
 import tempfile
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
 
-from ckpt.core.errors import CheckpointError
-from ckpt.interop.huggingface.architecture import Architecture, UnknownArchitectureError
+from ckpt.core.errors import CheckpointError, CheckpointWarning
+from ckpt.interop.vllm.model import EngineModel
+from ckpt.interop.vllm.worker import RELOAD, reload
 
 Named = Iterable[tuple[str, torch.Tensor]]
 
@@ -22,7 +25,7 @@ class Engine:
     def __init__(self, llm: Any) -> None:
         try:
             self._model_config = llm.llm_engine.model_config
-            self.config, self.dtype = self._model_config.hf_config, self._model_config.dtype
+            self.model = EngineModel.of(self._model_config)
         except AttributeError:
             raise CheckpointError(f"The engine must be a vllm.LLM, not a {type(llm).__name__}.") from None
         self._llm = llm
@@ -30,20 +33,6 @@ class Engine:
     @property
     def can_sleep(self) -> bool:
         return bool(getattr(self._model_config, "enable_sleep_mode", False))
-
-    def architecture(self, at_most_tied: bool = False) -> Architecture:
-        """vLLM may tie a head that its config calls untied: when the file that it started from has it twice."""
-        config = self.config.to_dict()
-        if at_most_tied and getattr(self._model_config, "word_embeddings_untied_by_checkpoint", False):
-            config["tie_word_embeddings"] = True
-        if config.get("quantization_config"):
-            raise CheckpointError("The engine expects quantized weights. Start it from the model that is trained.")
-        try:
-            return Architecture.of(config)
-        except UnknownArchitectureError as reason:
-            raise CheckpointError(
-                f"Cannot tell which weights the engine needs, since {reason}. Feed it from stream_weights yourself."
-            ) from None
 
     def wake_weights(self) -> None:
         self._llm.wake_up(**({"tags": ["weights"]} if self._has_tags() else {}))
@@ -76,18 +65,27 @@ class Engine:
 
     def load(self, weights: Named, scratch_dir: str | os.PathLike[str] | None, file_bytes: int) -> None:
         if self._is_in_process():
-            self._reload(weights_iterator=weights)
+            self._llm.collective_rpc(reload, args=(weights,))
             return
         # Only plain data reaches other processes without pickle, so they are given a folder.
         with tempfile.TemporaryDirectory(prefix="ckpt-weights-", dir=scratch_dir) as folder:
             for number, group in enumerate(_grouped(weights, file_bytes)):
                 save_file(group, os.path.join(folder, f"model-{number:06d}.safetensors"))
-            with self._reading_safetensors():
-                self._reload(weights_path=os.path.abspath(folder))
+            if _has_plugin():
+                self._llm.collective_rpc(RELOAD, args=(os.path.abspath(folder),))
+            else:
+                self._reload_unchecked(os.path.abspath(folder))
 
-    def _reload(self, **source: object) -> None:
+    def _reload_unchecked(self, folder: str) -> None:
+        warnings.warn(
+            "vLLM has not loaded ckpt's plug-in, so nothing checks that it takes every weight, and its config will "
+            "name a deleted folder. Install ckpt with pip, and add ckpt to VLLM_PLUGINS if that is set.",
+            CheckpointWarning,
+            stacklevel=5,
+        )
         try:
-            self._llm.collective_rpc("reload_weights", kwargs=source)
+            with self._reading_safetensors():
+                self._llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
         except Exception:
             # A reload that is cut short leaves layers half counted, and the next would skip the rest of them.
             with contextlib.suppress(Exception):
@@ -115,6 +113,11 @@ class Engine:
 
     def _has_tags(self) -> bool:
         return "tags" in inspect.signature(self._llm.wake_up).parameters
+
+
+def _has_plugin() -> bool:
+    """vLLM loads the same plug-ins in this process as in its workers."""
+    return hasattr(importlib.import_module("vllm.v1.worker.worker_base").WorkerBase, RELOAD)
 
 
 def _grouped(weights: Named, limit: int) -> Iterator[dict[str, torch.Tensor]]:

@@ -10,16 +10,20 @@ import xxhash
 
 from ckpt.core.errors import CheckpointError
 from ckpt.core.memory import bytes_of
+from ckpt.core.weight_map import MappedWeight
 from ckpt.interop.huggingface.architecture import Architecture
-from ckpt.interop.vllm.engine import Engine
+from ckpt.interop.vllm.model import EngineModel
 from ckpt.interop.weights.assembly import Assembler
 from ckpt.interop.weights.sources import Stream, WeightSource
+from ckpt.pipeline.slabs import same_tensor
+from ckpt.strategies.checkpoint import Checkpoint
+from ckpt.strategies.mapped import MappedCheckpoint
 
 
 class Feed:
     """Building one raises unless the source is the engine's model, whichever weights are tied in either."""
 
-    def __init__(self, weights: WeightSource, engine: Engine) -> None:
+    def __init__(self, weights: WeightSource, engine: EngineModel) -> None:
         shapes = weights.shapes | {alias: weights.shapes[name] for alias, name in weights.aliases.items()}
         own, tied = engine.architecture(), engine.architecture(at_most_tied=True)
         mismatch = own.mismatch(shapes, "the source")
@@ -54,14 +58,11 @@ class Feed:
         assembler = None if self._file_map is None else Assembler(self._file_map)
         for streamed, tensor in stream:
             for name in self._feeds[streamed]:
-                if (memory := self._memory_of[name]) in self._contested:
+                if (memory := self._memory_of[name]) in self._contested and not tensor.is_meta:
                     digest = xxhash.xxh3_128_digest(bytes_of(tensor))
                     first, known = digests.setdefault(memory, (streamed, digest))
                     if digest != known:
-                        raise CheckpointError(
-                            f"The engine ties {streamed!r} to {first!r}, but they differ in the source. Start it with "
-                            "tie_word_embeddings=False."
-                        )
+                        raise _wrongly_tied(streamed, first)
                 if name not in taken:
                     taken.add(name)
                     for part, data in assembler.add(name, tensor) if assembler else [(name, tensor)]:
@@ -71,11 +72,31 @@ class Feed:
             del tensor  # Or it would stay while the next bucket arrives.
         self.is_drained = self._expected <= fed
 
+    def view_of(self, checkpoint: Checkpoint, prefix: str) -> Checkpoint:
+        """What `tensors` would yield, as a checkpoint. The source is that checkpoint's tensors under `prefix`."""
+        renamed, firsts = dict[str, MappedWeight](), dict[str, str]()
+        for streamed, names in self._feeds.items():
+            for name in names:
+                first = firsts.setdefault(self._memory_of[name], streamed)
+                if not same_tensor(checkpoint, prefix + first, prefix + streamed):
+                    raise _wrongly_tied(streamed, first)
+                entry = checkpoint.manifest.tensors[prefix + streamed]
+                renamed.setdefault(name, MappedWeight.of(prefix + streamed, entry.dtype, entry.shape))
+        view = MappedCheckpoint(checkpoint, renamed, prefix="")
+        return view if self._file_map is None else MappedCheckpoint(view, self._file_map, prefix="")
 
-def _check_meaning(weights: WeightSource, engine: Engine, architecture: Architecture) -> None:
+
+def _wrongly_tied(name: str, first: str) -> CheckpointError:
+    return CheckpointError(
+        f"The engine ties {name!r} to {first!r}, but they differ in the source. "
+        "Start it with tie_word_embeddings=False."
+    )
+
+
+def _check_meaning(weights: WeightSource, engine: EngineModel, architecture: Architecture) -> None:
     """Weights of the right shapes may still be those of other heads, or the codes of quantized ones."""
     for name in ("num_attention_heads", "num_key_value_heads"):
-        theirs, ours = getattr(engine.config, name, None), weights.config.get(name)
+        theirs, ours = engine.config.get(name), weights.config.get(name)
         if None not in (theirs, ours) and theirs != ours:
             raise CheckpointError(
                 f"The source has {name}={ours}, and the engine {theirs}. Nothing was changed. Start the engine from "

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Iterator
 from random import Random
 from typing import Any, Self
 
@@ -10,6 +12,7 @@ import numpy as np
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
+from ckpt.core.compat.offload import move_parameters
 from ckpt.core.compat.runtime import accelerator, empty_device_cache, free_device_bytes
 from ckpt.core.errors import CheckpointError
 from ckpt.core.values import Encoded, decode_value, encode_value
@@ -31,6 +34,7 @@ class FSDPVLLMShardingManager:
         module: The model that is trained: a module, or the list of this rank's chunks.
         inference_engine: This rank's `vllm.LLM`.
         device_mesh: The engines' layout, with the dimensions "dp" and "tp".
+        use_param_offload: The module's parameters wait on the host. They go to the device for a sync, and back.
         sleep_level: 1 moves the engine's weights to the host while it sleeps, and 2 discards them.
 
     The other arguments are those of `sync_model_weights`.
@@ -41,6 +45,7 @@ class FSDPVLLMShardingManager:
         module: Any,
         inference_engine: Any,
         device_mesh: DeviceMesh,
+        use_param_offload: bool = False,
         *,
         sleep_level: int = 1,
         bucket_bytes: int = BUCKET_BYTES,
@@ -52,7 +57,7 @@ class FSDPVLLMShardingManager:
         if sleep_level not in (1, 2):
             raise CheckpointError(f"sleep_level must be 1 or 2, not {sleep_level!r}.")
         self.module, self.inference_engine, self.device_mesh = module, inference_engine, device_mesh
-        self.freed_bytes = 0
+        self.use_param_offload, self.freed_bytes = use_param_offload, 0
         """The device memory that the engine's last sleep gave back."""
         self._engine, self._sleep_level = Engine(inference_engine), sleep_level
         self._options, self._timeout = SyncOptions(bucket_bytes=bucket_bytes, scratch_dir=scratch_dir), seconds(timeout)
@@ -70,7 +75,8 @@ class FSDPVLLMShardingManager:
             with context_for().ranks("sync of weights", self._timeout) as ranks:
                 empty_device_cache()  # The engine's allocator cannot use what torch's has cached.
                 self._engine.wake_weights()
-                sync(self._engine, self.module, ranks, self._options)
+                with self._on_device():
+                    sync(self._engine, self.module, ranks, self._options)
                 empty_device_cache()
                 self._engine.wake_cache()
                 self._engine.forget_prefixes()
@@ -86,6 +92,19 @@ class FSDPVLLMShardingManager:
         if (training := self._training) is not None:
             self._generation, self._training = self._streams(), None
             self._back_to_training(training)
+
+    @property
+    def loaded(self) -> bool:
+        """Whether it has been entered."""
+        return self._training is not None
+
+    def load_vllm_and_sync_weights(self) -> None:
+        """Enter, as EasyR1 does it."""
+        self.__enter__()
+
+    def offload_vllm(self) -> None:
+        """Leave, as EasyR1 does it."""
+        self.__exit__()
 
     def preprocess_data(self, batch: Any) -> Any:
         """The batches of this rank's tensor-parallel group, joined in rank order. A DataProto is updated in place."""
@@ -108,6 +127,17 @@ class FSDPVLLMShardingManager:
             self._generation = {name: saved.get(name, seeded) for name, seeded in self._generation.items()}
         if self._training is not None:
             set_rng_state(self._generation)
+
+    @contextlib.contextmanager
+    def _on_device(self) -> Iterator[None]:
+        chunks = [chunk for chunk in parts_of(self.module) if self.use_param_offload and isinstance(chunk, torch.nn.Module)]
+        try:
+            for chunk in chunks:
+                move_parameters(chunk, accelerator() or "cpu")
+            yield
+        finally:
+            for chunk in chunks:
+                move_parameters(chunk, "cpu")
 
     def _seeded(self) -> dict[str, Any]:
         """Depending on its model runner, vLLM samples from torch's generator or takes seeds from NumPy's."""

@@ -62,12 +62,12 @@ def sync_model_weights(
 
 
 def sync(engine: Engine | None, source: Any, ranks: Coordinator, options: SyncOptions) -> None:
-    own = None if engine is None else (engine.dtype, _settings(engine))
+    own = None if engine is None else (engine.model.dtype, _settings(engine))
     dtype, config = ranks.decide("comparing engines", own, _common)
     weights = open_weights(source, config, ranks, options.storage_options)
     if engine is not None:
         engine.check_idle()
-    feed = None if engine is None else Feed(weights, engine)
+    feed = None if engine is None else Feed(weights, engine.model)
     with contextlib.closing(weights.stream(dtype, options.bucket_bytes, feed.unrounded if feed else ())) as stream:
         if engine is None or feed is None:
             for _ in stream:
@@ -88,7 +88,7 @@ _MIXED = "The engine may now hold a mix of weights: do not generate until a sync
 
 
 def _settings(engine: Engine) -> dict[str, Any]:
-    return {name: item for name, item in engine.config.to_dict().items() if isinstance(item, str | int)}
+    return {name: item for name, item in engine.model.config.items() if isinstance(item, str | int)}
 
 
 def _common(engines: list[tuple[torch.dtype, dict[str, Any]] | None]) -> tuple[torch.dtype, dict[str, Any]]:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import mmap
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ from ckpt.distributed.coordinator import Coordinator
 from ckpt.distributed.transport.messages import Transfer
 from ckpt.distributed.transport.network import Network, open_network, sending_device
 from ckpt.distributed.transport.slices import Slices
+from ckpt.interop.weights.share import own_parts
 from ckpt.planning.gather import Holders, plan_gather
 from ckpt.planning.metadata import RankMetadata
 
@@ -94,6 +96,16 @@ class Gather:
         self.dtypes = {key: TORCH_DTYPE[self._layouts[number].dtype] for key, number in self._layout_of.items()}
         self._accelerator = device_of(data for held in pieces.values() for _, data in held)
         self._device = self._accelerator or torch.device("cpu")
+
+    def own_parts(self) -> Iterator[tuple[str, Box, torch.Tensor]]:
+        """Of what this rank holds, the parts that no other rank gets from this call."""
+        holders = [dict(layout.holders) for layout in self._layouts]
+        turns = [itertools.count() for _ in self._layouts]
+        for key, number in self._layout_of.items():
+            turn = next(turns[number])
+            for box, data in self._pieces.get(key, ()):
+                for part in own_parts(box, holders[number][box], self._ranks.rank, turn):
+                    yield key, part, data[part.slices(box)]
 
     def run(self, cast: Cast, bucket_bytes: int) -> Generator[tuple[str, torch.Tensor], None, None]:
         """A tensor's memory is not used again while the tensor lives, so the caller may keep it.

@@ -6,24 +6,27 @@ import json
 import os
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Generator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
 import torch
 from torch import nn
 
-from ckpt.core.box import Shape
+from ckpt.core.box import Box, Shape
 from ckpt.core.compat.tensors import without_wrappers
 from ckpt.core.errors import CheckpointError, CheckpointWarning, enumerate_some
 from ckpt.core.memory import TORCH_DTYPE
+from ckpt.core.shard import ShardedTensor
 from ckpt.distributed.coordinator import Coordinator
 from ckpt.interop.huggingface.architecture import Architecture
 from ckpt.interop.huggingface.conversions import Traits
+from ckpt.interop.huggingface.files import TRAITS, describe
 from ckpt.interop.huggingface.quantized import SCALES
-from ckpt.interop.weights.gather import Gather, vote
+from ckpt.interop.weights.gather import BUCKET_BYTES, Gather, vote
 from ckpt.interop.weights.lora import Lora, refuse_adapters
 from ckpt.interop.weights.maps import WEIGHT_MAPPERS, chunks_of, with_huggingface_names
+from ckpt.interop.weights.share import own_parts
 from ckpt.pipeline.gc_pause import gc_paused
 from ckpt.pipeline.load import default_strategy
 from ckpt.pipeline.slabs import model_prefix, unread
@@ -34,7 +37,7 @@ from ckpt.storage import StorageOptions
 from ckpt.strategies.base import folder_argument
 from ckpt.strategies.checkpoint import Checkpoint
 from ckpt.strategies.foreign import parsing
-from ckpt.strategies.huggingface import FOLDER
+from ckpt.strategies.huggingface import FOLDER, GENERATION_CONFIG
 from ckpt.strategies.registry import open_checkpoint
 from ckpt.strategies.source import open_source
 
@@ -53,18 +56,36 @@ class WeightSource(ABC):
     """The shape of each weight that will be streamed, the same on every rank."""
     aliases: dict[str, str]
     """The further names of tied weights, each with the name under which it is streamed."""
-    integers: list[str]
-    """The weights that are not in floating point."""
+    dtypes: dict[str, torch.dtype]
+    """Before any cast."""
     config: Mapping[str, Any] = {}
     """The source's own Hugging Face config, if it has one."""
     is_pretrained = False
     """Whether it is laid out as in a Hugging Face folder."""
     _ranks: Coordinator
 
+    @property
+    def integers(self) -> list[str]:
+        """The weights that are not in floating point."""
+        return [name for name, dtype in self.dtypes.items() if not dtype.is_floating_point]
+
     def stream(self, dtype: torch.dtype | None, bucket_bytes: int, unrounded: Collection[str] = ()) -> Stream:
+        return self._stream(self.cast_to(dtype, bucket_bytes, unrounded), bucket_bytes)
+
+    def share(self, dtype: torch.dtype | None, prefix: str) -> Iterator[ShardedTensor]:
+        """This rank's part of a cover of all weights. A shard's `dtype` is that to which its data is to be cast."""
+        cast = self.cast_to(dtype)
+        for name, box, data in self._share(cast):
+            yield ShardedTensor(prefix + name, data, cast(name, self.dtypes[name]), self.shapes[name], box)
+        for name, shape in self.shapes.items():
+            if 0 in shape:
+                yield ShardedTensor(prefix + name, None, cast(name, self.dtypes[name]), shape, Box.whole(shape))
+
+    def cast_to(
+        self, dtype: torch.dtype | None, bucket_bytes: int = BUCKET_BYTES, unrounded: Collection[str] = ()
+    ) -> Cast:
         """A weight is not narrowed if any rank has it in `unrounded`, or if its model keeps it in float32."""
-        if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)):
-            raise CheckpointError(f"dtype must be a floating-point torch.dtype or None, not {dtype!r}.")
+        check_dtype(dtype)
         if not isinstance(bucket_bytes, int) or bucket_bytes < _SMALLEST_BUCKET:
             raise CheckpointError(f"bucket_bytes must be an int of {_SMALLEST_BUCKET} or more, not {bucket_bytes!r}.")
         own = {*unrounded, *(self._kept_in(dtype) if dtype is not None and dtype.itemsize < 4 else ())}
@@ -78,7 +99,22 @@ class WeightSource(ABC):
                 own if (name in kept or name.endswith("weight_scale_inv")) and own.itemsize > dtype.itemsize else dtype
             )
 
-        return self._stream(cast, bucket_bytes)
+        return cast
+
+    @abstractmethod
+    def files(self) -> dict[str, bytes]:
+        """Those that describe the model, by the names under which a checkpoint holds them."""
+
+    def settings(self) -> dict[str, Any]:
+        """The content of its config.json, or nothing."""
+        return dict(json.loads(self.files().get(f"{FOLDER}/config.json", b"{}")))
+
+    def _share(self, cast: Cast) -> Iterator[tuple[str, Box, torch.Tensor]]:
+        ranks = self._ranks
+        for turn, (name, tensor) in enumerate(self._stream(cast, BUCKET_BYTES)):
+            whole = Box.whole(tensor.shape)
+            for box in own_parts(whole, range(ranks.size), ranks.rank, turn) if whole.numel else ():
+                yield name, box, tensor[box.slices(whole)]
 
     @abstractmethod
     def _kept_in(self, dtype: torch.dtype) -> Collection[str]: ...
@@ -90,16 +126,18 @@ class WeightSource(ABC):
 def open_weights(source: Any, config: Any, ranks: Coordinator, storage_options: StorageOptions) -> WeightSource:
     if isinstance(source, str | os.PathLike):
         ranks.context.wait()
-        return _Stored(open_checkpoint(open_source(source, storage_options, ranks.timeout), ranks), config, ranks)
+        return StoredWeights(open_checkpoint(open_source(source, storage_options, ranks.timeout), ranks), config, ranks)
     with gc_paused():
         if isinstance(source, Mapping):
-            return _Live(_described({without_wrappers(str(name)): item for name, item in source.items()}), ranks)
+            return _Live(
+                _described({without_wrappers(str(name)): item for name, item in source.items()}), ranks, config=config
+            )
         if not isinstance(source, nn.Module | list | tuple):
             raise CheckpointError(f"The source must be a model, a state dict or a path, not a {type(source).__name__}.")
         chunks = chunks_of(source)
         for mapper in WEIGHT_MAPPERS.parts():
             if model := mapper.map_live(chunks, config, ranks):
-                weights = _Live(model.views, ranks, ties=model.ties)
+                weights = _Live(model.views, ranks, ties=model.ties, config=config)
                 if lacking := sorted(model.required - weights.shapes.keys()):
                     raise CheckpointError(f"No rank has {enumerate_some(lacking, 4)}. Pass all of each rank's chunks.")
                 return weights
@@ -107,7 +145,9 @@ def open_weights(source: Any, config: Any, ranks: Coordinator, storage_options: 
             raise CheckpointError("The modules in the list share names. Pass one model, or the stages of one.")
         lora, outer = Lora(chunks), islice(chunks[0].modules(), _WRAPPERS)
         owner = next((module for module in outer if hasattr(getattr(module, "config", None), "model_type")), None)
-        return _Live(_described(lora.in_order(stages.state_dict()), chunks), ranks, lora=lora, owner=owner)
+        return _Live(
+            _described(lora.in_order(stages.state_dict()), chunks), ranks, lora=lora, owner=owner, config=config
+        )
 
 
 class _Live(WeightSource):
@@ -119,18 +159,29 @@ class _Live(WeightSource):
         lora: Lora | None = None,
         owner: Any = None,
         ties: Mapping[str, str] = {},
+        config: Any = None,
     ) -> None:
         """`ties` are those that the tensors' memory does not show. `owner` is the module with the config."""
         self._lora, self._ranks, self._owner = lora or Lora([]), ranks, owner
-        self.config = {} if owner is None else vars(owner.config)
+        self.config, self._given_config = {} if owner is None else vars(owner.config), config
         shared = find_ties(held)
         metadata = {name: local.describe()._replace(kind="", tied_to=shared.get(name)) for name, local in held.items()}
         self._gather = Gather(RankMetadata.of(metadata), {name: local.pieces for name, local in held.items()}, ranks)
         self.shapes, self.aliases = self._lora.merged(self._gather.shapes, {**self._gather.ties, **ties})
-        self.integers = [name for name, dtype in self._gather.dtypes.items() if not dtype.is_floating_point]
+        own = {self._lora.renamed(name): dtype for name, dtype in self._gather.dtypes.items()} | self._gather.dtypes
+        self.dtypes = {name: own[name] for name in self.shapes}
         refuse_adapters(self.shapes)
         if not self.shapes:
             raise CheckpointError("The source holds no tensors. Pass a model, or its state dict.")
+
+    def files(self) -> dict[str, bytes]:
+        if hasattr(self._owner, "get_base_model"):  # PEFT's wrapper.
+            return describe(self._owner.get_base_model())
+        return describe(self._owner) if hasattr(self._owner, "_auto_class") else _config_file(self._given_config)
+
+    def _share(self, cast: Cast) -> Iterator[tuple[str, Box, torch.Tensor]]:
+        """Nothing travels, unless adapters have to be merged."""
+        return self._gather.own_parts() if self.shapes.keys() == self._gather.shapes.keys() else super()._share(cast)
 
     def _kept_in(self, dtype: torch.dtype) -> Collection[str]:
         traits = Traits() if self._owner is None else Traits.of(self._owner)
@@ -143,11 +194,12 @@ class _Live(WeightSource):
         return self._lora.merge(self._gather.run(sent, bucket_bytes), cast)
 
 
-class _Stored(WeightSource):
+class StoredWeights(WeightSource):
     def __init__(self, checkpoint: Checkpoint, config: Any, ranks: Coordinator) -> None:
         if (name := f"{FOLDER}/config.json") in checkpoint.manifest.attachments:
             with parsing(checkpoint.storage.describe(name)):
                 self.config = dict(json.loads(checkpoint.attachment(name)))
+        self._stored, self._given_config = checkpoint, config
         checkpoint, notes = with_huggingface_names(checkpoint, lambda: self.config if config is None else config)
         for note in notes:
             warnings.warn(note, CheckpointWarning, stacklevel=4)
@@ -156,8 +208,7 @@ class _Stored(WeightSource):
         entries = {key: entry for key, entry in checkpoint.manifest.tensors.items() if key.startswith(prefix)}
         ties = {key: entry.tied_to for key, entry in entries.items() if entry.tied_to in entries}
         self.aliases = {key.removeprefix(prefix): str(first).removeprefix(prefix) for key, first in ties.items()}
-        coded = (key for key, entry in entries.items() if not TORCH_DTYPE[entry.dtype].is_floating_point)
-        self.integers = [key.removeprefix(prefix) for key in coded]
+        self.dtypes = {key.removeprefix(prefix): TORCH_DTYPE[entry.dtype] for key, entry in entries.items()}
         self.shapes = {key.removeprefix(prefix): entry.shape for key, entry in entries.items() if key not in ties}
         refuse_adapters(self.shapes)
         if odd := [
@@ -166,6 +217,10 @@ class _Stored(WeightSource):
             raise CheckpointError(f"{odd[0]!r} differed between the ranks that saved it, so it has no one value.")
         if not self.shapes:
             raise CheckpointError(f"{checkpoint.storage.url} holds no tensors. Pass the checkpoint of a model.")
+
+    def files(self) -> dict[str, bytes]:
+        names = {f"{FOLDER}/config.json", GENERATION_CONFIG, TRAITS}.intersection(self._stored.manifest.attachments)
+        return _config_file(self._given_config) | {name: self._stored.attachment(name) for name in sorted(names)}
 
     def _kept_in(self, dtype: torch.dtype) -> Collection[str]:
         try:
@@ -194,6 +249,17 @@ class _Stored(WeightSource):
                 name, shard = batch.pop()
                 yield name, shard.view()
         vote(ranks, stopping=False)
+
+
+def check_dtype(dtype: object) -> None:
+    if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)):
+        raise CheckpointError(f"dtype must be a floating-point torch.dtype or None, not {dtype!r}.")
+
+
+def _config_file(config: Any) -> dict[str, bytes]:
+    if hasattr(config, "to_json_string"):
+        return {f"{FOLDER}/config.json": config.to_json_string().encode()}
+    return {f"{FOLDER}/config.json": json.dumps(config, default=str).encode()} if isinstance(config, dict) else {}
 
 
 def _described(state: Mapping[str, Any], modules: Sequence[nn.Module] = ()) -> dict[str, LocalTensor]:

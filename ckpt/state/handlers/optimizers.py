@@ -17,7 +17,7 @@ from ckpt.state.handlers import own_layout
 from ckpt.state.handlers.modules import Models
 from ckpt.state.handlers.optimizer_state import StateLoader, export_state, settle_fields
 from ckpt.state.handlers.parameters import ParamInfo
-from ckpt.state.handlers.positions import by_position, is_numbered
+from ckpt.state.handlers.positions import NUMBERED_STATE, by_position, is_numbered, own_shards
 from ckpt.state.handlers.stateful import stages_of
 from ckpt.state.live import StateContext
 from ckpt.state.load_context import LoadContext
@@ -125,7 +125,8 @@ class _Optimizers:
         elif rest_at.is_selected and any(rest.keys() - {"state"} for rest in rests):
             rest_at.report_missing()
 
-        loader = StateLoader(context)
+        loader, own_at = StateLoader(context), context.child(NUMBERED_STATE)
+        numbered = own_at.value_of() if own_at.has_value() and context.child("state").is_selected else None
         states: dict[torch.Tensor, Any] = {}
         settings: dict[int, dict[str, Any]] = {}
         origins = {}
@@ -155,7 +156,9 @@ class _Optimizers:
                     )
                 for parameter in group["params"]:
                     params = self._params_in(parameter)
-                    if any(name in saved for param in params for name in param.keys):
+                    if numbered is not None:
+                        states[parameter] = own_shards(parameter, params[0], numbered, context.key)
+                    elif any(name in saved for param in params for name in param.keys):
                         fields = loader.allocate(parameter, params, optimizer.state.get(parameter, {}))
                         states |= {} if fields is None else {parameter: fields}
         loader.check_not_resized(rest_at)

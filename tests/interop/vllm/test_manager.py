@@ -1,5 +1,7 @@
 """The sharding manager around a recording engine: what it calls, and what it does to the random generators."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -179,3 +181,31 @@ def test_a_tied_source_fills_an_untied_engine_but_not_the_reverse():
     assert_weights(engine.weights.items(), dict(expected))
     with pytest.raises(ckpt.CheckpointError, match="differ in the source"):
         sync_model_weights(RecordingEngine(qwen(tied=True)), sharded_by_layer(qwen()))
+
+
+@on_ranks(2)
+def test_easyr1s_calls_sync_an_offloaded_fsdp1_model_and_leave_it_offloaded():
+    from torch.distributed.fsdp import FullyShardedDataParallel
+    from torch.distributed.fsdp._flat_param import FlatParamHandle
+
+    class OlderEngine(RecordingEngine):
+        def reload_weights(self):
+            raise AssertionError("It would read the model's files again.")
+
+    module, engine = FullyShardedDataParallel(qwen(), device_id=torch.device("cpu")), OlderEngine(qwen())
+    mesh, moves = init_device_mesh("cpu", (2, 1), mesh_dim_names=("dp", "tp")), []
+    manager = FSDPVLLMShardingManager(module=module, inference_engine=engine, device_mesh=mesh, use_param_offload=True)
+
+    def move(handle, device):
+        moves.append(len(engine.weights))
+        handle.flat_param.data = handle.flat_param.detach().clone()
+
+    with mock.patch.object(FlatParamHandle, "flat_param_to", move):
+        manager.load_vllm_and_sync_weights()
+    assert manager.loaded and moves == [0, len(engine.weights)]
+    manager.offload_vllm()
+
+    assert not manager.loaded and engine.calls[-1] == "sleep 1"
+    assert_weights(engine.weights.items(), weights_of(qwen()))
+    tokens = torch.arange(6)[None]
+    assert torch.equal(module(tokens).logits, qwen()(tokens).logits)

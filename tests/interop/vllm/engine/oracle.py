@@ -22,7 +22,20 @@ def tiny_qwen2(seed=0, **settings):
         "tie_word_embeddings": False,
     }
     config = transformers.Qwen2Config(architectures=["Qwen2ForCausalLM"], **sizes | settings)
-    model = transformers.Qwen2ForCausalLM(config)
+    return _randomised(transformers.Qwen2ForCausalLM(config), seed)
+
+
+def tiny_moe(seed=0):
+    import transformers
+
+    sizes = {"vocab_size": VOCABULARY, "hidden_size": 64, "num_hidden_layers": 2, "max_position_embeddings": 512}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32}
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "intermediate_size": 64}
+    config = transformers.Qwen3MoeConfig(architectures=["Qwen3MoeForCausalLM"], **sizes, **heads, **experts)
+    return _randomised(transformers.Qwen3MoeForCausalLM(config), seed)
+
+
+def _randomised(model, seed):
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         torch.nn.init.normal_(parameter, mean=1.0 if "norm" in name else 0.0, std=0.15, generator=generator)

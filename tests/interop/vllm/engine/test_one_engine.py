@@ -125,6 +125,16 @@ def test_an_engine_in_other_processes_takes_checkpoints_without_insecure_seriali
         sync_model_weights(llm, broken, **options)
     assert engine_tokens(llm) == model_tokens(model)
     assert not list(scratch.iterdir())
+    assert llm.collective_rpc("model_path") == [str(tmp_path / "config")]
+
+
+@on_ranks(1, fresh=True)
+def test_a_parameter_that_the_engine_does_not_load_fails_even_the_first_sync(tmp_path):
+    llm = engine_for(model := tiny_qwen2(), tmp_path)
+    llm.apply_model(lambda inner: inner.model.register_parameter("gain", torch.nn.Parameter(torch.ones(1))))
+
+    with pytest.raises(CheckpointError, match=r"loaded nothing into its parameters 'model.gain'"):
+        sync_model_weights(llm, model)
 
 
 def save_with_a_flipped_byte(model, path, name):
