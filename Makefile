@@ -23,6 +23,7 @@ CORE_TESTS := tests/core tests/distributed tests/state tests/pipeline \
 	$(addprefix tests/strategies/test_,commit.py exchange.py format.py format_versions.py fully_parallel.py \
 		per_rank.py pickles.py torch_dist.py) \
 	$(addprefix tests/manager/test_,manager.py exact_resume.py data_position.py overlap.py resume.py)
+CLUSTERS := gcs or azure or test_clouds or test_peer_copies or test_node_losses or test_published_weights
 
 # Python 3.12.1 is one of the three releases that cannot start a thread at exit.
 VERSIONS := oldest middle newest
@@ -35,14 +36,17 @@ TEST_PACKAGES := psutil pytest pytest-timeout pytest-xdist hypothesis cloudpickl
 # uv installs packages uncompiled, and each rank imports thousands of their modules.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: azurite demo test test-quick test-versions stress test-install test-megatrons test-transformers-4 test-trainers test-vllm lint bench
+.PHONY: azurite demo test test-clusters test-quick test-versions stress test-install test-megatrons test-transformers-4 test-trainers test-vllm lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py $(if $(MODEL),--model $(MODEL))
 
 # Many tests wait for ranks, servers and deadlines, so more workers than cores pay.
 test: $(READY)
-	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile -k "not ($(CLUSTERS))" $(ARGS)
+
+test-clusters: $(READY)
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile -k "$(CLUSTERS)" $(ARGS)
 
 test-quick: $(READY)
 	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile $(QUICK_TESTS) $(ARGS)

@@ -21,7 +21,7 @@ from tests.support import s3
 from tests.support.capped_relay import Link, relay_to
 
 MODEL, TEXT = "HuggingFaceTB/SmolLM2-135M-Instruct", Path(__file__).parents[1] / "README.md"
-RATES, WARM_UP, TOKENS = {"lr 1e-6": 1e-6, "lr 1e-5": 1e-5}, 6, 48
+RATES, WARM_UP, TOKENS = {"lr 1e-6": 1e-6, "lr 1e-5": 1e-5}, 4, 48
 WHOLE, UPDATED, MEGABYTES = "whole weights", "publish to updated", "MB"
 DENSITY, EACH = "% changed", "bytes for each change"
 TARGETS = (
@@ -41,6 +41,10 @@ def _trainer(rate: float) -> tuple[Any, Callable[[], None]]:
     """The model, with fp32 masters, and a function that takes a step on the next tokens of a text."""
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     tokens = transformers.AutoTokenizer.from_pretrained(MODEL)(TEXT.read_text(), return_tensors="pt").input_ids
+    torch.manual_seed(0)
+    for weight in (parameter.detach() for parameter in model.parameters()):
+        # Masters that have just been made from bf16 are as far from a change as can be. In a run they lie anywhere.
+        weight += torch.ldexp(torch.rand_like(weight) - 0.5, weight.frexp().exponent - 8) * (weight != 0)
     fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
     optimizer = torch.optim.AdamW(model.parameters(), lr=rate, fused=True)
     batches = iter(tokens.repeat(1, 20).split(TOKENS, dim=1)[dist.get_rank() :: 2])

@@ -34,6 +34,7 @@ RUN_ELSEWHERE = {
         f"docs/{host}.md": "tests/hosts/test_host_docs.py"
         for host in ("trainer", "accelerate", "lightning", "deepspeed")
     },
+    "docs/vllm-servers.md": "tests/interop/vllm/engine/test_following.py",
     "docs/torchtitan.md": "tests/hosts/test_torchtitan.py",
 }
 NOT_RUN = {
@@ -41,6 +42,7 @@ NOT_RUN = {
     "make test": "it is this suite",
     "make bench": "it takes 30 minutes",
     ".venv/bin/python -m benchmarks.chart": "it needs the results of `make bench`",
+    "VLLM_SERVER_DEV_MODE=1 vllm serve": "tests/interop/vllm/engine/test_following.py starts such a server",
     "#!/bin/bash\n#SBATCH": "it needs a Slurm cluster",
     "apiVersion: batch/v1": "it needs a Kubernetes cluster",
 }
@@ -428,6 +430,28 @@ def follow_the_page_on_megatrons_weights(page):
     chunks = megatron_models.gpt_chunks(config, dtype=torch.bfloat16)
     page.run("Qwen2.5-7B", chunks=chunks, hf_config=config, torch=torch)
     ckpt.save({"model": chunks}, "runs/a/step_00000500")
+
+
+@runs("docs/publishing.md")
+def test_publishing(page):
+    model, generator = language_model(), language_model().bfloat16()
+    names = page.run("WeightPublisher", ckpt=ckpt, torch=torch, model=model, train_one_step=lambda: None)
+    model.lm_head.weight.data[0, 0] = 7
+    names["publisher"].publish()
+
+    assert page.run("WeightFollower", ckpt=ckpt, generator=generator)["version"] == 2
+    assert_same(generator.state_dict(), model.bfloat16().state_dict())
+    assert page.command("verify").count(": good") == 2
+    page.command("export")
+    assert_same(type(model).from_pretrained("version-2", dtype=torch.bfloat16).state_dict(), model.state_dict())
+
+
+@runs("docs/verl.md")
+def test_verl(page):
+    given = Given(steps=1)
+    page.run("FSDPCheckpointManager", model=given.model, optimizer=given.optimizer, scheduler=given.scheduler)
+
+    assert_same(ckpt.read("runs/a/global_step_40/actor")["model"], dict(given.model.state_dict()))
 
 
 @runs("docs/megatron-weights.md", "docs/megatron.md", "docs/vllm.md")

@@ -16,7 +16,7 @@ import ckpt
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 MODULES = ("ckpt", "ckpt.interop.megatron", "ckpt.interop.vllm", "ckpt.strategies", "ckpt.storage")
-PLUG_INS = ("ckpt.interop.huggingface", "ckpt.interop.lightning", "ckpt.interop.torchtitan")
+PLUG_INS = ("ckpt.interop.huggingface", "ckpt.interop.lightning", "ckpt.interop.torchtitan", "ckpt.interop.verl")
 """Their classes have their hosts' signatures, and tests/hosts uses each."""
 PROTOCOLS = ("__enter__", "__exit__", "__iter__", "__len__")
 
@@ -83,7 +83,7 @@ def test_the_names_and_signatures_are_the_pinned_ones():
 
 def test_the_page_lists_the_names_of_the_package():
     names, _, _ = section("`ckpt`").partition("| Keyword |")
-    listed = re.findall(r"`(\w+)", first_cells(names)) + re.findall(r"Also named `(\w+)`", names)
+    listed = re.findall(r"`(\w+)", first_cells(names))
     assert sorted(listed) == sorted(ckpt.__all__)
 
 

@@ -23,7 +23,9 @@ from tests.support.states import assert_same
 def their_class(kind):
     from verl.utils.checkpoint import fsdp_checkpoint_manager, megatron_checkpoint_manager
 
-    return getattr(fsdp_checkpoint_manager if kind == "FSDP" else megatron_checkpoint_manager, f"{kind}CheckpointManager")
+    return getattr(
+        fsdp_checkpoint_manager if kind == "FSDP" else megatron_checkpoint_manager, f"{kind}CheckpointManager"
+    )
 
 
 def contents(**settings):
@@ -36,7 +38,9 @@ def fsdp1(model):
     """verl's default: flat parameters, a unit for each layer, and with LoRA one for each adapter."""
 
     def is_unit(module):
-        is_adapter = hasattr(model, "peft_config") and isinstance(module, torch.nn.Linear) and module.weight.requires_grad
+        is_adapter = (
+            hasattr(model, "peft_config") and isinstance(module, torch.nn.Linear) and module.weight.requires_grad
+        )
         return is_adapter or type(module).__name__.endswith("DecoderLayer")
 
     def policy(**arguments):
@@ -224,7 +228,9 @@ def test_a_megatron_checkpoint_of_verls_resumes_and_ours_loads_into_another_layo
     expected, resumed = assemble(gather(job.pieces())), job_in(Layout(), seed=2, hidden_size=64)
     resumed.train(5)  # Without Transformer Engine, Megatron cannot load into an optimizer that has never stepped.
     resumed.scheduler.num_steps = 0
-    manager = megatron_manager(ours.MegatronCheckpointManager, resumed, save_contents=["model", "optimizer", "extra", "hf_model"])
+    manager = megatron_manager(
+        ours.MegatronCheckpointManager, resumed, save_contents=["model", "optimizer", "extra", "hf_model"]
+    )
     with cuda_stand_ins():
         megatron_manager(their_class("Megatron"), job).save_checkpoint(str(tmp_path / "theirs"), global_step=2)
         dist.barrier()

@@ -9,10 +9,10 @@ from typing import Any
 from torch import nn
 
 from ckpt.core.manifest import MANIFEST
-from ckpt.storage import Location
-from ckpt.strategies.registry import open_checkpoint
 from ckpt.interop.verl.base import VerlManager
 from ckpt.state.trainable import Trainable
+from ckpt.storage import Location
+from ckpt.strategies.registry import open_checkpoint
 
 _WRAPPERS = 4
 _ADAPTERS = "model.*lora_*", "model.*.adapter_*"

@@ -130,7 +130,9 @@ class FSDPVLLMShardingManager:
 
     @contextlib.contextmanager
     def _on_device(self) -> Iterator[None]:
-        chunks = [chunk for chunk in parts_of(self.module) if self.use_param_offload and isinstance(chunk, torch.nn.Module)]
+        chunks = [
+            chunk for chunk in parts_of(self.module) if self.use_param_offload and isinstance(chunk, torch.nn.Module)
+        ]
         try:
             for chunk in chunks:
                 move_parameters(chunk, accelerator() or "cpu")

@@ -18,10 +18,12 @@ from ckpt.interop.vllm import update_async_llm, update_server, weight_source
 from tests.interop.vllm.engine.oracle import PROMPTS, engine_for, engine_tokens, model_tokens, tiny_moe, tiny_qwen2
 from tests.support.disk import counting_reads, data_files, extents, flip_bit
 from tests.support.engines import sharded_by_layer
+from tests.support.pages import Page
 from tests.support.ranks import on_ranks, run_ranks
 from tests.support.runs import folder_of
 from tests.support.s3 import free_port
 
+PAGE = "docs/vllm-servers.md"
 FOLLOWING = {"weight_transfer_config": {"backend": "ckpt"}}
 
 
@@ -98,7 +100,11 @@ def test_a_server_generates_as_transformers_does_after_each_round_of_training(tm
             publisher = ckpt.WeightPublisher(model, root, full_every=4)
             for version in (1, 2, 3):
                 train(model)
-                assert publisher.publish() == update_server(url, root) == version
+                assert (
+                    publisher.publish()
+                    == Page(PAGE, endpoint=url).run("update_server", root=root)["version"]
+                    == version
+                )
                 assert served_tokens(url) == model_tokens(model)
             assert ask(url, "weight_info") == {"weight_version": "3"}
 
@@ -177,12 +183,19 @@ def test_vllms_own_transport_sends_from_a_sharded_moe_model(tmp_path):
     from vllm.distributed.weight_transfer import WeightTransferTrainerFactory, clients, inproc_engine
 
     parallel = {"tensor_parallel_size": 2, "distributed_executor_backend": "external_launcher"}
-    llm = engine_for(tiny_moe(), tmp_path / str(dist.get_rank()), **parallel, weight_transfer_config={"backend": "inproc"})
-    source, info = weight_source(sharded_by_layer(tiny_moe(1))), inproc_engine.InprocTrainerInitInfo(rank=dist.get_rank())
+    llm = engine_for(
+        tiny_moe(), tmp_path / str(dist.get_rank()), **parallel, weight_transfer_config={"backend": "inproc"}
+    )
+    source, info = (
+        weight_source(sharded_by_layer(tiny_moe(1))),
+        inproc_engine.InprocTrainerInitInfo(rank=dist.get_rank()),
+    )
 
-    WeightTransferTrainerFactory.trainer_init(info, client=clients.LLMWeightSyncClient(llm), source=source).send_weights()
+    WeightTransferTrainerFactory.trainer_init(
+        info, client=clients.LLMWeightSyncClient(llm), source=source
+    ).send_weights()
 
     assert engine_tokens(llm) == model_tokens(tiny_moe(1))
-    half = weight_source(sharded_by_layer(tiny_moe(1)), dtype=torch.bfloat16)
+    half = Page(PAGE).run("weight_source", model=sharded_by_layer(tiny_moe(1)), torch=torch)["source"]
     declared = [(meta.name, meta.dtype, meta.shape) for meta in half.metadata]
     assert declared == [(name, tensor.dtype, tensor.shape) for name, tensor in half.iter_full()]
