@@ -21,14 +21,20 @@ from tests.support import s3
 from tests.support.capped_relay import Link, relay_to
 
 MODEL, TEXT = "HuggingFaceTB/SmolLM2-135M-Instruct", Path(__file__).parents[1] / "README.md"
-RATES, WARM_UP, TOKENS = {"lr 1e-6": 1e-6, "lr 1e-5": 1e-5}, 4, 48
+RATES = {"lr 1e-6": 1e-6, "lr 4e-6": 4e-6, "lr 1e-5": 1e-5}
+"""At the second, about 1% of this model changes."""
+WARM_UP, TOKENS = 4, 48
 WHOLE, UPDATED, MEGABYTES = "whole weights", "publish to updated", "MB"
 DENSITY, EACH = "% changed", "bytes for each change"
-TARGETS = (
-    Target("lr 1e-6", EACH, "under", 1.5, ()),
-    Target("lr 1e-6", MEGABYTES, "faster", 100, (WHOLE,)),
-    Target("lr 1e-6", UPDATED, "faster", 10, (WHOLE,)),
-)
+TARGETS = [
+    target
+    for rate in ("lr 1e-6", "lr 4e-6")
+    for target in (
+        Target(rate, EACH, "under", 1.5, ()),
+        Target(rate, MEGABYTES, "faster", 100, (WHOLE,)),
+        Target(rate, UPDATED, "faster", 10, (WHOLE,)),
+    )
+]
 
 
 def run(options: Options) -> Results:

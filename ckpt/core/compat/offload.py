@@ -15,5 +15,5 @@ def move_parameters(model: nn.Module, device: str) -> None:
         model.to(device)
     for handle in (wrapper._handle for wrapper in wrappers):
         if handle is not None and not handle._offload_params:
-            handle.flat_param_to(torch.device(device))  # type: ignore[no-untyped-call]
+            handle.flat_param_to(torch.device(device))
             handle.flat_param._local_shard = handle.flat_param.data
