@@ -182,3 +182,21 @@ def test_a_manager_without_the_tokenizer_loads_a_checkpoint_that_has_one_and_the
         CheckpointManager(model, None, None, loaded).load_checkpoint(path)
 
         assert_same(model(TOKENS).logits, llama(0)(TOKENS).logits)
+
+
+@pytest.mark.filterwarnings("ignore:.*tie")
+def test_an_export_that_unties_the_head_gets_a_folder_with_its_own_config(tmp_path):
+    import peft
+    import transformers
+
+    from tests.support.language_models import logits, tiny_qwen
+
+    model = peft.get_peft_model(
+        tiny_qwen(tied=True), peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
+    )
+    with pytest.warns(UserWarning, match="it is in hf_model/"):
+        FSDPCheckpointManager(model, checkpoint_config={"save_contents": ["hf_model"]}).save_checkpoint(tmp_path)
+
+    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf_model")
+    assert not exported.config.tie_word_embeddings
+    torch.testing.assert_close(logits(exported), logits(model))

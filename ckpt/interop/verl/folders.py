@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import posixpath
+import warnings
 from collections.abc import Sequence
 
-from ckpt.core.errors import CheckpointError, NoCheckpointError
+from ckpt.core.errors import CheckpointError, CheckpointWarning, NoCheckpointError
 from ckpt.distributed.coordinator import Coordinator
 from ckpt.interop.huggingface.adapters.record import ADAPTERS
 from ckpt.interop.huggingface.folder import write_weights
+from ckpt.interop.huggingface.hub import CONFIG
 from ckpt.interop.weights.export import files_of, folder_of
 from ckpt.storage import Storage
 from ckpt.strategies import folder
 from ckpt.strategies.registry import open_checkpoint
 
+_APART = "hf_model"
 _SHARD_BYTES = 5 * 10**9
 
 log = logging.getLogger("ckpt")
@@ -25,7 +29,17 @@ def export_into(storage: Storage, inner: str, merge: bool, ranks: Coordinator) -
     source = open_checkpoint(storage, ranks)
     committed = source.manifest.attachments
     merge &= ADAPTERS in committed and not source.manifest.hints.frozen
-    export, output = folder_of(source, None, files_of(source), None, merge, _SHARD_BYTES), storage.child(inner)
+    export = folder_of(source, None, files_of(source), None, merge, _SHARD_BYTES)
+    notes = list(export.notes)
+    if (name := f"{inner}/{CONFIG}") in committed and _meaning(export.files.get(CONFIG)) not in (
+        None,
+        _meaning(source.attachment(name)),
+    ):
+        notes.append(f"The export needs another config than the one in {inner}/, so it is in {_APART}/.")
+        inner = _APART
+    for note in notes:
+        warnings.warn(note, CheckpointWarning, stacklevel=2)
+    output = storage.child(inner)
     files = {name: content for name, content in export.files.items() if f"{inner}/{name}" not in committed}
 
     def clear() -> None:
@@ -40,6 +54,11 @@ def export_into(storage: Storage, inner: str, merge: bool, ranks: Coordinator) -
         write_weights(export.weights[name], output, name)
     ranks.decide("exporting", None, finish)
     return [f"{inner}/{name}" for name in (*export.weights, *files)]
+
+
+def _meaning(config: bytes | None) -> object:
+    """What an export may correct in a config, and its weights would be misread without."""
+    return config and [json.loads(config).get(name) for name in ("tie_word_embeddings", "quantization_config")]
 
 
 class SavedFolders:

@@ -63,10 +63,10 @@ class MegatronCheckpointManager(VerlManager):
         global_step: int = 0,
         max_ckpt_to_keep: int | None = None,
     ) -> None:
-        """Save to `local_path`, and to `hdfs_path` too if there is one. Only the former are rotated."""
+        """Save to `local_path`, and to `hdfs_path` too if there is one. Only the former is rotated and exported."""
+        super().save_checkpoint(local_path, None, global_step, max_ckpt_to_keep)
         if hdfs_path is not None:
             CheckpointManager.save_checkpoint(self, hdfs_path)
-        super().save_checkpoint(local_path, None, global_step, max_ckpt_to_keep)
 
     def load_checkpoint(  # type: ignore[override]
         self, local_path: Location | None, hdfs_path: str | None = None, del_local_after_load: bool = False

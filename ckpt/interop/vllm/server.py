@@ -19,6 +19,7 @@ from ckpt.storage import Location, StorageOptions
 
 Mode = Literal["wait", "abort", "keep"]
 
+_UPDATING = "updating"
 _UNCHANGED = """Nothing was changed. The engine needs --weight-transfer-config '{"backend": "ckpt"}'"""
 _PAUSED = "The engine stays paused, since it may hold a mix of versions. The next update that succeeds resumes it."
 
@@ -37,21 +38,29 @@ def update_server(
 
     Args:
         mode: What becomes of running requests: they finish first, are aborted, or go on with the new weights.
+            Only with the last, "keep", does vLLM queue new requests meanwhile, and not reject them.
         storage_options: They are sent to the server, whose workers read `root` themselves.
     """
 
-    def post(route: str, **body: object) -> None:
-        address, data = f"{url.rstrip('/').removesuffix('/v1')}/{route}", json.dumps(body).encode()
+    def ask(route: str, data: bytes | None = None) -> Any:
+        address = f"{url.rstrip('/').removesuffix('/v1')}/{route}"
         try:
             request = urllib.request.Request(address, data, {"Content-Type": "application/json"})
-            urllib.request.urlopen(request, timeout=seconds(timeout)).close()
+            with urllib.request.urlopen(request, timeout=seconds(timeout)) as reply:
+                return json.load(reply)
         except urllib.error.HTTPError as error:
             raise OSError(f"{address} answers {error.code}: {error.read(2000).decode(errors='replace')}") from None
+
+    def post(route: str, **body: object) -> None:
+        ask(route, json.dumps(body).encode())
 
     info = _init_info(root, mode, timeout, storage_options)
     with _failing(url, f"{_UNCHANGED}, and a server needs VLLM_SERVER_DEV_MODE=1."):
         post("init_weight_transfer_engine", init_info=info)
+        state = ask("is_sleeping")["is_sleeping"], ask("weight_info")["weight_version"]
+    _check_awake(*state)
     with _failing(url, _PAUSED):
+        post("update_weight_version", new_version=_UPDATING)
         post(f"pause?mode={mode}&clear_cache=true")
         with contextlib.suppress(OSError):  # A caller who died may have started one. Any other cause shows next.
             post("start_weight_update")
@@ -75,8 +84,11 @@ async def update_async_llm(
     with _failing("the engine", f"{_UNCHANGED}."):
         async with asyncio.timeout(seconds(timeout)):
             await llm.init_weight_transfer_engine(base.WeightTransferInitRequest(info))
+            state = await llm.is_sleeping(), await llm.get_weight_version()
+    _check_awake(*state)
     with _failing("the engine", _PAUSED):
         async with asyncio.timeout(seconds(timeout)):
+            await llm.update_weight_version(_UPDATING)
             await llm.pause_generation(mode=mode, clear_cache=True)
             with contextlib.suppress(Exception):  # A call that was cancelled may have started one.
                 await llm.start_weight_update()
@@ -84,6 +96,14 @@ async def update_async_llm(
             await llm.finish_weight_update(str(info["version"]))
             await llm.resume_generation()
     return int(info["version"])
+
+
+def _check_awake(is_sleeping: bool, weight_version: str) -> None:
+    """Writing to sleeping weights would kill the engine. vLLM counts a pause as sleep, even that of a failed update."""
+    if is_sleeping and weight_version != _UPDATING:
+        raise CheckpointError(
+            "The engine is asleep or paused, so nothing was changed. Wake it up, or resume it, first."
+        )
 
 
 def _init_info(root: Location, mode: Mode, timeout: Timeout, options: StorageOptions) -> dict[str, Any]:
@@ -99,4 +119,6 @@ def _failing(engine: str, outcome: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise CheckpointError(f"The update of {engine} failed: {error or type(error).__name__}. {outcome}") from error
+        raise CheckpointError(
+            f"The update of {engine} failed: {str(error) or type(error).__name__}. {outcome}"
+        ) from error

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
 
+from ckpt.core.compat.tensors import TorchShardedTensor
 from ckpt.core.errors import CheckpointError, CorruptCheckpointError, NoCheckpointError
+from ckpt.core.shard import ShardedTensor
 from ckpt.distributed.context import DEFAULT_TIMEOUT, Context, Timeout, context_for, seconds
 from ckpt.distributed.coordinator import Coordinator
 from ckpt.interop.weights.versions import Versions
@@ -73,8 +75,9 @@ class WeightFollower:
 def _is_sharded(target: Any) -> bool:
     def is_sharded(leaf: object) -> bool:
         if not isinstance(leaf, nn.Module):
-            return type(leaf) not in (torch.Tensor, nn.Parameter)
-        is_flat = any(isinstance(module, FullyShardedDataParallel) for module in leaf.modules())
-        return is_flat or any(map(is_sharded, leaf.parameters()))
+            return isinstance(leaf, DTensor | ShardedTensor | TorchShardedTensor) or hasattr(leaf, "ds_tensor")
+        # Between a forward pass and the next resharding, FSDP's parameters are plain tensors.
+        has_fsdp = any(isinstance(module, FullyShardedDataParallel | FSDPModule) for module in leaf.modules())
+        return has_fsdp or any(map(is_sharded, leaf.parameters()))
 
     return any(is_sharded(leaf) for _, _, leaf in leaves_of(dict(target) if isinstance(target, Mapping) else target))

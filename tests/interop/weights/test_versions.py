@@ -13,6 +13,7 @@ from torch.distributed.tensor import Replicate, Shard
 
 import ckpt
 from ckpt import CheckpointError, WeightFollower, WeightPublisher
+from ckpt.interop.weights.versions import Versions
 from ckpt.tools.main import main
 from tests.fixtures import weights_1
 from tests.support.disk import before, counting_reads, data_files, disk_full, extents, flip_bit, stored_bytes
@@ -214,6 +215,27 @@ def test_models_follow_a_sharded_one_and_a_version_is_exported(tmp_path):
         assert main(["export", str(tmp_path / "w"), str(tmp_path / "hf")]) == 0
         assert_same(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "hf")), logits(reference))
     gather(None)
+
+
+@on_ranks(2)
+def test_the_ranks_of_an_fsdp_model_agree_on_the_version_even_while_it_is_gathered(tmp_path):
+    from torch.distributed.fsdp import fully_shard
+
+    class Tagged(torch.nn.Parameter):
+        pass
+
+    target = fully_shard(torch.nn.Linear(4, 4), mesh=mesh_of(), reshard_after_forward=False)
+    WeightPublisher(state := {"weight": noise(4, 4), "bias": noise(4)}, tmp_path).publish()
+    with torch.no_grad():
+        target(torch.ones(4))
+
+    with mock.patch.object(Versions, "find", autospec=True, side_effect=Versions.find) as find:
+        WeightFollower(tmp_path).update(target)
+
+    assert gather(find.call_count) == [1, 0]
+    torch.testing.assert_close(target(torch.ones(4)), state["weight"].sum(1) + state["bias"])
+    if dist.get_rank() == 0:
+        assert WeightFollower(tmp_path, timeout=5).update(state | {"bias": Tagged(torch.zeros(4))}) == 1
 
 
 @on_ranks(2)

@@ -63,7 +63,7 @@ def vllm_serve(model, folder):
     words = Tokenizer(models.WordLevel({str(number): number for number in range(model.config.vocab_size)}, "0"))
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
     model.config.save_pretrained(folder)
-    port, settings = free_port(), SETTINGS | FOLLOWING
+    port, settings = free_port(), SETTINGS | FOLLOWING | {"enable_sleep_mode": True}
     flags = [f"--{name.replace('_', '-')}" + _flag_value(value) for name, value in settings.items()]
     if not (pid := os.fork()):
         try:
@@ -112,6 +112,11 @@ def test_a_server_generates_as_transformers_does_after_each_round_of_training(tm
             with pytest.raises(ckpt.CheckpointError, match="do not fit the engine's model"):
                 update_server(url, tmp_path / "other")
             assert served_tokens(url) == model_tokens(model)
+
+            ask(url, "sleep", {"level": 1})
+            with pytest.raises(ckpt.CheckpointError, match="asleep"):
+                update_server(url, root)
+            ask(url, "wake_up", {"tags": None})
 
             train(model)
             [file] = data_files(folder_of(root, publisher.publish()))
