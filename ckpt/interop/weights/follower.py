@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
@@ -18,6 +20,7 @@ from ckpt.distributed.coordinator import Coordinator
 from ckpt.interop.weights.versions import Versions
 from ckpt.manager.settings import open_argument
 from ckpt.pipeline.load import LoadOptions, Opener, load_state
+from ckpt.state.tensors import is_tensor
 from ckpt.state.tree import leaves_of
 from ckpt.storage import Location, StorageOptions
 from ckpt.strategies.checkpoint import Checkpoint
@@ -52,11 +55,11 @@ class WeightFollower:
             CheckpointError: If nothing has been published yet, or the target has other names or shapes.
             CorruptCheckpointError: If the version is damaged. The target may then hold a mix of versions.
         """
-        if not isinstance(target, nn.Module | Mapping | list | tuple):
-            raise CheckpointError(f"The target must be a module or a dict of tensors, not a {type(target).__name__}.")
-        context = self._alone if self._group is None and not _is_sharded(target) else context_for(self._group)
-        options = LoadOptions(strategy=CheckpointLoadStrategy(), timeout=self._timeout, context=context)
         state, tried = {"model": dict(target) if isinstance(target, Mapping) else target}, list[object]()
+        parts = _parts_of(state["model"])
+        context = context_for(self._group) if self._group is not None or any(map(_is_sharded, parts)) else self._alone
+        is_for_inference = any(isinstance(part, torch.Tensor) and part.is_inference() for part in parts)
+        options = LoadOptions(strategy=CheckpointLoadStrategy(), timeout=self._timeout, context=context)
 
         def open_newest(ranks: Coordinator) -> Checkpoint:
             tried.append(None)
@@ -66,18 +69,31 @@ class WeightFollower:
 
         while True:
             try:
-                return load_state(state, Opener(self._versions.root.url, open_newest), options)[1].step or 0
+                with torch.inference_mode() if is_for_inference else contextlib.nullcontext():
+                    return load_state(state, Opener(self._versions.root.url, open_newest), options)[1].step or 0
             except (CorruptCheckpointError, NoCheckpointError):
                 if tried.count(tried[-1]) > 1:  # Until then, the publisher may just have deleted what was being read.
                     raise
 
 
-def _is_sharded(target: Any) -> bool:
-    def is_sharded(leaf: object) -> bool:
-        if not isinstance(leaf, nn.Module):
-            return isinstance(leaf, DTensor | ShardedTensor | TorchShardedTensor) or hasattr(leaf, "ds_tensor")
-        # Between a forward pass and the next resharding, FSDP's parameters are plain tensors.
-        has_fsdp = any(isinstance(module, FullyShardedDataParallel | FSDPModule) for module in leaf.modules())
-        return has_fsdp or any(map(is_sharded, leaf.parameters()))
+def _parts_of(target: Any) -> list[object]:
+    """Its modules and tensors. Raises for a target that the published weights would not make the trainer's model."""
+    leaves = [leaf for _, _, leaf in leaves_of(target)] if isinstance(target, nn.Module | dict | list | tuple) else []
+    inner = [part for leaf in leaves if isinstance(leaf, nn.Module) for part in (*leaf.modules(), *leaf.parameters())]
+    if not inner and not any(map(is_tensor, leaves)):
+        raise CheckpointError(
+            f"The target must be a module or a dict of tensors, to be filled in place, not {target!r:.60}. To get new "
+            "tensors, use ckpt.read on a version's folder."
+        )
+    if any(hasattr(part, "peft_config") for part in inner):
+        raise CheckpointError(
+            "The target has adapters, which would act on top of the published weights, in which the trainer's are "
+            "merged already. Pass a model without adapters."
+        )
+    return [*leaves, *inner]
 
-    return any(is_sharded(leaf) for _, _, leaf in leaves_of(dict(target) if isinstance(target, Mapping) else target))
+
+def _is_sharded(part: object) -> bool:
+    """Between a forward pass and the next resharding, only its modules show that FSDP has sharded a model."""
+    kinds = DTensor | ShardedTensor | TorchShardedTensor | FullyShardedDataParallel | FSDPModule
+    return isinstance(part, kinds) or hasattr(part, "ds_tensor")

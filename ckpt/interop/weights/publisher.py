@@ -96,7 +96,9 @@ class WeightPublisher:
         weights = open_weights(self._source, self._config, ranks, self._options)
         changes = self._mirror.advance(weights.share(self._dtype, PREFIX), has_base)
         is_due = not self._wholes or version - self._wholes[-1] >= self._full_every
-        is_whole = ranks.decide("comparing", is_due or not changes.has_base, any)
+        is_whole = ranks.decide(
+            "comparing", is_due or not changes.has_base, lambda own: any(own) or self._has_gap(version)
+        )
         files = weights.files() if ranks.rank == 0 else {}
         contents = SaveContents(
             shards=changes.shards,
@@ -114,6 +116,10 @@ class WeightPublisher:
         self._wholes += [version] * is_whole
         elapsed = time.perf_counter() - started
         Event("save", version, target.storage.url, nbytes, elapsed, elapsed).logged(ranks.rank)
+
+    def _has_gap(self, version: int) -> bool:
+        """Whether someone has deleted a version that this one would build on."""
+        return not set(range(self._wholes[-1], version)) <= set(self._session.run.numbers())
 
 
 def _outline(weights: WeightSource) -> Outline:

@@ -175,9 +175,11 @@ class _Live(WeightSource):
             raise CheckpointError("The source holds no tensors. Pass a model, or its state dict.")
 
     def files(self) -> dict[str, bytes]:
-        if hasattr(self._owner, "get_base_model"):  # PEFT's wrapper.
-            return describe(self._owner.get_base_model())
-        return describe(self._owner) if hasattr(self._owner, "_auto_class") else _config_file(self._given_config)
+        inside = (
+            () if self._owner is None else self._owner.modules()
+        )  # Wrappers pass on attributes, but not their class.
+        pretrained = next((module for module in inside if hasattr(type(module), "_auto_class")), None)
+        return _config_file(self._given_config) if pretrained is None else describe(pretrained)
 
     def _share(self, cast: Cast) -> Iterator[tuple[str, Box, torch.Tensor]]:
         """Nothing travels, unless adapters have to be merged."""

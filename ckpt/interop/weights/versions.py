@@ -47,7 +47,7 @@ class Versions:
                 return checked(step, self.root)
         raise NoCheckpointError(
             f"{self.root.url} holds no version{'' if number is None else f' {number}'} of published weights. Check the "
-            "root, or wait for a version with ckpt.Run(root).follow()."
+            "root, which is the folder above the versions, or wait for a version with ckpt.Run(root).follow()."
         )
 
     def open(self, step: Step, ranks: Coordinator) -> DeltaCheckpoint:

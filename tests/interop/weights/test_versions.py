@@ -141,6 +141,16 @@ def test_the_version_after_a_failure_is_whole(tmp_path):
     assert_same(target, weights(4))
 
 
+def test_the_version_after_one_that_was_deleted_is_whole(tmp_path):
+    trainer, target = Trainer(tmp_path), blank()
+    trainer.publish(1, 2)
+    shutil.rmtree(folder_of(tmp_path, 1))
+    trainer.publish(3)
+
+    assert WeightFollower(tmp_path).update(target) == 3
+    assert_same(target, weights(3))
+
+
 def test_retention_keeps_what_the_kept_and_the_pinned_versions_build_on(tmp_path):
     state, run = {"w": torch.zeros(500)}, ckpt.Run(tmp_path)
     publisher = WeightPublisher(state, tmp_path, full_every=3, keep_last=2)
@@ -239,19 +249,26 @@ def test_the_ranks_of_an_fsdp_model_agree_on_the_version_even_while_it_is_gather
 
 
 @on_ranks(2)
-def test_a_lora_model_and_a_checkpoint_are_sources_too(tmp_path):
+def test_wrapped_models_and_a_checkpoint_are_sources_too(tmp_path):
     import peft
 
     settings = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
     torch.manual_seed(0)
     adapted = peft.get_peft_model(tiny_qwen(), settings)
-    ckpt.save({"model": (saved := tiny_qwen(seed=2))}, tmp_path / "saved")
+    ckpt.CheckpointManager(saved := tiny_qwen(seed=2)).save_checkpoint(tmp_path / "saved")
 
-    for number, (source, expected) in enumerate([(adapted, adapted), (tmp_path / "saved", saved)]):
+    flat = FullyShardedDataParallel(tiny_qwen(seed=2), device_id=torch.device("cpu"))
+    sources = [(adapted, adapted), (tmp_path / "saved", saved), (flat, saved), (torch.compile(saved), saved)]
+
+    for number, (source, expected) in enumerate(sources):
         WeightPublisher(source, tmp_path / str(number)).publish()
-        WeightFollower(tmp_path / str(number)).update(target := tiny_qwen(seed=1))
+        with torch.inference_mode():
+            target = tiny_qwen(seed=1)
+        WeightFollower(tmp_path / str(number)).update(target)
         torch.testing.assert_close(logits(target), logits(expected), atol=1e-4, rtol=1e-4)
         assert json.loads((folder_of(tmp_path / str(number), 1) / "huggingface/config.json").read_text())
+    with pytest.raises(CheckpointError, match="The target has adapters"):
+        WeightFollower(tmp_path / "0").update(adapted)
 
 
 def test_mistakes_are_named_and_change_nothing(tmp_path):
@@ -265,6 +282,7 @@ def test_mistakes_are_named_and_change_nothing(tmp_path):
         ("model.other", lambda: WeightFollower(tmp_path / "w").update(target | {"other": noise(2)})),
         ("model.fixed", lambda: WeightFollower(tmp_path / "w").update(target | {"fixed": noise(2)})),
         ("a module or a dict", lambda: WeightFollower(tmp_path / "w").update("model")),
+        ("a module or a dict", lambda: WeightFollower(tmp_path / "w").update({})),
         ("full_every", lambda: Trainer(tmp_path, full_every=0)),
         ("keep_last", lambda: Trainer(tmp_path, keep_last=1.5)),
         ("Only ckpt.WeightPublisher", lambda: ckpt.save({}, tmp_path / "x", backend="delta")),
