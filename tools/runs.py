@@ -13,8 +13,7 @@ from ckpt.core.errors import CheckpointError, NoCheckpointError, enumerate_some
 from ckpt.manager.history import History
 from ckpt.manager.owner import Owner, retiring
 from ckpt.manager.run import Run
-from ckpt.manager.steps import RunFolder, Step
-from ckpt.manager.tiers.cluster import IDENTITY
+from ckpt.manager.steps import IDENTITY, RunFolder, Step
 from ckpt.storage import Storage
 from ckpt.strategies import folder
 from ckpt.tools.terminal import Report, line, table

@@ -23,6 +23,8 @@ from ckpt.storage.whole_files import missing_is_corrupt
 from ckpt.strategies import folder
 from ckpt.strategies.folder import Leftovers
 
+IDENTITY = "local-tier.json"
+"""The file by which a node's own folder names its node and its run."""
 _SPOT_CHECKS = 4
 
 

@@ -47,7 +47,7 @@ def test_a_failed_upload_is_raised_without_costing_the_next_local_save(path, tmp
     with CheckpointManager(stamped(0), root=path, local_dir=tmp_path / "local") as manager:
         with full(path):
             manager.save(1)
-            manager._context.wait(), manager._session.tier()._uploader.join()
+            manager._context.wait(), manager._session.tier()._uploads.join()
         with pytest.raises(ckpt.CheckpointError, match="No space"):
             manager.save(2)
 

@@ -14,7 +14,6 @@ import ckpt
 from ckpt.storage import open_storage
 from ckpt.storage.local.storage import LocalStorage
 from ckpt.storage.parallel import in_parallel
-from ckpt.strategies import block_reads
 from ckpt.strategies.data_file import write_blobs
 from ckpt.strategies.safetensors.save import SafetensorsSaveStrategy
 from tests.support import file_systems as doubles
@@ -117,7 +116,7 @@ def test_the_threads_of_a_load_open_a_file_once_each(path):
     ckpt.save(saved := {"w": noise(16 * MIB)}, path)
 
     slow = mock.patch.object(os, "preadv", lambda *args, read=os.preadv: time.sleep(0.05) or read(*args))
-    with mock.patch.object(block_reads, "_REQUEST_BYTES", 1), slow, doubles.counting_calls(path) as calls:
+    with mock.patch.object(type(open_storage(path)), "read_bytes", 1), slow, doubles.counting_calls(path) as calls:
         assert_same(ckpt.read(path), saved)
 
     opens = sum(call.name == "open" and call.path.endswith(".safetensors") for call in calls)

@@ -123,6 +123,6 @@ def test_a_box_is_read_whatever_the_strides(tmp_path, view):
     tensor = VIEWS[view](noise(1500, 1500))
     stored = archive_of(tmp_path, tensor)
     shard = ckpt.ShardedTensor("key", torch.zeros(600, 400), torch.float32, (2000, 2000), Box((110, 27), (600, 400)))
-    read_blocks(list(stored.reads(Box((100, 20), stored.shape), shard)), 2, lambda *_: None)
+    read_blocks(list(stored.reads(Box((100, 20), stored.shape), shard)), open_storage(tmp_path), lambda *_: None)
     assert torch.equal(shard.data, tensor[10:610, 7:407])
     assert torch.equal(stored.load(), tensor)

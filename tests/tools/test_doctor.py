@@ -96,7 +96,7 @@ def test_a_bucket_that_refuses_writes_is_a_wrong_call(doctor, s3_url, s3_proxy):
 
 
 def test_a_bucket_that_refuses_deletions_is_told_what_was_left(doctor, s3_url, s3_proxy):
-    s3_proxy.fault = lambda request: "403" if "?delete" in request.target else None
+    s3_proxy.fault = lambda request: "403" if "?delete" in request.target or request.method == "DELETE" else None
     outcome = doctor(s3_url, "--json")
     (left,) = open_storage(s3_url).folders()
     assert outcome.code == 1 and f"Delete {s3_url}/{left}" in outcome.json["checks"]["clean-up"]["advice"]

@@ -25,10 +25,13 @@ class Engine:
     def __init__(self, llm: Any) -> None:
         try:
             self._model_config = llm.llm_engine.model_config
-            self.model = EngineModel.of(self._model_config)
         except AttributeError:
             raise CheckpointError(f"The engine must be a vllm.LLM, not a {type(llm).__name__}.") from None
         self._llm = llm
+
+    @property
+    def model(self) -> EngineModel:
+        return EngineModel.of(self._model_config)
 
     @property
     def can_sleep(self) -> bool:

@@ -14,12 +14,11 @@ from typing import NamedTuple
 
 from ckpt.core.errors import CheckpointError, CheckpointWarning
 from ckpt.distributed.coordinator import Coordinator
+from ckpt.manager.steps import IDENTITY
 from ckpt.manager.tiers.holders import Nodes, group_by_node
 from ckpt.manager.tiers.local_tier import LocalTier
 from ckpt.manager.tiers.ring import failure_domains, receivers_of
 from ckpt.storage import Storage
-
-IDENTITY = "local-tier.json"
 
 log = logging.getLogger("ckpt")
 
