@@ -139,7 +139,7 @@ $(HOSTS)/.ready: | $(READY)
 		deepspeed==0.20.4 hjson msgpack ninja py-cpuinfo lightning==2.6.6 lightning-utilities torchmetrics trl==1.20.0 \
 		verl==0.9.1 ray tensordict==0.10.0 pyvers orjson hydra-core omegaconf antlr4-python3-runtime==4.9.3 codetiming \
 		importlib_metadata zipp
-	rm -rf $(HOSTS)/tests $(HOSTS)/examples  # verl installs its own, which would hide ours.
+	rm -rf $(HOSTS)/tests # verl installs its own, which would hide ours.
 	touch $@
 
 # torchtitan needs a newer torch than the usual one.
