@@ -140,7 +140,7 @@ NEED_THEIR_HOST = (
     "ckpt.storage.s3", "ckpt.storage.gcs", "ckpt.storage.azure", "ckpt.storage.objects.",
     "ckpt.interop.datasets.", "ckpt.interop.deepspeed.", "ckpt.interop.lightning.",
     "ckpt.interop.torchtitan.manager", "ckpt.interop.huggingface.trainer", "ckpt.interop.huggingface.accelerator",
-    "ckpt.interop.huggingface.prepared",
+    "ckpt.interop.huggingface.prepared", "ckpt.interop.vllm.transfer",
 )
 for module in pkgutil.walk_packages(ckpt.__path__, "ckpt.", lambda name: None):
     if not module.name.startswith(NEED_THEIR_HOST) and not module.name.endswith("__main__"):
