@@ -200,3 +200,11 @@ def test_an_export_that_unties_the_head_gets_a_folder_with_its_own_config(tmp_pa
     exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf_model")
     assert not exported.config.tie_word_embeddings
     torch.testing.assert_close(logits(exported), logits(model))
+
+
+@pytest.mark.parametrize("cls", [CheckpointManager, FSDPCheckpointManager])
+def test_an_empty_selection_is_refused(tmp_path, cls):
+    (manager := cls(nn.Linear(1, 1))).save_checkpoint(path=tmp_path)
+
+    with pytest.raises(ckpt.CheckpointError, match="select"):
+        manager.load_checkpoint(path=tmp_path, select=[])

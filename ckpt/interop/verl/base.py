@@ -75,9 +75,10 @@ class VerlManager(CheckpointManager):
         """Load `load_contents`. A URL is read where it is, so there is no local copy to delete afterwards."""
         where = local_path if path is None else path
         if where is not None and options.get("select") is None:
-            parts = self._parts_to_load(where)
+            if not (parts := self._parts_to_load(where)):
+                return None
             options["select"] = None if parts == list(self._state()) else parts
-        return None if options.get("select") == [] else super().load_checkpoint(where, **options)
+        return super().load_checkpoint(where, **options)
 
     def _setting(self, name: str) -> Any:
         config = self.checkpoint_config
