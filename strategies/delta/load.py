@@ -14,7 +14,7 @@ from ckpt.core.box import Box
 from ckpt.core.buffers import in_batches, page_buffer
 from ckpt.core.compat.threads import ThreadPool
 from ckpt.core.errors import CorruptCheckpointError, NoCheckpointError
-from ckpt.core.manifest import Manifest
+from ckpt.core.manifest import Manifest, checksum
 from ckpt.core.memory import TORCH_DTYPE, as_integers, bytes_of, copy, is_dense
 from ckpt.core.shard import ShardedTensor, deliver
 from ckpt.storage import Storage
@@ -118,8 +118,8 @@ class DeltaCheckpoint(SafetensorsCheckpoint):
     def _held(self, block: _Block) -> str | None:
         if block.is_exact:
             return block.digest()
-        digest, checksum = (self._ledger or {}).get(block.label, ("", ""))
-        return checksum if digest and digest == block.digest() else None
+        digest, origin = (self._ledger or {}).get(block.label, ("", ""))
+        return origin if digest and digest == block.digest() else None
 
     def _plan(self, blocks: Sequence[_Block]) -> None:
         """Go back from version to version, until each block is one that the target holds, or is stored whole."""
@@ -182,7 +182,7 @@ class DeltaCheckpoint(SafetensorsCheckpoint):
             copy(data[part.box.slices(block.box)], part.view())
         for step in reversed(block.steps):
             try:
-                if xxhash.xxh3_64_hexdigest(fetched[step]) != step.checksum:
+                if checksum(fetched[step]) != step.checksum:
                     raise ValueError("it fails its checksum")
                 if step.is_patch:
                     apply_patch(fetched[step], memory, block.dtype.itemsize)
@@ -191,7 +191,7 @@ class DeltaCheckpoint(SafetensorsCheckpoint):
             except ValueError as error:
                 raise CorruptCheckpointError(f"{step.file.url} is damaged in {block.key!r}: {error}.") from None
         is_known_whole = block.is_exact or not from_target
-        if is_known_whole and block.steps[0].is_patch and xxhash.xxh3_64_hexdigest(memory) != block.result:
+        if is_known_whole and block.steps[0].is_patch and checksum(memory) != block.result:
             raise CorruptCheckpointError(f"The patches of {self.storage.url} do not give the right {block.key!r}.")
         if not is_in_place:
             deliver(block.box, data, block.parts)

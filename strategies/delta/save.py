@@ -6,11 +6,10 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, NoReturn
 
 import torch
-import xxhash
 
 from ckpt.core.box import Box, ShardId
 from ckpt.core.errors import CheckpointError
-from ckpt.core.manifest import BLOCK_BYTES, StoredFile
+from ckpt.core.manifest import BLOCK_BYTES, StoredFile, checksum
 from ckpt.core.memory import bytes_of, carve, copy
 from ckpt.core.shard import ShardedTensor
 from ckpt.strategies.base import Destination, SaveShardedStrategy, ShardedStateDict
@@ -58,8 +57,8 @@ class Mirror:
                     patch = make_patch(bytes_of(old), bytes_of(new), shard.dtype.itemsize)
                 if patch != b"":
                     copy(old, new if base else shard.view(box))
-                result = self._checksums[name] = base if base and patch == b"" else _checksum(bytes_of(old))
-                where = (len(patches), len(patch), _checksum(patch)) if patch else None
+                result = self._checksums[name] = base if base and patch == b"" else checksum(bytes_of(old))
+                where = (len(patches), len(patch), checksum(patch)) if patch else None
                 records[name] = Record(base, result, patch=where)
                 patches += patch or b""
         return Changes(list(self._shards.values()), records, patches, has_base and not earlier)
@@ -106,10 +105,6 @@ def _refuse() -> NoReturn:
 
 def _blocks(shard: ShardedTensor) -> list[Box]:
     return shard.box.blocks(BLOCK_BYTES // shard.dtype.itemsize)
-
-
-def _checksum(data: bytes | memoryview) -> str:
-    return xxhash.xxh3_64_hexdigest(data)
 
 
 def _is_dense(record: Record) -> bool:

@@ -31,10 +31,8 @@ def export_into(storage: Storage, inner: str, merge: bool, ranks: Coordinator) -
     merge &= ADAPTERS in committed and not source.manifest.hints.frozen
     export = folder_of(source, None, files_of(source), None, merge, _SHARD_BYTES)
     notes = list(export.notes)
-    if (name := f"{inner}/{CONFIG}") in committed and _meaning(export.files.get(CONFIG)) not in (
-        None,
-        _meaning(source.attachment(name)),
-    ):
+    name, config = f"{inner}/{CONFIG}", export.files.get(CONFIG)
+    if config and name in committed and _meaning(config) != _meaning(source.attachment(name)):
         notes.append(f"The export needs another config than the one in {inner}/, so it is in {_APART}/.")
         inner = _APART
     for note in notes:
@@ -56,9 +54,9 @@ def export_into(storage: Storage, inner: str, merge: bool, ranks: Coordinator) -
     return [f"{inner}/{name}" for name in (*export.weights, *files)]
 
 
-def _meaning(config: bytes | None) -> object:
+def _meaning(config: bytes) -> list[object]:
     """What an export may correct in a config, and its weights would be misread without."""
-    return config and [json.loads(config).get(name) for name in ("tie_word_embeddings", "quantization_config")]
+    return [json.loads(config).get(name) for name in ("tie_word_embeddings", "quantization_config")]
 
 
 class SavedFolders:

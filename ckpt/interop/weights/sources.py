@@ -175,9 +175,8 @@ class _Live(WeightSource):
             raise CheckpointError("The source holds no tensors. Pass a model, or its state dict.")
 
     def files(self) -> dict[str, bytes]:
-        inside = (
-            () if self._owner is None else self._owner.modules()
-        )  # Wrappers pass on attributes, but not their class.
+        # Wrappers pass on a model's attributes, but not its class.
+        inside = () if self._owner is None else self._owner.modules()
         pretrained = next((module for module in inside if hasattr(type(module), "_auto_class")), None)
         return _config_file(self._given_config) if pretrained is None else describe(pretrained)
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cache
 
 from ckpt.core.errors import CheckpointError, CorruptCheckpointError, NoCheckpointError
 from ckpt.distributed.coordinator import Coordinator
-from ckpt.manager.history import History
 from ckpt.manager.retention import MetricsByStep, Retention
 from ckpt.manager.steps import RunFolder, Step
 from ckpt.storage import Storage
@@ -51,12 +51,11 @@ class Versions:
         )
 
     def open(self, step: Step, ranks: Coordinator) -> DeltaCheckpoint:
-        history: list[History] = []
+        history = cache(self._run.history)  # It is read only if an earlier version is needed.
 
         def folder_of(number: int) -> Storage:
-            history[:] = history or [self._run.history()]
-            is_guarded = number in history[0].guarded
-            return self._run.open(self._run.inspect(number, history[0])) if is_guarded else self._run.folder(number)
+            is_guarded = number in history().guarded
+            return self._run.open(self._run.inspect(number, history())) if is_guarded else self._run.folder(number)
 
         opened = open_checkpoint(self._run.open(step), ranks)
         return DeltaCheckpoint(opened.storage, opened.manifest, self._ledger, folder_of)
