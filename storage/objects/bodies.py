@@ -16,6 +16,7 @@ Pieces = Sequence[memoryview]
 """Bytes that lie in several places, in order."""
 
 _SLICE_BYTES = 256 << 10
+_TCP_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25)  # Linux's number, which conda's Pythons do not name.
 
 
 class Payload:
@@ -74,5 +75,5 @@ def new_socket(address: tuple[Any, ...]) -> socket.socket:
     """One that takes little more than it can send at once, so that a slow upload is seen to be slow."""
     made = socket.socket(*address[:3])
     with contextlib.suppress(OSError):
-        made.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _SLICE_BYTES)
+        made.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _SLICE_BYTES)
     return made

@@ -95,12 +95,13 @@ class S3Client(Client):
             )
         inner = getattr(error, "kwargs", {}).get("error")
         is_malformed = isinstance(inner, ValueError) and not isinstance(inner, OSError)  # As with a newline in a key.
+        is_defect = isinstance(inner, AttributeError | NameError | TypeError)  # botocore wraps whatever is raised.
         # aiobotocore gives a connection that was reset the type of one that never came about, so the cause decides.
         has_no_connection = isinstance(error, exceptions.SSLError | exceptions.ConnectTimeoutError)
         return Fault(
             f"{type(error).__name__} ({str(error).rstrip('.')})",
             meaning="malformed" if is_malformed else "denied" if "Credential" in type(error).__name__ else "",
-            is_transient=isinstance(error, _TRANSIENT_ERRORS) and not is_malformed,
+            is_transient=isinstance(error, _TRANSIENT_ERRORS) and not (is_malformed or is_defect),
             is_unreachable=has_no_connection or is_unreachable(inner or error.__context__),
             credentials="expired" if isinstance(error, _NO_CREDENTIALS) else "",
         )

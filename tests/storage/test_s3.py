@@ -204,3 +204,17 @@ def test_a_part_that_has_landed_twice_under_two_etags_is_still_joined(s3_url, mo
     write(storage := open_storage(s3_url), "a", TWO_PARTS)
 
     assert storage.get("a") == TWO_PARTS
+
+
+def test_a_defect_in_the_client_is_reported_at_once_and_not_taken_for_an_outage(s3_url):
+    tries = []
+
+    def broken(address):
+        tries.append(address)
+        raise AttributeError("this Python lacks it")
+
+    storage = open_storage(s3_url, {"config_kwargs": {"connector_args": {"socket_factory": broken}}}, timeout=5)
+    with pytest.raises(StorageError, match="this Python lacks it"):
+        storage.get("a")
+
+    assert len(tries) == 1
