@@ -12,6 +12,8 @@ from ckpt.strategies.huggingface import FOLDER
 
 
 class Attachments:
+    """Collects the files of a model and its processor that each save stores beside the tensors."""
+
     def __init__(self, model: object, processing_class: Any) -> None:
         if processing_class is not None and not hasattr(processing_class, "save_pretrained"):
             raise CheckpointError(

@@ -35,7 +35,7 @@ class GuestAttempt(Attempt):
             self._run.mend(self._step)
 
     def _create(self, manifest: Manifest, data: bytes) -> bool:
-        """Write the manifest, unless there is one."""
+        """Write the manifest unless the folder has one, and return whether it was written."""
         self._prepare(manifest)
         self._may_be_committed = True
         try:
@@ -48,10 +48,10 @@ class GuestAttempt(Attempt):
         return not self._run.is_partial
 
     def _make_room(self) -> None:
-        """A run is swept by its history."""
+        """Nothing: in a run, `Owner.announce` sweeps what dead attempts have left."""
 
     def _tidy(self, rivals: set[str]) -> None:
-        """A run has no rival commits."""
+        """Nothing: the journal lets only one job commit, so no rival's commit needs to be tidied away."""
 
 
 class OwnerAttempt(GuestAttempt):

@@ -16,7 +16,7 @@ Kind = Literal["save", "upload", "peer copy"]
 
 
 class Failures:
-    """All ranks are told of the same failures, and so reach the same verdicts."""
+    """The failures in a row of each kind. All ranks are told of the same ones, and so reach the same verdicts."""
 
     def __init__(self, limit: int, announce: Callable[[Event], object]) -> None:
         self.limit, self._announce = limit, announce
@@ -44,7 +44,7 @@ class Failures:
         return goes_on
 
     def raise_if_last_save_failed(self) -> None:
-        """At the end of a job, when no later save will make up for it."""
+        """Raise a tolerated failure of the last save. This is for the end of a job, when no save will follow."""
         error, self._last_save_failure = self._last_save_failure, None
         if error is not None:
             raise error

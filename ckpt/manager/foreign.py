@@ -23,6 +23,8 @@ _KINDS = {
 
 
 class ForeignStep(NamedTuple):
+    """A checkpoint that another tool has written, with the step number in its folder's name, if there is one."""
+
     number: int | None
     storage: Storage
     """The folder to load: that of the step, or the one inside it that holds the model."""
@@ -30,6 +32,7 @@ class ForeignStep(NamedTuple):
 
 
 def kind_of(files: Iterable[str]) -> str | None:
+    """The format that these file names suggest, in words for a message, or None."""
     names = list(files)
     return next((kind for pattern, kind in _KINDS.items() if any(re.fullmatch(pattern, n) for n in names)), None)
 
@@ -41,7 +44,7 @@ def number_in(url: str) -> int | None:
 
 
 def tracked_step(root: Storage, steps: Iterable[ForeignStep]) -> Storage:
-    """The one that the tracker file names. Megatron and verl write it last, so a later step may be unfinished."""
+    """The step that the tracker file names. Megatron and verl write it last, so a later step may be unfinished."""
     named = root.get(TRACKER).decode("utf-8-sig", "replace").strip()
     if named == "release":
         return root.child(named)
@@ -55,7 +58,10 @@ def tracked_step(root: Storage, steps: Iterable[ForeignStep]) -> Storage:
 
 
 def foreign_steps(root: Storage, but_for: Iterable[str] = ()) -> list[ForeignStep]:
-    """The newest last. A folder counts if it is named like a step and holds a checkpoint's files, or is DCP's."""
+    """The other tools' steps in `root`, the newest last, leaving out the folders named in `but_for`.
+
+    A folder counts if it is named like a step and holds a checkpoint's files, or if it is DCP's.
+    """
     found = [ForeignStep(None, root, "DCP")] if ".metadata" in root.files() else []
     for name in sorted(set(root.folders()) - (ours := set(but_for))):
         match, folder = _NUMBERED.fullmatch(name), root.child(name)

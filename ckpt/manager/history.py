@@ -73,7 +73,7 @@ class History(BaseModel):
         return self.model_copy(update=fields)
 
     def generation_of(self, manifest: Manifest) -> int | None:
-        """None if the checkpoint records none of this run's, as when it is older than histories or was copied in."""
+        """The generation that saved a checkpoint. None if it is older than histories, or came from another run."""
         lineage = manifest.lineage
         return lineage.generation if lineage and lineage.generation and lineage.run == self.run else None
 
@@ -81,12 +81,12 @@ class History(BaseModel):
         return Origin(step, self.generation_of(manifest), manifest.save_id)
 
     def last_step_of(self, generation: int) -> float:
-        """Up to which number that generation's steps are on the chain."""
+        """The number up to which that generation's steps are on the chain, or -1 if none of them is."""
         current, last = self.generation, math.inf
-        while current > generation:
-            base = self.bases.get(current)
-            current, last = (base.generation, min(last, base.step)) if base else (current - 1, last)
-        return last if current == generation or generation > self.generation else -1
+        for own, base in sorted(self.bases.items(), reverse=True):  # One without a base goes on from the one before.
+            if generation < own <= current:
+                current, last = base.generation, min(last, base.step)
+        return last if current >= generation or generation > self.generation else -1
 
     def includes(self, step: int, manifest: Manifest) -> bool:
         """Whether a step in the root is on the chain."""
@@ -98,13 +98,13 @@ class History(BaseModel):
         return manifest.save_id not in self.dropped and not is_late
 
     def includes_local(self, step: int, manifest: Manifest) -> bool:
-        """Whether a step on a node's disk is. Such a disk may have been away for any number of generations."""
+        """Whether a step on a node's disk is on the chain. The disk may have been away for many generations."""
         if self.generation_of(manifest) is not None:
             return self.includes(step, manifest)
         return manifest.lineage is None and step <= self.last_step_of(0) and self.includes(step, manifest)
 
     def rebased(self, base: Base, dropped: Iterable[str] = ()) -> History:
-        """With the current generation starting from `base`."""
+        """This history with the current generation starting from `base`, and these saves abandoned."""
         return self.changed(
             bases=self.bases | {self.generation: base},
             branch=None,
@@ -114,7 +114,7 @@ class History(BaseModel):
         )
 
     def settled(self) -> History:
-        """As it is once the current generation has committed a step."""
+        """This history as it is once the current generation has committed a step, which makes `branch` its base."""
         return self if self.branch is None else self.rebased(self.branch)
 
     def metrics_of(self, step: int, manifest: Manifest) -> dict[str, float]:

@@ -34,6 +34,8 @@ log = logging.getLogger("ckpt")
 
 
 class Journal:
+    """Reads and appends the records of one run's history. Several threads may share it."""
+
     def __init__(self, root: Storage) -> None:
         self.storage = root.child(FOLDER)
         self._lock = threading.RLock()

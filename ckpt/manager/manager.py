@@ -54,32 +54,46 @@ Metrics = Mapping[str, Any] | None
 class CheckpointManager:
     """Saves a training run as it goes, and resumes it exactly. Every rank builds one, and makes the same calls.
 
+    Use it in a `with` block: call `resume()` once before the loop, and `step()` at the end of each training step.
+    Building a manager writes nothing. The random generators are always saved, together with the objects given here.
+
     Args:
         model: A module, however it is wrapped or sharded, or the list of this rank's pipeline stages.
-        optimizer: One or a list. So is `lr_scheduler`.
+        optimizer: An optimizer, or a list of them.
+        lr_scheduler: A scheduler, or a list of them.
         processing_class: A tokenizer or processor, stored under `huggingface/` with the model's config.
-        root: The run's folder. Step 20 is `root/step_00000020`.
+        root: The run's folder or URL, which all ranks must see. Step 20 is `root/step_00000020`. A manager without a
+            root serves only for `save_checkpoint` and `load_checkpoint`, and handles no signals.
         local_dir: A folder on each node's own disk, or a `LocalTier`. Saves commit there, and are then uploaded.
         dataloader: A DataLoader, a StatefulDataLoader or a stream with a `state_dict`, whose position is kept.
         extra: A dict of whatever else belongs to the run, which a load fills in place.
-        every: Save every so many steps, or once in such a timedelta.
-        keep_last: Keep this many of the newest steps. With no `keep_` setting, all are kept.
+        every: Save every so many steps, or once in such a timedelta. By default only `save()` and a preemption save.
+        keep_last: Keep this many of the newest steps. A step stays if any `keep_` setting keeps it, and the newest
+            always stays. With no `keep_` setting, all are kept.
         keep_every: Keep the steps that are multiples of this.
-        keep_best: Keep this many steps with the lowest, or for `best_mode="max"` highest, `best_metric`.
-        time_limit: Save and raise `Preempted` before this much time has passed since the manager was built.
+        keep_best: Keep this many steps with the best value of `best_metric`.
+        best_metric: The name, in the metrics given to `step()` or `save()`, by which `keep_best` ranks the steps.
+        best_mode: "min" if the lowest value is the best, or "max" if the highest is.
+        time_limit: Save and raise `Preempted` before this much time has passed since the manager was built, in seconds
+            or as a timedelta.
         handle_signals: Save and raise `Preempted` when any rank gets SIGTERM or SIGUSR1.
         overlap: Copy parameters and optimizer state during the next forward and backward pass. The optimizer's
             next step waits for the copy.
         reuse_unchanged: Link, or on S3 copy, what has not changed since the last save or the resumed step.
-        max_failures: Train on through this many failed saves, uploads or peer copies in a row.
-        metadata: The run's configuration, which is stored with each step for people to read, and never restored.
-        on_event: Called with the figures of each save and load, on every rank, and for a save on another thread.
+        on_event: Called on every rank with an `Event` for each save, load, upload and peer copy. Background work calls
+            it on its own thread. An exception in it is logged, and training goes on.
+        backend: The format to write.
+        check_replicas: Refuse declared replicas that differ, as for `ckpt.save`.
+        group: The ranks that hold the state. By default all, or this process if there is no process group.
+        timeout: How long a rank waits for the others in each phase, in seconds or as a timedelta.
+        storage_options: For a URL, the arguments of its fsspec file system, such as `endpoint_url` for S3.
+        max_failures: Train on through this many failed saves in a row, and as many uploads or peer copies.
+        metadata: The run's configuration, which is stored with each step for people to read, and never restored. It
+            may take up to 1 MiB as JSON.
 
-    `backend`, `check_replicas`, `group`, `timeout` and `storage_options` are those of `ckpt.save`.
+    Raises:
+        CheckpointError: If a setting is invalid, or one of the objects cannot be saved and restored.
     """
-
-    get_rng_state = staticmethod(rng.get_rng_state)
-    load_rng_state = staticmethod(rng.set_rng_state)
 
     def __init__(
         self,
@@ -112,7 +126,7 @@ class CheckpointManager:
         metadata: Any = None,
     ) -> None:
         self._settings = Settings.checked(locals())
-        save_strategy(backend)
+        save_strategy(backend)  # Refuses an unknown backend.
         if root is None and (every or time_limit or keep_last or keep_every or keep_best):
             raise CheckpointError("every, time_limit and the keep_ settings need root=, the folder of the run.")
         self.model, self.optimizer, self.lr_scheduler = model, optimizer, lr_scheduler
@@ -120,7 +134,7 @@ class CheckpointManager:
         self._extra, self._dataloader = extra, dataloader
         self._attachments = Attachments(model, processing_class)
         self._tracked = track_loaders(dataloader, extra)
-        self._state()
+        self._state()  # Refuses objects of the wrong kind.
         self._hooks = contextlib.ExitStack()  # Those of the last overlapped save.
         if overlap:
             check_overlap(optimizer)
@@ -154,13 +168,25 @@ class CheckpointManager:
         rename: Rename = None,
         resize: str | Sequence[str] = (),
     ) -> int:
-        """Restore the newest good checkpoint under `root`, and return the number of steps that are done.
+        """Restore the newest good step under `root` into the manager's objects.
 
-        That is 0 only if nothing was ever committed. A damaged step is passed over with a warning.
+        A damaged step is passed over with a warning. A resume does not take the run from a job that is training.
 
         Args:
             start_from: A checkpoint or a run, of any format, to go on from while `root` has no step. The other
                 arguments then apply to it alone, and a selection without the optimizer starts at step 0.
+            select: A name such as "model", a glob, or a list of these. Only those parts are restored.
+            strict: Refuse missing and unexpected keys, as for `ckpt.load`.
+            rename: Maps saved keys to the state's, as a dict of patterns or a function.
+            resize: Names or globs of tensors whose shape has changed. Their overlap is loaded, with a warning.
+
+        Returns:
+            The number of steps that are done. For a new run that is 0, and nothing has been loaded.
+
+        Raises:
+            CorruptCheckpointError: If every step is damaged.
+            CheckpointError: If storage cannot be read, the step does not fit the objects, or `root` holds only another
+                tool's checkpoints and there is no `start_from`.
         """
         options = LoadOptions(select=select, strict=strict, rename=rename, resize=resize)
 
@@ -179,22 +205,52 @@ class CheckpointManager:
         return self._moved(is_stored=is_own or start_from is None)
 
     def rollback(self, step: int) -> int:
-        """Load this step, and go on from it. Later steps become abandoned, also for the next job. Returns `step`."""
+        """Load a step of the run, and go on from it. Later steps become abandoned at once, also for the next job.
+
+        Args:
+            step: The step to load. It may be an abandoned one, which undoes an earlier rollback.
+
+        Returns:
+            `step`, which is the number of steps that are done.
+
+        Raises:
+            Superseded: If a newer job has taken the run over since this one last looked.
+            CheckpointError: If the run has no such step, or it cannot be loaded.
+        """
         self._session.wait(is_final=False)
         self._session.rollback(checked_step(step), partial(self._restore, LoadOptions()))
         return self._moved(is_stored=True)
 
     def step(self, metrics: Metrics = None) -> None:
-        """One training step is done: save it in the background if it is due.
+        """Count one finished training step, and save it in the background if it is due.
+
+        Call it after the optimizer and the scheduler have stepped.
+
+        Args:
+            metrics: Names with numbers or one-element tensors, such as `{"loss": loss}`. Rank 0's are stored with a
+                step that is saved. A tensor's value is fetched only then.
 
         Raises:
             Preempted: On all ranks at the same step, once that step is committed.
             Superseded: If a newer job has taken the run over.
+            CheckpointError: If a save has failed, beyond what `max_failures` allows, or if `root` holds steps and
+                `resume()` was not called.
         """
         self._step(metrics, is_due=False)
 
     def save(self, step: int, metrics: Metrics = None) -> None:
-        """Save now, in the background, as `step`. A save that is still running is waited for first."""
+        """Save now, in the background, whether or not a save is due. A save that is still running is waited for first.
+
+        Args:
+            step: The number to save under. It must not be lower than the step that the state was loaded from.
+            metrics: As for `step()`.
+
+        Raises:
+            Preempted: In a loop that never calls `step()`, if the job is to stop, once this step is committed.
+            Superseded: If a newer job has taken the run over.
+            CheckpointError: If this or an earlier save has failed, beyond what `max_failures` allows, or if it would
+                replace a step that this job has not come to itself.
+        """
         self._save(number := checked_step(step), metrics)
         if not self._trigger.stepping:
             self._sibling.note_step(number)
@@ -203,25 +259,39 @@ class CheckpointManager:
 
     def wait(self) -> None:
         """Return once the save in progress is committed, in both tiers if there are two, or raise its failure."""
-        self._session.wait(is_final=False) if self._places else self._context.wait()
+        self._wait(is_final=False)
 
     def close(self) -> None:
         """Finish the save in progress, put the signal handlers back, and free the staging buffer.
 
-        If the job's last save has failed, this raises, whatever `max_failures` allows.
+        Leaving the `with` block calls this. It starts no new save.
+
+        Raises:
+            CheckpointError: If the job's last save or upload has failed, whatever `max_failures` allows.
         """
         self._close(None)
         self._failures.raise_if_last_save_failed()
 
     def steps(self) -> list[int]:
-        """The committed steps, ascending, but for those that are abandoned or known to be damaged."""
+        """The run's committed steps, ascending, without those that are abandoned or known to be damaged.
+
+        With `local_dir`, the steps on this node's disk are included. One rank may call this alone.
+        """
         try:
             return committed_steps(self._root())
         except OSError as error:
             raise CheckpointError(f"Cannot list the steps: {error}. Check the root.") from error
 
     def save_checkpoint(self, path: Location) -> None:
-        """Save to this very path, and return once it is committed. Other files in that folder are left alone."""
+        """Save the manager's objects to a folder of your choice, and return once the checkpoint is committed.
+
+        Args:
+            path: The checkpoint's folder or URL. Other files in it are left alone, and no `keep_` setting applies.
+
+        Raises:
+            Preempted: In a loop that never calls `step()`, if the job is to stop, once the checkpoint is committed.
+            CheckpointError: On every rank, if any fails.
+        """
         lineage = self._session.position.lineage() if self._trigger.stepping else None
         save_state(
             self._state_to_save(is_last=False),
@@ -244,10 +314,25 @@ class CheckpointManager:
         resize: str | Sequence[str] = (),
         allow_pickle: bool = False,
     ) -> LoadReport | None:
-        """Load from this very path; None does nothing. `select="model"` starts a fine-tune.
+        """Restore the manager's objects from the checkpoint at `path`.
 
-        `select=["model", "optimizer.state"]` also restores the moments, and keeps this optimizer's learning rate.
-        Loading a step of this manager's own run, with its optimizer, moves the count to that step.
+        Loading a step of this manager's own run, with its model and optimizer, moves the step count to that step.
+
+        Args:
+            path: A checkpoint of any format that `ckpt.load` reads. None does nothing.
+            select: The parts to restore. "model" starts a fine-tune. `["model", "optimizer.state"]` also restores the
+                moments, and keeps this optimizer's learning rate.
+            strict: Refuse missing and unexpected keys, rather than list them in the report.
+            rename: Maps saved keys to the state's, as a dict of patterns or a function.
+            resize: Names or globs of tensors whose shape has changed. Their overlap is loaded, and the rest stays.
+            allow_pickle: Let a DCP or `torch.save` checkpoint name classes outside the allow-list. That runs its code.
+
+        Returns:
+            The `LoadReport`, or None if `path` is None.
+
+        Raises:
+            CorruptCheckpointError: On every rank, if stored data is damaged.
+            CheckpointError: On every rank, for any other failure.
         """
         if path is None:
             return None
@@ -258,13 +343,25 @@ class CheckpointManager:
             self._stored_step = None
         return report
 
+    @staticmethod
+    def get_rng_state() -> dict[str, Any]:
+        """This rank's random generators, under the keys "cpu", "numpy", "random" and the accelerator's name."""
+        return rng.get_rng_state()
+
+    @staticmethod
+    def load_rng_state(state: dict[str, Any]) -> None:
+        """Set this rank's random generators to a `state` that `get_rng_state` has returned."""
+        rng.set_rng_state(state)
+
     def __enter__(self) -> Self:
+        """Install the signal handlers, if the manager handles signals, and return the manager."""
         self._trigger.arm()
         if self._places:
             self._sibling.join(context_for(self._group), self._stored_step or 0)
         return self
 
     def __exit__(self, *exception: object) -> None:
+        """Call `close`."""
         # No save here, even after a signal: the objects may have moved on since the last `step()`.
         self.close()
 
@@ -286,9 +383,11 @@ class CheckpointManager:
         return training_state(self.model, self.optimizer, self.lr_scheduler, self._extra, self._dataloader)
 
     def _state_to_save(self, is_last: bool) -> dict[str, Any]:
+        """A hook for subclasses that save less or more than they load. `is_last` marks a preemption's save."""
         return self._state()
 
     def _moved(self, is_stored: bool) -> int:
+        """Note that a load has moved the job to another step, which the run holds if `is_stored`. Returns the step."""
         step = self._session.position.step
         self._stored_step = step if is_stored else None
         self._sibling.join(self._context, step)
@@ -367,6 +466,7 @@ class CheckpointManager:
         return Annotations(step=step, metrics=checked, attachments=files, lineage=lineage, metadata=self._metadata)
 
     def _restore(self, options: LoadOptions, path: Location) -> tuple[Manifest, bool]:
+        """Load a step for a resume. Returns its manifest, and whether all of it was read, and thereby verified."""
         report, manifest, _ = self._load(self._state(), path, options, is_resume=True)
         is_plain = options.select is None and options.rename is None
         left_out = parts_left_out(manifest, self._state(), log_them=is_plain and self._context.rank == 0)
@@ -413,12 +513,19 @@ class CheckpointManager:
 
         raise closed(Preempted(step))
 
+    def _wait(self, is_final: bool) -> None:
+        if self._places:
+            self._session.wait(is_final)
+        else:
+            self._context.wait()
+
     def _finish(self) -> None:
+        """Close, because another manager of this process is about to raise `Preempted`."""
         self._close(Preempted(self._session.position.step))
 
     def _close(self, stop: Preempted | None) -> None:
         try:
-            self._session.wait(is_final=True) if self._places else self._context.wait()
+            self._wait(is_final=True)
         finally:
             if self._places:
                 self._session.close()

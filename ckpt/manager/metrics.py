@@ -20,14 +20,14 @@ log = logging.getLogger("ckpt")
 
 
 def check_metric_types(metrics: Mapping[str, Any] | None) -> None:
-    """What can be told without fetching a tensor's value, so that it shows at the first step and not the first save."""
+    """Check metrics without fetching a tensor's value, so that a mistake shows at the first step and not at a save."""
     if isinstance(metrics, Mapping):
         metrics = {name: 0 if hasattr(x, "__float__") else x for name, x in metrics.items()}
     checked_metrics(metrics)
 
 
 def checked_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
-    """A copy, as floats. A tensor's value is fetched only here, when a save is due."""
+    """A copy of the metrics, as floats. A tensor's value is fetched only here, when a save is due."""
     if not isinstance(metrics, Mapping | None):
         raise CheckpointError(f"metrics must be a dict such as {{'loss': 0.5}}, not a {type(metrics).__name__}.")
     result = {}
@@ -53,7 +53,7 @@ def warn_of_metrics(step: int | None, metrics: Mapping[str, float], best_metric:
 
 
 def checked_metadata(metadata: object) -> Any:
-    """A copy as JSON. It is only ever shown, so an object that JSON lacks stands as its fields or its text."""
+    """A copy of the metadata as JSON values. It is only ever shown, so any other object becomes its fields or text."""
 
     def plain(value: Any) -> object:
         if isinstance(value, Mapping):

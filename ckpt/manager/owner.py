@@ -72,10 +72,11 @@ class Owner:
         return cls(local, local.update(take))
 
     def check(self) -> History:
+        """The newest record of the journal. Raises Superseded unless this job still owns the run."""
         return self._owned(self.run.journal.read())
 
     def is_superseded(self) -> bool:
-        """False also if that cannot be told."""
+        """Whether another job has taken the run over. False if the journal cannot be read."""
         try:
             self.check()
         except (CheckpointError, OSError) as error:
@@ -88,7 +89,7 @@ class Owner:
         return superseded(self.run) if is_unexplained and self.is_superseded() else error
 
     def update(self, change: Callable[[History], History]) -> History:
-        """Like the journal's, but it raises Superseded unless this job still owns the run."""
+        """Like `Journal.update`, but it raises Superseded unless this job still owns the run."""
         self.history = self.run.journal.update(lambda old: change(self._owned(old)))
         return self.history
 
@@ -114,13 +115,8 @@ class Owner:
                 if not found.storage.is_link():
                     found.delete()
         occupant = self.run.inspect(step, history) if needs_empty_folder else None
-        is_whole = occupant is not None and occupant.state in ("committed", "abandoned")
-        if (
-            is_whole
-            and occupant
-            and occupant.manifest
-            and not _settled(self.run, history).includes(step, occupant.manifest)
-        ):
+        manifest = occupant.manifest if occupant and occupant.is_whole else None
+        if occupant and manifest and not _settled(self.run, history).includes(step, manifest):
             self.retire(lambda _: [occupant], settle=True)
         if step in history.retiring:
             self.retire(lambda _: [])
@@ -169,6 +165,7 @@ def retiring(history: History, steps: Iterable[Step]) -> History:
 
 
 def _next_generation(run: RunFolder, old: History, origin: Origin | None, is_rollback: bool) -> History:
+    """The history with a new generation that starts from `origin`. `Owner.claim` says when later steps leave it."""
     numbers, base, is_on_chain = run.numbers(), Base(), True
     if origin is not None:
         own = old.generation if origin.generation is None else origin.generation
@@ -201,7 +198,7 @@ def _settled(run: RunFolder, history: History, but_for: int = -1) -> History:
 
 
 def _inherited(run: RunFolder, history: History) -> History:
-    """With all that the last owner has announced contested, since it may yet do that."""
+    """The history with each step contested that the last owner was to write or delete, since it may yet do so."""
     return run.guard(history, history.writing | history.retiring.keys())
 
 

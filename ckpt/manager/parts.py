@@ -25,6 +25,7 @@ log = logging.getLogger("ckpt")
 
 
 def training_state(model: Any, optimizer: Any, lr_scheduler: Any, extra: Any, dataloader: Any) -> dict[str, Any]:
+    """The state that a manager saves and loads: each object that it was given, under its fixed name."""
     for own in filter(None, (partitioner.optimizer_and_scheduler(model) for partitioner in PARTITIONERS.parts())):
         optimizer, lr_scheduler = own[0] if optimizer is None else optimizer, lr_scheduler or own[1]
     state = {"model": model, "optimizer": optimizer, "lr_scheduler": lr_scheduler}
@@ -61,7 +62,7 @@ def warn_of_casts(report: LoadReport) -> None:
 
 
 def warn_of_resizing(report: LoadReport) -> None:
-    """For a resume, which returns no report."""
+    """Warn of the tensors that `resize=` has loaded in part, since a resume returns no report that would show them."""
     if report.resized:
         changes = (f"{key} from {saved} to {here}" for key, (saved, here) in report.resized.items())
         warnings.warn(f"Only the overlap was loaded of {enumerate_some(changes)}.", CheckpointWarning, stacklevel=4)

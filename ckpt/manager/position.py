@@ -8,7 +8,7 @@ from ckpt.manager.history import History, Origin
 
 
 class Position:
-    """It is the same on all ranks, since they change it by the same calls."""
+    """A job's step count and its place in the history. All ranks change it by the same calls, and so agree."""
 
     def __init__(self) -> None:
         self.step = 0
@@ -19,7 +19,9 @@ class Position:
         """The run's generation when the job last looked. None until it has."""
         self.claimed: History | None = None
         """The history as of the job's claim. None until it means to write, and again after it has moved."""
-        self._floor, self._saves, self._doubt = 0, 0, ""
+        self._floor = 0  # The lowest number that the state may be saved under.
+        self._saves = 0  # How many saves this generation has begun.
+        self._doubt = ""  # Why the count may be wrong, which the next step raises.
         self._is_own = False  # Whether the state has been the origin's.
 
     def move_to(self, step: int, origin: Origin | None, seen: int) -> None:
@@ -44,7 +46,7 @@ class Position:
         self.origin, self.seen = head, seen
 
     def forget_adoption(self) -> None:
-        """The save for which it was made has been refused."""
+        """Undo `adopt`, because the save for which it was called has been refused."""
         if not self._is_own and self.claimed is None:
             self.origin = self.seen = None
 
@@ -55,7 +57,7 @@ class Position:
         self.claimed = None
 
     def skip_to(self, step: int) -> None:
-        """For a trainer whose count may go up by more than one."""
+        """Set the count, for a trainer whose own may go up by more than one."""
         self.step = step
 
     def advance(self) -> None:
@@ -90,7 +92,7 @@ class Position:
         return lineage
 
     def lineage(self, step: int | None = None) -> Lineage | None:
-        """The place of that step, by default the one that the state is at."""
+        """A step's place in the history, by default the current step's. None before the job has claimed the run."""
         step = self.step if step is None else step
         if (history := self.claimed) is None:
             return None

@@ -23,7 +23,10 @@ log = logging.getLogger("ckpt")
 
 
 class Reservation:
-    """All ranks make the same calls. A job without an accelerator pays one round for it, at its first step."""
+    """Tries the state out at the first step, and pins the staging buffer during the steps before the first save.
+
+    All ranks make the same calls. A job without an accelerator pays one round for it, at its first step.
+    """
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
@@ -32,7 +35,7 @@ class Reservation:
         self._stager: Stager | None = None
 
     def note_step(self, context: Context, state: Callable[[], dict[str, Any]]) -> None:
-        """A step with no save. While an optimizer has no state yet, the share is looked at after 1, 2, 4, ... steps."""
+        """Note a step with no save. While an optimizer has no state, this looks again after 2, 4, 8, ... steps."""
         self._steps += 1
         if self._steps == self._next_look:
             with context.turn():
@@ -42,7 +45,7 @@ class Reservation:
                 self._stager = None if self._stager.pin_reserved() else self._stager
 
     def end(self) -> None:
-        """A save has come, which sets up whatever is lacking."""
+        """Stop looking and pinning, because a save has come, which sets up whatever is lacking."""
         self._next_look, self._stager = 0, None
 
     def _look(self, context: Context, state: dict[str, Any]) -> None:

@@ -29,13 +29,15 @@ _PAUSE = 0.2
 
 @dataclass(frozen=True)
 class Resumer:
+    """Searches a run's tiers for a step, and loads it. All ranks make the same calls."""
+
     run: RunFolder
     tier: Tier
     context: Context
     timeout: float
 
     def load_newest(self, load: Load) -> Found:
-        """Finds no step only if none was ever committed. Only damage is a reason to try an earlier one."""
+        """Load the newest step, or an earlier one if it is damaged. No step is found only if none was ever safe."""
         tried: list[Step] = []
         damaged: list[tuple[Step, str]] = []
         can_start_afresh = True

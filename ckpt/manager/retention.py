@@ -23,7 +23,7 @@ MetricsByStep = Mapping[int, Mapping[str, float]]
 
 @dataclass(frozen=True, slots=True)
 class Retention:
-    """A step stays if any rule keeps it, and so does the newest. With no rule, all stay."""
+    """The `keep_` rules. A step stays if any rule keeps it, and so does the newest. With no rule, all stay."""
 
     keep_last: int | None = None
     keep_every: int | None = None
@@ -46,7 +46,7 @@ class Retention:
         return kept | _around_divergence(metrics_of)
 
     def surplus(self, metrics_of: MetricsByStep, newest: int) -> list[int]:
-        """The committed steps that can go now that `newest` is. Those after it have no successor, and stay."""
+        """The committed steps that can go, now that `newest` is committed. Steps with higher numbers stay."""
         steps = [] if self.keeps_all else sorted(step for step in metrics_of if step <= newest)
         kept = self.lasting({step: metrics_of[step] for step in steps})
         return [step for step in steps[: -(self.keep_last or 1)] if step not in kept]
@@ -103,7 +103,10 @@ class Retention:
 
 
 def _around_divergence(metrics_of: MetricsByStep) -> set[int]:
-    """If the newest metrics are not finite: the last step whose were, and the one that shows that it is needed."""
+    """The steps to keep while the newest metrics are not finite.
+
+    These are the last step with finite metrics, and the newest with any, which tells later passes of the divergence.
+    """
     measured = sorted(step for step, metrics in metrics_of.items() if metrics)
     if not measured or is_finite(metrics_of[measured[-1]]):
         return set()

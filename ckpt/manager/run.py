@@ -27,34 +27,59 @@ log = logging.getLogger("ckpt")
 
 
 class Run:
-    """Lists, follows, pins and scores the steps in a run's root. It needs no model, and fences no job."""
+    """A run as another program sees it: it lists, follows, pins and scores the steps in the run's root.
+
+    It needs no model and no process group, and does not disturb the job that is training. Its methods raise
+    `CheckpointError` if storage fails.
+
+    Args:
+        root: The run's folder or URL, as given to the manager. It need not exist yet.
+        storage_options: For a URL, the arguments of its fsspec file system, such as `endpoint_url` for S3.
+    """
 
     def __init__(self, root: Location, *, storage_options: StorageOptions = None) -> None:
         self._folder = RunFolder(open_storage(root, storage_options))
         self._yielded: dict[int, str] = {}
 
     def steps(self) -> list[int]:
-        """The committed steps, ascending, but for those that are abandoned or known to be damaged."""
+        """The committed steps, ascending, without those that are abandoned or known to be damaged."""
         with self._reporting():
             return [step.number for step in self._folder.steps() if step.state == "committed"]
 
     def path(self, step: int) -> str:
-        """The step's folder, to pass to `ckpt.load` or `ckpt.read`. It carries the run's `storage_options`."""
+        """A step's folder, to pass to `ckpt.load` or `ckpt.read`. Whether the step exists is not checked.
+
+        Returns:
+            A path, or a URL that carries the run's `storage_options` with it.
+        """
         storage = self._folder.folder(checked_step(step))
         return storage.url if storage.is_local else StorageUrl.of(storage)
 
     def pin(self, step: int) -> None:
-        """Keep a step from retention and from `gc` until it is unpinned."""
+        """Protect a step from the `keep_` rules and from `ckpt-inspect gc`, until it is unpinned or saved again.
+
+        Raises:
+            CheckpointError: If the run has no such step, or it was saved again since `follow` yielded it.
+        """
         self._annotate(step, lambda history, found: history.changed(pins=history.pins | dict([found.version])))
 
     def unpin(self, step: int) -> None:
-        """Leave a step to retention again, from the run's next save on."""
+        """Leave a step to the `keep_` rules again, from the run's next save on. It need not have been pinned."""
+        number = checked_step(step)
         with self._reporting():
-            if checked_step(step) in self._folder.history().pins:
-                self._folder.update(lambda history: history.changed(pins=without(history.pins, [step])))
+            if number in self._folder.history().pins:
+                self._folder.update(lambda history: history.changed(pins=without(history.pins, [number])))
 
     def set_metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
-        """Add to a step's metrics, or replace some. They count for `keep_best` from the run's next save on."""
+        """Add to a step's metrics, or replace some. They count for `keep_best` from the run's next save on.
+
+        Args:
+            step: A step of the run. Its checkpoint is not changed: the metrics go into the run's history.
+            metrics: Names with numbers or one-element tensors, such as `{"eval_loss": 0.5}`.
+
+        Raises:
+            CheckpointError: If the run has no such step, or it was saved again since `follow` yielded it.
+        """
         given = checked_metrics(metrics)
 
         def add(history: History, found: Step) -> History:
@@ -68,7 +93,13 @@ class Run:
     def follow(self, timeout: float | timedelta | None = None) -> Generator[int, None, None]:
         """Yield the newest step, and then later ones as they commit. Each is held until the next is asked for.
 
-        It ends after `timeout` seconds without a new step, and by default never.
+        The `keep_` rules do not delete a held step. After a rollback, the next step may have a lower number.
+
+        Args:
+            timeout: End after this long without a new step, in seconds or as a timedelta. By default it never ends.
+
+        Returns:
+            A generator of step numbers.
         """
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         if seconds is not None and (isinstance(seconds, bool) or not isinstance(seconds, int | float) or seconds < 0):
@@ -107,7 +138,7 @@ class Run:
 
     @contextlib.contextmanager
     def _holding(self, number: int) -> Iterator[bool]:
-        """Yields whether the step is still there."""
+        """Hold a step against retention for the length of the block, and yield whether it is still there."""
         storage, name, ended = self._folder.journal.storage, new_hold(number), threading.Event()
         writing = threading.Lock()
 
@@ -135,12 +166,14 @@ class Run:
                 storage.delete([name])
 
     def _annotate(self, step: int, change: Callable[[History, Step], History]) -> None:
+        number = checked_step(step)
+
         def checked(history: History) -> History:
-            if (found := self._folder.inspect(checked_step(step), history)).manifest is None:
+            if (found := self._folder.inspect(number, history)).manifest is None:
                 listed = enumerate_some(self.steps()[::-1]) or "none"
-                raise CheckpointError(f"{self._folder.storage.url} has no step {step}. Its steps are: {listed}.")
-            if self._yielded.get(step, found.version[1]) != found.version[1]:
-                raise CheckpointError(f"Step {step} has been saved again since follow() gave it. Go on to the next.")
+                raise CheckpointError(f"{self._folder.storage.url} has no step {number}. Its steps are: {listed}.")
+            if self._yielded.get(number, found.version[1]) != found.version[1]:
+                raise CheckpointError(f"Step {number} has been saved again since follow() gave it. Go on to the next.")
             return change(history, found)
 
         with self._reporting():
@@ -155,6 +188,8 @@ class Run:
 
 
 def checked_step(step: Any) -> int:
-    if isinstance(step, bool) or not hasattr(step, "__index__") or step < 0:
-        raise CheckpointError(f"step must be an int of 0 or more, not {step!r}.")
-    return operator.index(step)
+    """A user's step number as a plain int. A trainer's counter may be a NumPy integer or a tensor."""
+    with contextlib.suppress(TypeError):
+        if not isinstance(step, bool) and (number := operator.index(step)) >= 0:
+            return number
+    raise CheckpointError(f"step must be an int of 0 or more, not {step!r}.")

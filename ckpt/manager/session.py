@@ -42,7 +42,7 @@ class Places(NamedTuple):
 
 
 class Session:
-    """All ranks make the same calls."""
+    """Holds a job's position in its run and its tiers, from the resume to the close. All ranks make the same calls."""
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class Session:
         self._loaded: tuple[Origin, Callable[[], bytes], bytes] | None = None
 
     def tier(self) -> Tier:
-        """Where steps go first. Finding the nodes takes a call."""
+        """The tier to which steps go first. With `local_dir`, all ranks must first ask for it together."""
         if self._tier is None:
             _, local, settings, retention, reuse = self._places
             baseline = self._baseline if local is None else Baseline()
@@ -101,7 +101,7 @@ class Session:
     def note_load(self, manifest: Manifest, url: str, weights: Callable[[], bytes]) -> None:
         """The whole state has been loaded from a path. If that was a step of this run, the job is now at that step.
 
-        `weights` gives a digest of the model's.
+        `weights` gives a digest of the model's weights, by which a later save tells whether they have been trained.
         """
         if (number := manifest.lineage.step if manifest.lineage else manifest.step) is None:
             return
@@ -176,7 +176,10 @@ class Session:
         self.position.advance()
 
     def options_for(self, step: int, options: SaveOptions) -> SaveOptions:
-        """A superseded job could still write over files of fixed names in a contested step, so it gets none."""
+        """The options to save a step with. A contested step takes the safetensors backend, whose names are unique.
+
+        A superseded job could still write over the fixed file names of another backend.
+        """
         assert self.position.claimed is not None
         if step not in self.position.claimed.contested or not save_strategy(options.backend).fixed_names:
             return options
@@ -221,7 +224,7 @@ class Session:
 
 
 def committed_steps(places: Places) -> list[int]:
-    """Those on the chain, in the root or on this node's disk."""
+    """The committed steps on the chain, in the root or on this node's disk."""
     root = RunFolder(places.root)
     local = RunFolder(places.local, partial=True).steps() if places.local else []
     history = with_local_commits(root.history(), local)

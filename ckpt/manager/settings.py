@@ -24,6 +24,8 @@ _COUNT, _DURATION = "a positive int", "a positive number of seconds or timedelta
 
 
 class Settings(BaseModel):
+    """The manager's plain settings. Each field's description completes the message "<name> must be ..."."""
+
     model_config = ConfigDict(frozen=True, strict=True)
 
     every: Count | Period | None = Field(description="a positive int of steps or a positive timedelta")
@@ -50,7 +52,7 @@ class Settings(BaseModel):
 
     @classmethod
     def checked(cls, arguments: Mapping[str, Any]) -> Settings:
-        """Those of the constructor's arguments that are settings."""
+        """Validate those of the constructor's arguments that are settings, and name all that are wrong at once."""
         try:
             return cls(**{name: arguments[name] for name in cls.model_fields})
         except ValidationError as error:
@@ -68,6 +70,7 @@ def places_of(
     settings: Settings,
     options: StorageOptions,
 ) -> Places | None:
+    """Open `root` and `local_dir`, and check that they go together. None for a manager without a root."""
     shared = None if root is None else open_argument("root", root, options, settings.timeout)
     tier = local_dir if isinstance(local_dir, LocalTier | None) else LocalTier(local_dir)
     local = None if tier is None else open_argument("local_dir", tier.path, None, settings.timeout)
@@ -79,6 +82,7 @@ def places_of(
 
 
 def open_argument(argument: str, location: Location, options: StorageOptions, timeout: Timeout) -> Storage:
+    """Open a location. An error names the `argument` that gave it."""
     try:
         return open_storage(location, options, seconds(timeout))
     except CheckpointError as error:

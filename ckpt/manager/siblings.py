@@ -38,7 +38,7 @@ class Sibling:
         self._last_step, self._step, self._last_turn, self._turn = self._step, step, self._turn, next(_turns)
 
     def may_stop(self, context: Context, timeout: float) -> bool:
-        """This manager has begun its last save. Returns False if the loop must go on until the others have too."""
+        """Note that this manager has begun its last save. False if the loop must go on until the others have too."""
         self.is_told_to_stop = self._has_saved = True
         others = {s._root: s for s in _all if s._ranks == self._ranks and s._root != self._root and self._works_with(s)}
         # A manager that was dropped without being closed may have been collected on some ranks only.
@@ -56,5 +56,5 @@ class Sibling:
         return True
 
     def _works_with(self, other: Sibling) -> bool:
-        """Whether it takes its steps in the same loop."""
+        """Whether the other manager takes its steps in the same loop as this one."""
         return other._has_saved or other._turn > self._last_turn or other._step == self._last_step

@@ -35,7 +35,11 @@ class _Handlers:
                 self._previous[number] = previous
 
     def restore(self, stop: BaseException | None = None) -> None:
-        """Until `stop` has been caught, a signal that would kill the process, and change its status, does not."""
+        """Put the earlier handlers back.
+
+        With `stop`, a default handler comes back only once that exception has been caught and dropped. A further signal
+        would otherwise kill the process on its way out, and change its exit status.
+        """
         if threading.current_thread() is not threading.main_thread():
             return
         if stop is not None:
@@ -70,7 +74,7 @@ _handlers = _Handlers()
 
 
 class SignalWatch:
-    """Whether a signal has come while one manager was watching."""
+    """One manager's watch for the signals. `received` says whether one has come since it was installed."""
 
     def __init__(self, loader: Any) -> None:
         self.received = False

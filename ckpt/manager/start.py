@@ -34,7 +34,7 @@ def load_step_of(
             steps = other.steps() if not other.journal.read() else None
         except NotADirectoryError:
             return False, None
-        if steps is None or any(step.state not in ("foreign", "unfinished") for step in steps):
+        if steps is None or any(step.was_committed for step in steps):
             return True, None
         numbered = [step for step in other.foreign_steps(steps) if step.number is not None]
         if TRACKER in files:

@@ -44,16 +44,29 @@ class Step:
 
     @property
     def version(self) -> tuple[int, str]:
-        """Tells two saves of one step apart."""
+        """The step's number and its save's id, which tells two saves of one step apart."""
         return self.number, self.manifest.save_id if self.manifest else ""
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is committed and not known to be damaged, on the chain or off it."""
+        return self.state in ("committed", "abandoned")
+
+    @property
+    def was_committed(self) -> bool:
+        """Whether ckpt has committed it, whatever has become of it since."""
+        return self.state not in ("unfinished", "foreign")
+
     def judged(self, is_on_chain: bool) -> Step:
-        if self.state not in ("committed", "abandoned"):
+        """A whole step as committed if it is on the chain, and otherwise as abandoned."""
+        if not self.is_whole:
             return self
         return replace(self, state="committed" if is_on_chain else "abandoned")
 
 
 class RunFolder:
+    """One folder of steps with its journal: a run's root, or a node's own disk. It knows no ranks."""
+
     def __init__(self, storage: Storage, partial: bool = False) -> None:
         """`partial` is for one node's disk, which has only some of each step's files."""
         self.storage, self.is_partial, self.journal = storage, partial, Journal(storage)
@@ -106,6 +119,7 @@ class RunFolder:
         return [self.inspect(number, history) for number in self.numbers()]
 
     def inspect(self, number: int, history: History) -> Step:
+        """Judge a step by its manifest and the listing of its folder."""
         step = self._judge(number, history, self.folder(number).files())
         if step.state == "committed" and step.manifest:
             self._whole[number] = step.manifest
@@ -259,12 +273,16 @@ class RunFolder:
     def _damage(
         self, storage: Storage, manifest: Manifest, files: Mapping[str, FileInfo | None], is_on_chain: bool
     ) -> str:
-        """What the listing shows. The files of a superseded job's late commit may have been swept, which is none."""
+        """The damage that a listing shows, or "".
+
+        Off the chain, missing files are no damage: those of a superseded job's late commit may have been swept.
+        """
         if (note := folder.damage_note(manifest)) in files:
             with contextlib.suppress(
                 FileNotFoundError, ValueError, LookupError, TypeError, RecursionError, CheckpointError
             ):
-                return str(json.loads(storage.get(note))["problem"])
+                if problem := str(json.loads(storage.get(note))["problem"]):
+                    return problem
             return f"{storage.describe(note)} says that a load failed."
         for file in manifest.files if is_on_chain and not self.is_partial else ():
             info = files.get(file.name)
@@ -277,7 +295,10 @@ class RunFolder:
             return self.journal.storage.get(copy_of(attempt))
 
     def _summary(self, number: int, source: FileInfo | str | None) -> Manifest:
-        """From manifest.json as listed, or from that attempt's copy. It is read again only if that has changed."""
+        """A step's manifest without its tensors and values. It is read again only if `source` has changed.
+
+        `source` is manifest.json as it was listed, or the attempt whose copy in the journal is to be read.
+        """
         if (known := self._summaries.get(number)) and known[0] == source:
             return known[1]
         if isinstance(source, str):

@@ -18,6 +18,8 @@ log = logging.getLogger("ckpt")
 
 
 class SaveTrigger:
+    """Combines the schedule, the signals and the other ranks' votes into one decision for each step."""
+
     def __init__(self, schedule: Schedule, handle_signals: bool, loader: Any, timeout: float) -> None:
         self.schedule, self._timeout = schedule, timeout
         self._signals = SignalWatch(loader) if handle_signals else None

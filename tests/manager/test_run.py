@@ -6,6 +6,7 @@ import signal
 import threading
 
 import pytest
+import torch
 
 import ckpt
 from ckpt.tools.main import main
@@ -77,6 +78,18 @@ def test_a_pin_lasts_until_it_is_removed(root):
     assert save_steps(root, [4], keep_last=1) == [4]
     with pytest.raises(ckpt.CheckpointError, match=r"no step 1\. Its steps are: 4"):
         ckpt.Run(root).pin(1)
+
+
+def test_a_step_may_be_given_as_a_tensor_of_one_integer(path):
+    train_to(path, 2)
+    (run := ckpt.Run(path)).pin(torch.tensor(1))
+    assert save_steps(path, [3], keep_last=1) == [1, 3]
+
+    run.unpin(torch.tensor(1))
+    assert save_steps(path, [4], keep_last=1) == [4]
+    for wrong in (torch.tensor(4.0), torch.tensor([3, 4]), torch.tensor(-1)):
+        with pytest.raises(ckpt.CheckpointError, match="step must be an int"):
+            run.pin(wrong)
 
 
 @pytest.mark.parametrize("keep_every", [None, 2])

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ckpt.core.manifest import StoredFile
+from ckpt.core.manifest import Manifest, StoredFile
 from ckpt.distributed.coordinator import Coordinator
 from ckpt.manager.history import History, Origin
 from ckpt.manager.steps import Step
@@ -23,6 +23,11 @@ def with_files(step: Step, files: Iterable[StoredFile] = ()) -> Step:
     if step.manifest is None:
         return step
     return replace(step, manifest=step.manifest.model_copy(update={"files": tuple(files), "placements": ()}))
+
+
+def name_on_nodes(manifest: Manifest, name: str) -> str:
+    """What one of a manifest's files is called on the nodes' disks. A repeated upload gives the files new names."""
+    return name.replace(manifest.attempt, manifest.save_id)
 
 
 class OpenStep(NamedTuple):
@@ -48,7 +53,8 @@ class Tier(ABC):
         """Take the run's next generation, before anything is written. The arguments are those of `Owner.claim`."""
 
     @abstractmethod
-    def target(self, step: int) -> SaveTarget: ...
+    def target(self, step: int) -> SaveTarget:
+        """Where and how a save of this step commits."""
 
     @abstractmethod
     def check(self, step: int) -> None:
@@ -70,7 +76,7 @@ class Tier(ABC):
 
     @abstractmethod
     def open(self, step: Step, ranks: Coordinator) -> OpenStep:
-        """Raises CorruptCheckpointError if some of the step's files are nowhere."""
+        """Prepare a step for loading. Raises CorruptCheckpointError if some of its files are nowhere."""
 
     def salvage(self, opened: OpenStep, ranks: Coordinator) -> OpenStep:
         """The step as it is to be read once more, after a load has met damage."""

@@ -24,6 +24,8 @@ log = logging.getLogger("ckpt")
 
 
 class Cluster(NamedTuple):
+    """A job's nodes, and where their peer copies go."""
+
     nodes: Nodes
     """Only rank 0 knows them all. Any other rank knows of no leader but rank 0 and itself."""
     copies: int
@@ -68,12 +70,13 @@ def _identity(storage: Storage, run: Storage) -> str:
                 storage.put(IDENTITY, data, exclusive=True)
         identity = json.loads(storage.get(IDENTITY))
         name, their_root = str(identity["id"]), identity["root"]
+        is_ours = their_root == root or os.path.realpath(str(their_root)) == run.identity()
     except OSError as error:  # A disk that is full or read-only must not keep the job from resuming.
         log.warning("Cannot write to local_dir, so saves will fail until that is mended: %s", error)
         return f"{socket.gethostname()}:{storage.url}"
-    except (ValueError, LookupError, TypeError):
+    except (ValueError, LookupError, TypeError, RecursionError):
         raise CheckpointError(f"{storage.describe(IDENTITY)} is damaged. Delete that file.") from None
-    if their_root != root and os.path.realpath(str(their_root)) != run.identity():
+    if not is_ours:
         raise CheckpointError(
             f"local_dir {storage.url} belongs to the run {their_root}. Give each run its own. If this is that run, "
             f"which has moved, delete {storage.describe(IDENTITY)}."

@@ -15,7 +15,7 @@ from ckpt.distributed.coordinator import Coordinator
 from ckpt.manager.history import History
 from ckpt.manager.steps import RunFolder, Step
 from ckpt.manager.tiered_storage import Excerpt, TieredStorage
-from ckpt.manager.tiers.base import Found, OpenStep, with_files
+from ckpt.manager.tiers.base import Found, OpenStep, name_on_nodes, with_files
 from ckpt.manager.tiers.excerpts import fetch_excerpt, post_excerpt, post_excerpts
 from ckpt.manager.tiers.holders import Nodes, Share, find_holders, shares_of
 from ckpt.manager.tiers.salvage import salvage
@@ -65,7 +65,7 @@ class Disks:
         return ranks.finish("listing", list(map(with_files, self._local_steps())), choose)
 
     def open(self, step: Step, ranks: Coordinator, local: Storage | None = None) -> OpenStep:
-        """`local` stands in for this node's folder of the step."""
+        """Prepare a step for loading. `local`, if given, stands in for this node's folder of the step."""
         run, local = self._shared.run, local or self.local.folder(step.number)
         own = next((own for own in self._local_steps(step.number) if own.version == step.version), None)
 
@@ -89,16 +89,14 @@ class Disks:
         return self.open(opened.step, ranks, sound)
 
     def close(self) -> None:
-        """The step that was opened has been loaded."""
+        """Drop what the nodes have shown each other, once the step that was opened has been loaded."""
         self._board.clear()
 
     def _open_uploaded(self, step: Step, local: Storage, ranks: Coordinator) -> OpenStep:
-        """Only on rank 0 does `step` list its files."""
+        """Open a step that the root has too. Only on rank 0 does `step` list its files."""
         manifest, holders = step.manifest, dict[str, Sequence[int]]()
         assert manifest is not None
-
-        def local_name(name: str) -> str:
-            return name.replace(manifest.attempt, manifest.save_id)
+        local_name = partial(name_on_nodes, manifest)
 
         def locate(sizes: list[dict[str, int]]) -> tuple[bool, list[Share]]:
             holders.update(find_holders(manifest.files, self._nodes, sizes, local_name))
@@ -112,7 +110,7 @@ class Disks:
         return OpenStep(with_files(step, share.own), storage, needs_upload)
 
     def _open_local(self, step: Step, manifest: bytes, local: Storage, ranks: Coordinator) -> OpenStep:
-        """A step that was never uploaded. One rank brings its `manifest`."""
+        """Open a step that was never uploaded. One rank brings its `manifest`."""
         holders = dict[str, Sequence[int]]()
         board = self._board = Board(ranks.context.client, ranks.unique_name(), ranks.timeout)
         elsewhere = cache(partial(fetch_excerpt, board))
@@ -140,7 +138,7 @@ class Disks:
         return OpenStep(with_files(step, share.own), storage, needs_upload=True)
 
     def _local_steps(self, only: int | None = None) -> list[Step]:
-        """On a node's leader, those on its disk. A disk that fails has none, and the root has to do."""
+        """On a node's leader, the steps on its disk. A disk that fails has none, and the root has to do."""
         try:
             history = self.local.history() if self._is_leader else None
             return (
@@ -158,13 +156,13 @@ class Disks:
     def _candidates(
         self, on_nodes: Sequence[Step], only: int | None, history: History, in_root: Sequence[int]
     ) -> Iterator[Step]:
-        """The newest step first, and of one step that was saved twice, the later save."""
+        """The steps that a resume may take: the newest first, and of one step that was saved twice, the later save."""
         history = with_local_commits(history, on_nodes)
         for number in sorted({*in_root, *(step.number for step in on_nodes)}, reverse=True):
             if only not in (None, number):
                 continue
             uploaded = list(self._shared.candidates(history, [number] if number in in_root else [], only))
-            local = [step for step in on_nodes if step.number == number and step.state not in ("unfinished", "foreign")]
+            local = [step for step in on_nodes if step.number == number and step.was_committed]
             if only is None:
                 local = [step for step in local if is_usable(step, history, bool(uploaded))]
             versions = [*uploaded, *(step.judged(True) for step in local)]
@@ -173,7 +171,7 @@ class Disks:
 
 
 def with_local_commits(history: History, on_nodes: Sequence[Step]) -> History:
-    """The root's history, which does not know yet that its generation has committed a step on the nodes."""
+    """The root's history, settled if its generation has committed a step on the nodes, of which it does not know."""
     generations = {history.generation_of(step.manifest) for step in on_nodes if step.manifest}
     return history.settled() if history.generation in generations else history
 

@@ -41,7 +41,7 @@ def find_holders(
 
 
 def shares_of(files: Sequence[StoredFile], size: int, holders: Mapping[str, Sequence[int]] | None) -> list[Share]:
-    """With `holders`, the first of each file's is to post it, unless the file has tensors alone."""
+    """Each rank's share. With `holders`, a file's first holder is to post it, unless the file has tensors alone."""
     shares = [Share([], []) for _ in range(size)]
     for file in files:
         if file.rank < size:

@@ -13,9 +13,13 @@ class LocalTier:
     """A manager's `local_dir`, with settings. Saves commit there first, and reach `root` from there.
 
     Args:
-        path: A folder on each node's own disk, or in its memory.
+        path: A folder on each node's own disk, or in its memory, such as `/dev/shm/run`. Give each run its own.
         peer_copies: To how many other nodes each node's files are copied. The job may then lose as many nodes.
-        upload_every: Upload only once in so many steps, and at `wait`, `close` and a preemption.
+        upload_every: Upload only once in so many steps, and at `wait`, `close` and a preemption. By default each
+            save is uploaded, unless a newer one overtakes it.
+
+    Raises:
+        CheckpointError: If `peer_copies` is not an int of 0 or more, or `upload_every` not None or a positive int.
     """
 
     path: Location

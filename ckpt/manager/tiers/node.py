@@ -19,7 +19,7 @@ from ckpt.manager.failures import Failures
 from ckpt.manager.history import History, Origin
 from ckpt.manager.owner import Owner
 from ckpt.manager.steps import RunFolder, Step
-from ckpt.manager.tiers.base import Damage, Found, OpenStep, Tier
+from ckpt.manager.tiers.base import Damage, Found, OpenStep, Tier, name_on_nodes
 from ckpt.manager.tiers.cluster import find_cluster
 from ckpt.manager.tiers.disks import Disks
 from ckpt.manager.tiers.local_tier import LocalTier
@@ -40,7 +40,10 @@ log = logging.getLogger("ckpt")
 
 
 class NodeTier(Tier):
-    """A node is a set of ranks that see the same `local_dir`. Its first rank leads it, and keeps that folder."""
+    """The tier on the nodes' own disks, in front of the shared one.
+
+    A node is a set of ranks that see the same `local_dir`. Its first rank leads it, and keeps that folder.
+    """
 
     def __init__(
         self,
@@ -166,7 +169,7 @@ class NodeTier(Tier):
         self._not_uploaded = [*self._open_kept(opened.step.number), opened] if opened and opened.needs_upload else []
         if opened is not None and (manifest := opened.step.manifest):
             if self._baseline:
-                files = [replace(f, name=f.name.replace(manifest.attempt, manifest.save_id)) for f in manifest.files]
+                files = [replace(f, name=name_on_nodes(manifest, f.name)) for f in manifest.files]
                 self._baseline.advance(self.local.folder(opened.step.number), files, self._context.rank)
             if is_whole and self._is_leader:
                 self.local.note_damage(opened.step, None)
@@ -191,7 +194,7 @@ class NodeTier(Tier):
             queue.close()
 
     def _all_are_here(self) -> bool:
-        """A rank that is on its way out with an exception may be the only one, and so waits only briefly."""
+        """Whether all ranks have come to upload. One that is leaving with an exception waits for them only briefly."""
         is_failing = isinstance(sys.exception(), Exception | KeyboardInterrupt)
         timeout = min(self._timeout, _TIME_TO_MEET) if is_failing else self._timeout
         try:

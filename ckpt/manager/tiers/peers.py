@@ -47,6 +47,8 @@ class _Message(NamedTuple):
 
 
 class PeerCopier:
+    """Sends this rank's files of a step to its receivers, and stores the files that other ranks send it."""
+
     def __init__(
         self, local: RunFolder, receivers: Mapping[int, Sequence[int]], client: StoreClient, may_reuse: bool
     ) -> None:
@@ -101,7 +103,7 @@ class PeerCopier:
 
 
 def _invert(reports: list[tuple[FilesByRank, bool]]) -> tuple[tuple[int, bool], list[FilesByRank]]:
-    """From what each rank lacks to what each sends, with the most messages between any two."""
+    """Turn what each rank lacks into what each sends, and count the most messages between any two ranks."""
     outgoing: list[dict[int, Sequence[StoredFile]]] = [{} for _ in reports]
     for receiver, (lacking, _) in enumerate(reports):
         for sender, files in lacking.items():
@@ -120,7 +122,7 @@ def _messages(files: Sequence[StoredFile]) -> list[_Message]:
 
 
 def _with_buffers(files: Sequence[StoredFile]) -> list[tuple[_Message, memoryview]]:
-    """Two buffers take turns, so that one is on the wire while the other is filled or emptied."""
+    """Each message with its buffer. Two take turns, so that one is on the wire while the other is worked on."""
     messages = _messages(files)
     buffers = [memoryview(page_buffer(max((message.size for message in messages), default=0))) for _ in range(2)]
     return [(message, buffer[: message.size]) for message, buffer in zip(messages, itertools.cycle(buffers))]
@@ -141,7 +143,7 @@ def _read(folder: Storage, files: Sequence[StoredFile]) -> Iterator[memoryview]:
 
 
 def _mapped(path: str, offset: int, size: int) -> memoryview:
-    """Only the kernel reads it, as it sends it, so a file that shrinks is an error of the send and not a SIGBUS."""
+    """A part of a file, mapped. Only the kernel reads it, so a file that shrinks fails the send, with no SIGBUS."""
     before = offset % mmap.ALLOCATIONGRANULARITY
     with open(path, "rb") as file:
         if os.fstat(file.fileno()).st_size < offset + size:
@@ -152,7 +154,7 @@ def _mapped(path: str, offset: int, size: int) -> memoryview:
 
 
 def _store(folder: Storage, files: Sequence[StoredFile], block_bytes: int) -> Generator[None, memoryview, None]:
-    """Is sent each message that has arrived."""
+    """A generator that is sent each message as it arrives, verifies it, and writes it to its file."""
     for file in files:
         index = bytes((yield))
         check = DataFile(folder, file, block_bytes, index).checker()
@@ -207,7 +209,7 @@ def _exchange(
 
 
 def _turns(count: int, ranks: Coordinator, on_progress: Callable[[], object]) -> Iterator[float]:
-    """One more than there are messages, in which the last is stored."""
+    """The deadline of each turn. There is one turn more than there are messages, in which the last is stored."""
     for number in range(1, count + 2):
         yield time.monotonic() + patience(ranks.timeout)
         ranks.note_progress()

@@ -18,6 +18,8 @@ from ckpt.storage import Storage
 
 @dataclass(frozen=True, slots=True)
 class Offer:
+    """A committed step that is to be sent on, and the folder to read it from."""
+
     step: int
     source: Storage
     is_first: bool = True
@@ -55,7 +57,7 @@ class StepQueue:
         self._running = self._choosing = self._is_tolerated = False
         self._begun: set[int] = set()
         self.last_sent: int | None = None
-        """It is set in the moment in which that step stops being `needed`."""
+        """The last step that was sent. It is set in the moment in which that step stops being `needed`."""
         self._unraised: BaseException | None = None
 
     def offer(self, offer: Offer, lasting: Collection[int] = ()) -> None:

@@ -32,7 +32,7 @@ class _Disk(NamedTuple):
 
 
 class _Verdict(NamedTuple):
-    """About the node that is worst off."""
+    """Whether the room is enough, on the node that is worst off."""
 
     message: str
     is_memory: bool
@@ -48,7 +48,10 @@ def check_room(
     retention: Retention,
     ranks: Coordinator,
 ) -> str | None:
-    """Say what steps need of which this rank writes `nbytes`. Returns the reason, if not even one can be written."""
+    """Log or warn of the room that the run needs, given that this rank writes `nbytes` of each step.
+
+    Returns the reason for refusing the save, if a node has no room even for one step.
+    """
 
     def judge(reports: list[tuple[int, _Disk | None]]) -> _Verdict | None:
         copies: Counter[int] = Counter()

@@ -12,6 +12,7 @@ from ckpt.core.errors import CorruptCheckpointError
 from ckpt.core.manifest import Manifest, StoredFile
 from ckpt.distributed.coordinator import Coordinator
 from ckpt.manager.tiered_storage import TieredStorage
+from ckpt.manager.tiers.base import name_on_nodes
 from ckpt.manager.tiers.holders import Nodes
 from ckpt.storage import FileInfo, Storage
 from ckpt.storage.parallel import in_parallel
@@ -83,7 +84,7 @@ def salvage(
         for file in stored.files:
             leaders = [rank for rank in holders.get(file.name, ()) if rank in nodes]
             for leader in leaders if len(leaders) > 1 else ():
-                to_scan[leader].append(replace(file, name=file.name.replace(stored.attempt, stored.save_id)))
+                to_scan[leader].append(replace(file, name=name_on_nodes(stored, file.name)))
         return stored.block_bytes, to_scan
 
     block_bytes, files = ranks.scatter("listing the copies", None, assign)

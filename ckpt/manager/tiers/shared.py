@@ -27,13 +27,15 @@ _TIME_FOR_RETENTION = 5.0
 
 
 class SharedTier(Tier):
+    """The tier of the run's root. Rank 0 owns the run there, and applies the `keep_` rules."""
+
     def __init__(self, run: RunFolder, retention: Retention, rank: int, baseline: Baseline, timeout: float) -> None:
         """A resume tells `baseline` of this rank's files in the step that it has loaded."""
         self.run, self.retention, self.baseline = run, retention, baseline
         self._rank, self._timeout, self._housekeeper = rank, timeout, Housekeeper()
         self._names: dict[object, str] = {}
         self.owner: Owner | None = None
-        """From the claim on. Only rank 0 writes with it."""
+        """The job's ownership of the root, once it has claimed the run. Only rank 0 writes with it."""
 
     def claim(self, ranks: Coordinator, seen: int | None, origin: Origin | None, is_rollback: bool) -> History:
         name = self._names.setdefault((seen, origin, is_rollback), secrets.token_hex(8))
@@ -84,7 +86,7 @@ class SharedTier(Tier):
         while True:
             history, numbers = self.run.history(), self.run.numbers()
             step = next((step for step in look(history, numbers) if step.version not in done), None)
-            is_good = step is not None and step.state in ("committed", "abandoned")
+            is_good = step is not None and step.is_whole
             if before == (history, numbers, step and step.version) or (is_good and self._stands(history)):
                 return Found(step, history)
             before = history, numbers, step and step.version
@@ -92,7 +94,7 @@ class SharedTier(Tier):
     def candidates(self, history: History, numbers: Iterable[int], only: int | None = None) -> Iterator[Step]:
         for step in (self.run.inspect(number, history) for number in numbers if only in (None, number)):
             is_on_chain = step.manifest is None or history.includes(step.number, step.manifest)
-            if step.state not in ("unfinished", "foreign") and (is_on_chain or only is not None):
+            if step.was_committed and (is_on_chain or only is not None):
                 yield step
 
     def _stands(self, history: History) -> bool:

@@ -29,7 +29,7 @@ _File = tuple[str, StoredFile]
 def upload_step(
     shared: SharedTier, baseline: Baseline | None, upload: Offer, ranks: Coordinator, on_progress: Callable[[], object]
 ) -> Event:
-    """`baseline` is the last upload, if unchanged files are to be taken from it."""
+    """Upload one step, on all ranks. `baseline` is the last upload, if unchanged files are to be taken from it."""
     started = time.perf_counter()
     manifest: Manifest | None = None
     attempt: Attempt | None = None
@@ -90,7 +90,7 @@ def upload_step(
             all_done(False)
 
     def copy(files: Sequence[_File]) -> dict[_File, str]:
-        """Returns those whose copy here is damaged, if there may be another."""
+        """Upload these files. Returns those whose copy here is damaged, if another node may have a sound one."""
         damaged = {}
         for name, file in files:
             with explained():
