@@ -1,31 +1,14 @@
 """The code of the pages on the manager runs as written, and does what they say."""
 
-import os
-import random
-import re
 import signal
-from datetime import timedelta
-from fractions import Fraction
 from pathlib import Path
-from unittest import mock
 
-import numpy as np
 import pytest
-import torch
-import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
-import zarr
-from safetensors.torch import load_file
-from torch.distributed.checkpoint.state_dict import get_state_dict
-from torch.distributed.device_mesh import init_device_mesh
 
 import ckpt
 from ckpt import CheckpointManager
-from ckpt.core import values
-from tests.support.pages import PAGES, ROOT, Page, is_runnable, prose, snippets
-from tests.support.ranks import run_ranks
-from tests.support.states import assert_same, noise
-from tests.docs.given import Given, assert_resumes, language_model, runs, save_step_500
+from tests.docs.given import Given, assert_resumes, runs
+from tests.support.states import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -46,9 +29,7 @@ def test_preemption(page):
             signal.raise_signal(signal.SIGTERM)
 
     with pytest.raises(ckpt.Preempted) as stop:
-        page.run(
-            "time_limit", **job.names | {"train_one_step": train_until_signalled}, timedelta=timedelta, total_steps=9
-        )
+        page.run("time_limit", **job.names | {"train_one_step": train_until_signalled}, total_steps=9)
 
     assert stop.value.code == 75 and 3 <= stop.value.step <= 5
     assert_same(ckpt.read(f"runs/a/step_{stop.value.step:08}", select="model")["model"], job.weights)
@@ -56,15 +37,21 @@ def test_preemption(page):
 
 @runs("docs/manager.md")
 def test_the_manager(page):
-    first, second = Given(), Given(seed=1)
-    for job in (first, second):
-        page.run("ElasticSampler", **job.names, dataset=noise(14, 3), train_on=job.train, total_steps=510)
-    assert (first.steps, second.steps) == (510, 10)
+    first, second = assert_resumes(page, "keep_last=3")
     assert_same(second.contents, first.contents)
+    assert set(ckpt.read("runs/a/step_00000500")) == {"model", "optimizer", "lr_scheduler", "rng"}
+
+    for steps in (502, 2):
+        names = page.run("extra=extra", **(job := Given()).names, total_steps=502)
+        assert (job.steps, names["extra"]) == (steps, {"tokens": 502 * 4096})
+
+    losses = iter([3, 1, 2, 4, 5, 6, 7])
+    page.run("keep_best", **Given().names, evaluate=losses.__next__, total_steps=1750)
+    assert ckpt.Run("runs/c").steps() == [500, 1000, 1500, 1750]
 
     page.run("save_checkpoint", **first.names, tokenizer=None)
     assert_same(first.contents, second.contents)
-    assert_same(ckpt.read("runs/b/actor", select="model")["model"], second.weights)
+    assert_same(ckpt.read("runs/d/actor", select="model")["model"], second.weights)
 
 
 @runs("docs/history.md")
