@@ -96,7 +96,7 @@ class ForeignCheckpoint(Checkpoint):
             ) from None
 
     def verify(self) -> None:
-        """Without checksums, all that can be told is whether everything can be read."""
+        """Read everything once. Without checksums, that is all that can be checked."""
         for key, entry in self.manifest.tensors.items():
             dtype = TORCH_DTYPE[entry.dtype]
             for box in Box.whole(entry.shape).blocks(16 * BLOCK_BYTES // dtype.itemsize):
@@ -145,8 +145,8 @@ def row_major_reads(
 
 @contextlib.contextmanager
 def parsing(url: str) -> Iterator[None]:
-    """Around code that takes a file's structure on trust."""
+    """Report the errors of code that takes a file's structure on trust as damage of the file at `url`."""
     try:
         yield
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError, OverflowError) as error:
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError, ArithmeticError) as error:
         raise CorruptCheckpointError(f"{url} is malformed ({type(error).__name__}: {error}).") from error

@@ -52,9 +52,20 @@ Size = Annotated[int, Field(ge=0, lt=2**63)]
 
 @dataclass(frozen=True, slots=True)
 class StoredFile:
-    """A file of the checkpoint. `checksum` covers its first `head` and last `tail` bytes.
+    """The manifest's entry for one file of a checkpoint. A backend returns one for each file that it writes.
 
-    In a data file those are the index, which covers the rest. For any other, `head` is the whole file.
+    A backend of your own passes `role="other"`, the file's size as `head`, and 0 as `tail`, so that the checksum covers
+    the whole file. In ckpt's own data files, the head and the tail are an index that has the checksums of the rest.
+
+    Attributes:
+        name: The file's path inside the checkpoint's folder.
+        role: What the file holds: `"tensors"`, `"values"` or `"placements"` for ckpt's own, and otherwise `"other"`.
+        rank: The rank that wrote it.
+        size: Its size in bytes.
+        head: How many bytes from the start the checksum covers.
+        tail: How many bytes before the end the checksum covers.
+        checksum: The 64-bit XXH3 hash of the head followed by the tail, in hexadecimal.
+        value_bytes: In a file of tensors, how many bytes just before the tail are its rank's values and attachments.
     """
 
     name: FileName
@@ -65,7 +76,6 @@ class StoredFile:
     tail: Size
     checksum: str
     value_bytes: Size = 0
-    """In a file of tensors, how many bytes just before the tail are its rank's values and attachments."""
 
     @property
     def has_values(self) -> bool:
@@ -74,6 +84,8 @@ class StoredFile:
 
 @dataclass(frozen=True, slots=True)
 class TensorEntry:
+    """The manifest's entry for one tensor: its place in the state, its form, and where its data is stored."""
+
     path: Path
     dtype: Annotated[str, AfterValidator(_known_dtype)]
     shape: tuple[Size, ...]
@@ -91,6 +103,8 @@ class TensorEntry:
 
 @dataclass(frozen=True, slots=True)
 class ValueEntry:
+    """The manifest's entry for one plain value, which is stored either here or in the files of some ranks."""
+
     path: Path
     tree: Any = None
     """The typed JSON of a small value that all its holders agree on."""
@@ -112,7 +126,7 @@ class ValueEntry:
 class Lineage:
     """A checkpoint's place in the history of a run."""
 
-    run: str
+    run: Annotated[str, Field(max_length=256)]
     generation: Size
     base: tuple[int, int]
     """The generation and the number of the step from which its generation started."""
@@ -121,11 +135,13 @@ class Lineage:
     """The step that it descends from."""
     serial: Size = 0
     """Counts the saves of its generation."""
-    first_attempt: str = ""
+    first_attempt: Annotated[str, Field(max_length=256)] = ""
     """In a copy that was uploaded under new names, the attempt that wrote the original."""
 
 
 class Manifest(BaseModel):
+    """The contents of `manifest.json`. Another tool's checkpoint gets one too, which is built in memory."""
+
     model_config = ConfigDict(frozen=True)
 
     format: Literal["ckpt"] = "ckpt"
@@ -156,7 +172,7 @@ class Manifest(BaseModel):
 
     @property
     def save_id(self) -> str:
-        """The same in all copies of one save."""
+        """A name for the save that wrote this checkpoint. It is the same in all copies, such as an uploaded one."""
         return (self.lineage and self.lineage.first_attempt) or self.attempt
 
     @property
@@ -175,7 +191,7 @@ class Manifest(BaseModel):
         return group_by_rank(self.files, ranks)
 
     def check_limits(self, where: str) -> None:
-        """Also when writing, so that nothing is committed that could not be read."""
+        """Raise if this asks too much of a reader. A save checks it too, so that it commits nothing unreadable."""
         tensors, values = self.tensors.values(), self.values.values()
         limits.check(self.world_size, limits.RANKS, where, "ranks")
         limits.check(max(len(tensors), len(values), len(self.files)), limits.KEYS, where, "tensors, values or files")
@@ -201,6 +217,8 @@ class Manifest(BaseModel):
         others: Any = {"exclude_defaults": True, "exclude": {"format", "version", "metrics"}}
         try:
             rest = self.model_dump_json(**others)
+            if "\ufffd" in rest:  # In a key, pydantic replaces such text without a word.
+                raise ValueError
         except ValueError:  # Text that is not Unicode, which only the slower writer escapes.
             rest = json.dumps(self.model_dump(**others), separators=(",", ":"), allow_nan=False)
         covered = f"{first[1:-1]},{rest[1:]}\n".encode()

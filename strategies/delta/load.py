@@ -43,6 +43,8 @@ class _Step(NamedTuple):
 
 @dataclass(slots=True)
 class _Block:
+    """A stored block that is wanted, the parts of the target that it covers, and the steps that update them."""
+
     key: str
     box: Box
     dtype: torch.dtype
@@ -71,6 +73,8 @@ class _Block:
 
 
 class DeltaCheckpoint(SafetensorsCheckpoint):
+    """The reader of one version of published weights."""
+
     reads_may_overlap = False
 
     def __init__(
@@ -87,7 +91,7 @@ class DeltaCheckpoint(SafetensorsCheckpoint):
         self._indexes: dict[int, tuple[DataFile, dict[str, Record]]] = {}
 
     def check_stored(self, nbytes: int, what: str) -> None:
-        """The files' size says nothing about that of the weights."""
+        """Check nothing, since the size of a version's files says nothing about that of the weights."""
 
     @torch.no_grad()
     def read(self, shards: Sequence[ShardedTensor]) -> None:
@@ -141,6 +145,8 @@ class DeltaCheckpoint(SafetensorsCheckpoint):
                     block.steps.append(_Step(file, len(file.head) + record.whole, size, record.result, False))
                     continue
                 if record.patch is not None:
+                    if record.patch[1] > block.box.numel * block.dtype.itemsize:
+                        raise CorruptCheckpointError(f"{file.url} has a patch that is larger than {block.key!r}.")
                     block.steps.append(_Step(file, len(file.head) + record.patch[0], *record.patch[1:], True))
                 if not is_next:
                     earlier.append((block, record.base or "none"))
@@ -219,7 +225,7 @@ def _prefetched(blocks: Sequence[_Block], threads: int) -> Iterator[tuple[list[_
 
 
 def _fetch(blocks: Sequence[_Block], threads: int) -> dict[_Step, memoryview]:
-    """Steps that follow each other in a file take one read."""
+    """Read the bytes of all the blocks' steps. Steps that follow each other in a file take one read."""
     steps = sorted((step for block in blocks for step in block.steps), key=lambda step: (step.file.url, step.offset))
     runs: list[list[_Step]] = []
     fetched: dict[_Step, memoryview] = {}

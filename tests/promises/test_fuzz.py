@@ -1,11 +1,16 @@
 """Whatever a file holds, its parser returns or raises CheckpointError, soon and in bounded memory."""
 
+import contextlib
 import json
+import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+import pytest
+
+import ckpt
 from tests.promises.fuzz.harnesses import HARNESSES
 from tests.support.stress import STRESS, trials
 from tests.support.torchrun import REPOSITORY
@@ -16,7 +21,7 @@ FORKED = ["sh", "-c", '"$@"; exit $?', "sh"]
 
 def test_only_checkpoint_errors_escape_the_parsers():
     with tempfile.TemporaryDirectory(dir="/dev/shm" if Path("/dev/shm").is_dir() else None) as name:
-        folder, length = Path(name), trials("-runs=1000", "-max_total_time=140")
+        folder, length = Path(name), trials("-runs=2000", "-max_total_time=300")
         command = [sys.executable, "-m", "tests.promises.fuzz", name, "-seed=1", "-verbosity=0", length]
         run = subprocess.run(FORKED + command, cwd=REPOSITORY, capture_output=True, text=True, errors="replace")
         finds = {find.name: find.read_bytes() for find in (folder / "finds").glob("*")}
@@ -25,3 +30,27 @@ def test_only_checkpoint_errors_escape_the_parsers():
     assert counts.keys() == HARNESSES.keys()
     if STRESS:
         print(f"\nfuzzing: {sum(counts.values())} inputs to {len(counts)} parsers, no finds: {counts}")
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [
+        ("history_record", rb'"generation":\d+', rb'"generation":1099511627776'),
+        ("lineage", rb'"run": "', rb'"run": "\\ud800'),
+        ("note_of_damage", rb"It fails its checksum.", rb""),
+        ("node_identity", rb'"root": "', rb'"root": "\\ud800'),
+        ("manifest_pages", rb'"own":', rb'"\\ud800":'),
+        ("delta_index", rb"(\[\d+),\d+,", rb"\1,1099511627776,"),
+        ("trainer_pickles", rb'\["tensor 2", "tensor 2"\]', rb"[]"),
+        ("megatron_buckets", rb"\[131\]", rb"[]"),
+        ("adapter_record", rb'"configs": {"default"', rb'"configs": {"other"'),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_inputs_that_a_short_run_seldom_reaches(tmp_path, name, good, bad):
+    start, run = HARNESSES[name](tmp_path / name)
+    changed, count = re.subn(good, bad, start)
+    assert count
+
+    with contextlib.suppress(ckpt.CheckpointError):
+        run(changed)

@@ -6,6 +6,7 @@ CheckpointError, once for each place that raised. libFuzzer itself ends the run 
 
 import collections
 import json
+import logging
 import random
 import sys
 import traceback
@@ -16,10 +17,16 @@ import atheris
 import torch  # noqa: F401 Imported first, so that its imports do not pass through the instrumenting hook.
 
 with atheris.instrument_imports(include=["ckpt"], enable_loader_override=False):
+    import ckpt.interop.megatron.state.buckets
+    import ckpt.manager.run
+    import ckpt.strategies.delta.load
     import ckpt.strategies.huggingface.load
+    import ckpt.strategies.megatron.load
     import ckpt.strategies.torch_dist.load
     import ckpt.strategies.torch_dist.verified
     import ckpt.strategies.torch_save.load
+    import ckpt.strategies.torch_save.per_rank
+    import ckpt.strategies.trainers.folders
     import ckpt.strategies.zarr.load
 
 from tests.promises.fuzz.harnesses import HARNESSES
@@ -27,7 +34,7 @@ from tests.promises.fuzz.harnesses import HARNESSES
 AWKWARD = [
     *(None, True, -1, 0, 1, 2, 3, 16, 2**31, 2**40, 2**62, 2**63, 10**30, 0.5, 4.0, float("inf"), float("nan")),
     *("", "a", "..", "../a", "/a", "a\0", "\ud800", "x" * 300, [], {}, [[]], [0, 2**40], ["a", 2**40], [1] * 70),
-    {"range": [0, 2**40, 1]},
+    *({"range": [0, 2**40, 1]}, "tensor", "tensor 0", "tensor 3", "tensor 2 2"),
 ]
 
 
@@ -51,6 +58,7 @@ def _change_a_node(tree, rng):
 
 def main(folder, options):
     warnings.simplefilter("ignore")
+    logging.disable()
     for name in ("corpus", "finds"):
         (folder / name).mkdir(parents=True)
     harnesses = [(name, *make(folder / name)) for name, make in HARNESSES.items()]

@@ -25,12 +25,14 @@ class AdapterRecord(BaseModel, frozen=True):
 
     @classmethod
     def of_folder(cls, config: dict[str, Any]) -> AdapterRecord:
-        """For a folder of PEFT's, with this `adapter_config.json`."""
+        """The record for a folder of PEFT's that has this `adapter_config.json`."""
         markers = import_extra("peft.mapping", "hf", "Exporting an adapter").PEFT_TYPE_TO_PREFIX_MAPPING
         marker = markers.get(str(config.get("peft_type")), "prompt_")
         return cls(configs={"default": config}, markers={"default": marker}, active=["default"])
 
     def check_exportable(self) -> None:
+        for adapter in self.markers.keys() - self.configs.keys():
+            raise CheckpointError(f"{ADAPTERS} lacks the config of the adapter {adapter!r}. Export another checkpoint.")
         for config in (config for config in self.configs.values() if config.get("num_virtual_tokens")):
             raise CheckpointError(
                 f"An adapter of the type {config.get('peft_type')} learns a prompt, which only its model can compute. "

@@ -84,7 +84,10 @@ class SavedBuckets:
     def _place(self, parameters: list[torch.Tensor], buckets: list[dict[str, str]]) -> None:
         pending = iter(parameters)
         for keys in buckets:
-            size, end = self._context.saved.manifest.tensors[next(iter(keys.values()))].shape[0], 0
+            entry = self._context.saved.manifest.tensors.get(key := next(iter(keys.values())))
+            if entry is None or len(entry.shape) != 1:
+                raise other_layout(self._context, f"{key!r} is not a flat tensor")
+            size, end = entry.shape[0], 0
             while end < size and (parameter := next(pending, None)) is not None:
                 start = -(-end // _ALIGNMENT) * _ALIGNMENT
                 self._places[parameter], end = _Place(keys, size, start), start + parameter.numel()
