@@ -126,7 +126,7 @@ class Attempt:
         cleanup.run(self.storage, clean_up, timeout, may_linger=not obsolete and not declared)
 
     def explain(self, error: BaseException) -> BaseException:
-        """The error to give the ranks for a failure of this attempt, if its cause can be told better."""
+        """The error to give the ranks when this attempt has failed. A subclass may know a more exact cause."""
         return error
 
     def _publish(self, manifest: Manifest, previous: Manifest | None) -> None:
@@ -169,6 +169,7 @@ class Attempt:
         )
 
     def _holds_all_files(self) -> bool:
+        """Whether this folder gets the files of all ranks, which a node's own disk does not."""
         return True
 
     def _swept(self) -> StorageError:
@@ -183,10 +184,10 @@ class Attempt:
         folder.leftovers(self.storage).delete()
 
     def _discard_overtaken(self, rivals: set[str]) -> None:
-        """Of two commits at one moment, the later replaces the earlier without having seen it.
+        """Delete the files of a commit that another replaced without having seen it, as when two land at one moment.
 
-        Both then come here. One whose marker is gone has made its commit, so if the manifest that is read after the
-        listing is another's, it has been replaced.
+        Both attempts then come here. One whose marker is gone has made its commit, so if the manifest that is read
+        after the listing is another's, it has been replaced.
         """
         files = self.storage.skim()
         finished = {self.id, *rivals} - set(folder.markers_in(files).values())
@@ -203,7 +204,7 @@ class Attempt:
                 self.storage.prune()
 
     def _still_owned(self) -> list[str]:
-        """Its fixed names, but for those that another save has taken, as one does that finds this marker expired."""
+        """The fixed names that this attempt may delete. A save that found its marker expired may have taken some."""
         if not self._marker.owns:
             return []
         files = self.storage.skim()
@@ -230,7 +231,7 @@ class Attempt:
         return previous
 
     def _wait_for_rivals(self) -> None:
-        """Of two claims the older wins, as soon as it shows by a refresh that its job is alive."""
+        """Wait until no other job claims the folder. Raise if an older claim shows by a refresh that it is alive."""
         first_seen: dict[str, float] = {}
         while True:
             files = self.storage.files()

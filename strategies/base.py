@@ -33,15 +33,26 @@ ShardedStateDict = Mapping[Any, Any]
 
 @dataclass(frozen=True, slots=True)
 class Destination:
-    """Where a save is being written, and by whom."""
+    """Where a save is being written, and by which ranks. ckpt makes it and passes it to a backend's `write_shards`.
+
+    Attributes:
+        storage: The checkpoint's folder, to write the files to.
+        attempt: The id of this save, 12 random hex digits. A file named `rank{R}-{attempt}.{letters and dots}` is
+            known to belong to this save, and is cleaned up with it.
+        ranks: The ranks that save. It has `rank` and `size`. Its `barrier(phase)` waits for all ranks, and its
+            `decide(phase, report, function)` gives every rank what `function` makes of all ranks' reports on rank 0.
+            `phase` is any text, for error messages. Neither uses the process group.
+        tensors: On rank 0, the manifest's entry for each tensor of the checkpoint, by key, with its `dtype`, `shape`
+            and `tied_to`. On the other ranks it is empty.
+        values: The plain values that the commit stores for this rank, already encoded. A backend needs them only to
+            copy them out for other tools.
+    """
 
     storage: Storage
     attempt: str
     ranks: Coordinator
     tensors: Mapping[str, TensorEntry]
-    """All tensors of the checkpoint. Only rank 0 has them."""
     values: Mapping[str, Encoded] = field(default_factory=dict)
-    """The plain values that the commit stores for this rank, for a backend that copies them out for other tools."""
     paths: Mapping[str, Path] = field(default_factory=dict)
     """Where each key lies in the state. Only rank 0 has them."""
     blobs: Mapping[str, bytes] = field(default_factory=dict)
@@ -55,26 +66,73 @@ SAVE_IN_PROGRESS: ContextVar[tuple[Destination, list[StoredFile]] | None] = Cont
 
 
 class SaveShardedStrategy(ABC):
+    """The interface of a strategy that writes shards, as in Megatron. Subclass it and implement `save`.
+
+    Pass an instance to `ckpt.save` as `strategy=`. ckpt then stores the plain values itself, takes a checksum of each
+    file that the strategy has left in the folder, and commits those files.
+
+    Args:
+        backend: The name of the format, which is recorded in the manifest.
+        version: The version of that format, which is recorded too.
+
+    Attributes:
+        fixed_names: Whether a second save would write files of the same names, which is the default. Such a save
+            cannot replace a checkpoint atomically, so it refuses a path that holds one.
+    """
+
     fixed_names = True
-    """Whether a second save would write files of the same names. If so, it cannot replace a checkpoint."""
 
     def __init__(self, backend: str, version: int) -> None:
         self.backend, self.version = backend, version
 
     @abstractmethod
     def save(self, sharded_state_dict: ShardedStateDict, checkpoint_dir: Any) -> None:
-        """Write the shards that are main replicas. Called on every rank."""
+        """Write the shards for which `is_main_replica(shard.replica_id)` holds. It is called on every rank.
+
+        Under `ckpt.async_save` it runs on another thread, and must not use the training's process group.
+
+        Args:
+            sharded_state_dict: `ShardedTensor`s in any nesting of dicts and lists. Each is stored under its own `key`.
+            checkpoint_dir: The folder. ckpt passes a `pathlib.Path` on a disk, and a URL elsewhere.
+        """
 
     def elect(self, shards: Sequence[ShardedTensor], ranks: Coordinator) -> Sequence[ShardedTensor]:
-        """The same shards, with replica ids that say which this rank writes. Runs before anything is staged."""
+        """Choose which shards this rank writes. By default the shards stay as they are.
+
+        It runs on every rank in the foreground, before anything is staged, so it may move data between ranks.
+
+        Args:
+            shards: The shards that this rank holds.
+            ranks: The ranks that save, as in `Destination.ranks`.
+
+        Returns:
+            Shards of the same tensors, in which those that this rank writes are the main replicas.
+        """
         return shards
 
     def folders(self, tensors: Mapping[str, TensorEntry]) -> Sequence[str]:
-        """The folders that `write` will fill, and its files of fixed names: all that a clean-up must delete."""
+        """Name the folders and the files of fixed names that the save will write, so that a clean-up can delete them.
+
+        Args:
+            tensors: The tensors of the checkpoint, as in `Destination.tensors`.
+
+        Returns:
+            Names directly inside the checkpoint's folder. By default there are none.
+        """
         return ()
 
     def write(self, shards: Sequence[ShardedTensor], destination: Destination) -> list[StoredFile]:
-        """Write this rank's part of a save that the caller commits, and return the files to list in the manifest."""
+        """Write this rank's part of a save that the caller commits. `ckpt.save` calls it on every rank.
+
+        By default it calls `save`, and then takes a checksum of each file that is new or changed.
+
+        Args:
+            shards: What `elect` has returned.
+            destination: Where to write.
+
+        Returns:
+            The files to list in the manifest.
+        """
         storage, ranks = destination.storage, destination.ranks
         before = ranks.broadcast("listing", storage.walk)
         delegated: list[StoredFile] = []
@@ -93,19 +151,41 @@ class SaveShardedStrategy(ABC):
 
 
 class LoadShardedStrategy(ABC):
+    """The interface of a strategy that reads shards, as in Megatron. Subclass it and implement `load`.
+
+    Pass an instance to `ckpt.load` as `strategy=`. ckpt reads the plain values itself, and verifies the files that a
+    save strategy of your own has written before it calls `load`.
+    """
+
     @abstractmethod
     def load(self, sharded_state_dict: ShardedStateDict, checkpoint_dir: Any) -> Any:
-        """The same dict with a loaded tensor for each shard: its `data`, filled, or a new one."""
+        """Read the wanted shards from a checkpoint.
+
+        Args:
+            sharded_state_dict: `ShardedTensor`s in any nesting of dicts and lists. Each names the key and the box that
+                is wanted, and its `data` may be None.
+            checkpoint_dir: The folder. ckpt passes a `pathlib.Path` on a disk, and a URL elsewhere.
+
+        Returns:
+            The same nesting with a tensor in the place of each shard: the shard's `data`, filled, or a new tensor.
+        """
 
     def load_tensors_metadata(self, checkpoint_dir: Any) -> Mapping[str, ShardedTensor]:
-        """For each stored tensor, a shard without data that covers all of it."""
+        """List the tensors of the checkpoint in `checkpoint_dir`, without reading them.
+
+        Returns:
+            For each key, a `ShardedTensor` that has no data and covers the whole tensor.
+
+        Raises:
+            CheckpointError: If the strategy does not implement this method.
+        """
         raise CheckpointError(f"{type(self).__name__} cannot list tensors. Implement load_tensors_metadata on it.")
 
     def check_backend_compatibility(self, loaded_backend: str) -> None:  # noqa: B027
-        """Raise if this strategy cannot read what that backend wrote."""
+        """Raise if this strategy cannot read what the backend `loaded_backend` wrote. By default it accepts any."""
 
     def check_version_compatibility(self, loaded_version: int) -> None:  # noqa: B027
-        """Raise if this strategy cannot read that version of its backend."""
+        """Raise if this strategy cannot read version `loaded_version` of its backend. By default it accepts any."""
 
     def reader(self, checkpoint_dir: Any, ranks: Coordinator, opened: Checkpoint | None = None) -> ShardReader:
         """Open a checkpoint, on every rank. `opened` is the same checkpoint, if the caller has read its manifest."""
@@ -118,6 +198,8 @@ class LoadShardedStrategy(ABC):
 
 @dataclass(frozen=True)
 class _StrategyReader(ShardReader):
+    """A reader that fills shards by calling a strategy's `load`."""
+
     strategy: LoadShardedStrategy
     checkpoint_dir: Any
 
@@ -143,7 +225,7 @@ def folder_argument(storage: Storage) -> pathlib.Path | str:
 
 
 def describe_shards(shards: Iterable[ShardedTensor], kind: str = "") -> RankMetadata:
-    """What the planners need to know of these shards."""
+    """The keys, dtypes, shapes and boxes of these shards, in the form that the planners take."""
     by_key: dict[str, TensorMetadata] = {}
     alike: dict[object, TensorMetadata] = {}
     for shard in shards:
@@ -163,6 +245,7 @@ def describe_shards(shards: Iterable[ShardedTensor], kind: str = "") -> RankMeta
 
 
 def by_name(shards: Iterable[ShardedTensor]) -> dict[str, ShardedTensor]:
+    """A flat sharded state dict. A shard is named by its key, with a number after it if that key is taken."""
     named: dict[str, ShardedTensor] = {}
     for shard in shards:
         named[f"{shard.key}#{len(named)}" if shard.key in named else shard.key] = shard

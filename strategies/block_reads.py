@@ -22,6 +22,8 @@ _PADDING_BYTES = 64 << 10
 
 
 class BlockFile(Protocol):
+    """A file from which blocks are read and verified."""
+
     url: str
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None: ...
@@ -43,7 +45,10 @@ class BlockRead(NamedTuple):
 
 
 def read_blocks(reads: Sequence[BlockRead], storage: Storage | None, on_progress: Callable[[int, int], object]) -> None:
-    """In as many requests at a time, and as large ones, as suit the `storage`. Without one, on the caller's thread."""
+    """Read and verify the blocks, and copy each into its targets.
+
+    The requests are as many at a time, and as large, as suits `storage`. Without one, they run on the caller's thread.
+    """
     threads, most_bytes = (storage.read_threads, storage.read_bytes) if storage else (1, Storage.read_bytes)
     devices = devices_of(target.view() for read in reads for target in read.targets)
     # The threads copy on their own streams, which must not overtake work that the caller has queued.

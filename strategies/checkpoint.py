@@ -13,13 +13,14 @@ from pydantic import TypeAdapter, ValidationError
 from ckpt.core import limits
 from ckpt.core.box import Box, BoxIndex, Shape
 from ckpt.core.errors import CheckpointError, CorruptCheckpointError
-from ckpt.core.manifest import MANIFEST, Manifest, StoredFile, checksum
+from ckpt.core.manifest import MANIFEST, Manifest, StoredFile
 from ckpt.core.placement import Placement, expand
 from ckpt.core.shard import ShardedTensor
 from ckpt.core.values import Encoded, decode_value
 from ckpt.storage import Storage
-from ckpt.storage.whole_files import check_whole_file, missing_is_corrupt
+from ckpt.storage.whole_files import check_whole_file
 from ckpt.strategies.data_file import DataFile
+from ckpt.strategies.listed_files import read_listed
 
 PLACEMENTS = TypeAdapter(tuple[Placement, ...])
 
@@ -33,9 +34,13 @@ class ShardReader:
     """True if several threads may be in `read` at once, and that is faster."""
 
     def blocks(self, key: str) -> Sequence[Box] | None:
-        """The boxes in which a tensor is stored and verified, or None if any box can be read on its own.
+        """The boxes in which the tensor `key` is stored, each of which is read and verified whole.
 
-        Tensors that are stored alike give the very same object.
+        A parallel load gives each block one reader. Return the very same object for tensors that are stored alike,
+        so that they are planned together.
+
+        Returns:
+            The boxes, or None, which is the default, if any box can be read on its own.
         """
         return None
 
@@ -44,7 +49,7 @@ class ShardReader:
         return None
 
     def fingerprint(self) -> object:
-        """Equal for readers with the same blocks and readers, so that a plan for one serves the other."""
+        """A key for the cache of load plans. It is equal for readers with the same `blocks` and `readers`."""
         return None
 
     def plan_read(self, shards: Sequence[ShardedTensor]) -> Callable[[], None]:
@@ -73,7 +78,16 @@ class FileIndex:
 
 
 class Checkpoint(ShardReader):
-    """Reads what is the same for all backends: plain values, attachments and placements."""
+    """A committed checkpoint, open for reading. It is the base class of a backend's reader.
+
+    It reads what all backends share: the plain values, the attachments and the placements. A backend subclasses it,
+    implements `read`, and passes the subclass to `register_backend`. ckpt makes the instances.
+
+    Args:
+        storage: The checkpoint's folder. It is kept as the attribute `storage`.
+        manifest: The parsed `manifest.json`, with the format's fields as attributes, such as `tensors` and `files`.
+            It is kept as the attribute `manifest`.
+    """
 
     has_checksums = runs_on_any_thread = True
     spare_parts: frozenset[str] = frozenset()
@@ -103,13 +117,30 @@ class Checkpoint(ShardReader):
         return self.manifest.attempt or object(), self.storage.file_holders
 
     def read(self, shards: Sequence[ShardedTensor]) -> None:
+        """Fill shards with the stored data of their keys and boxes. Every backend implements it.
+
+        It may run on any thread, and must not use the process group. A wanted box may overlap any number of stored
+        shards. A tensor whose manifest entry has `tied_to` is stored under that other key.
+
+        Args:
+            shards: The `ShardedTensor`s to fill. `init_data()` allocates one that has no data yet.
+
+        Raises:
+            CorruptCheckpointError: If data is missing or fails its checksum.
+        """
         raise CheckpointError(
             f"{self.storage.url} was written by the backend {self.manifest.backend!r}, which is not registered here. "
             "Pass a strategy= that reads it, or register the backend."
         )
 
     def verify(self) -> None:
-        """Read every stored byte, in bounded memory, and raise CorruptCheckpointError at the first damage."""
+        """Read and verify every stored byte, in bounded memory.
+
+        It covers the files that the manifest lists. A backend that writes other files extends it.
+
+        Raises:
+            CorruptCheckpointError: At the first damage.
+        """
         for file in self.manifest.files:
             if file.role in ("tensors", "values"):
                 for _ in DataFile(self.storage, file, self.manifest.block_bytes).stream():
@@ -118,10 +149,16 @@ class Checkpoint(ShardReader):
                 check_whole_file(self.storage, file)
 
     def value(self, key: str, rank: int = 0) -> Any:
-        """A plain value, as `rank` saved it or, if that rank did not, as the first that did."""
+        """Read a plain value.
+
+        Args:
+            key: One of the keys of `manifest.values`.
+            rank: The rank whose copy is wanted. If that rank saved none, it is the copy of the first rank that did.
+        """
         return decode_value(self.encoded(key, rank), key)
 
     def encoded(self, key: str, rank: int = 0) -> Encoded:
+        """Like `value`, but as typed JSON, which takes no codec to compare or to copy."""
         entry = self.manifest.values[key]
         if not entry.ranks:
             return Encoded(entry.tree)
@@ -132,9 +169,15 @@ class Checkpoint(ShardReader):
             raise CorruptCheckpointError(f"The value {key!r} in {self.storage.url} is not valid JSON.") from None
 
     def attachment(self, name: str) -> bytes:
+        """The committed content of a file that is copied out for other tools, such as a model's config."""
         return self.data_file("values", 0).read_whole(f"file:{name}")
 
     def check_wanted(self, shard: ShardedTensor) -> None:
+        """Check that the checkpoint can fill `shard`. A backend's `read` calls it for each shard.
+
+        Raises:
+            CheckpointError: If the key is not stored, its global shape differs, or the box lies outside that shape.
+        """
         entry = self.manifest.tensors.get(shard.key)
         if entry is None:
             raise CheckpointError(f"{self.storage.url} has no tensor {shard.key!r}. Check the key.")
@@ -145,7 +188,10 @@ class Checkpoint(ShardReader):
             )
 
     def check_stored(self, nbytes: int, what: str) -> None:
-        """Call it before allocating, or cutting up, tensors whose shapes come from the checkpoint alone."""
+        """Raise if the files are too small to hold `nbytes` of tensors.
+
+        Call it before allocating, or cutting up, tensors whose shapes come from the checkpoint alone.
+        """
         if nbytes > limits.UNBACKED_BYTES and nbytes > self._stored_bytes * self.expansion:
             raise CorruptCheckpointError(
                 f"{self.storage.url} claims {nbytes:,} bytes for {what}, but its files hold {self._stored_bytes:,}: "
@@ -171,6 +217,18 @@ class Checkpoint(ShardReader):
         raise CorruptCheckpointError(f"{self.storage.describe(MANIFEST)} lists no {role} of rank {rank}.")
 
     def placement(self, number: int) -> Placement:
+        """Tell which rank wrote which box of a tensor.
+
+        Args:
+            number: The `placement` of the tensor's entry in `manifest.tensors`.
+
+        Returns:
+            Runs of boxes, each with `rank`, `offset`, `shape`, `length`, `rank_step` and `offset_step`. Box `i` of a
+            run starts at `offset + i * offset_step`, and was written by rank `rank + i * rank_step`.
+
+        Raises:
+            CorruptCheckpointError: If the checkpoint has no such placement, or its file of placements is damaged.
+        """
         if number < len(self.manifest.placements):
             return self.manifest.placements[number]
         if (number := number - len(self.manifest.placements)) >= len(self._irregular_placements):
@@ -189,10 +247,7 @@ class Checkpoint(ShardReader):
     def _irregular_placements(self) -> tuple[Placement, ...]:
         if (file := next((file for file in self._files.of(0) if file.role == "placements"), None)) is None:
             return ()
-        with missing_is_corrupt(self.storage, file.name):
-            data = self.storage.get(file.name)
-        if checksum(data) != file.checksum:
-            raise CorruptCheckpointError(f"{self.storage.describe(file.name)} fails its checksum.")
+        data = read_listed(self.storage, file)
         try:
             return PLACEMENTS.validate_json(data)
         except ValidationError:

@@ -18,8 +18,9 @@ log = logging.getLogger("ckpt")
 
 
 def run(storage: Storage, work: Callable[[], object], timeout: float, *, may_linger: bool) -> None:
-    """Quick work is over when this returns. Slow work that `may_linger` goes on, and the exit waits `timeout` for it.
+    """Run the deletions `work`, and log a failure rather than raise it.
 
+    Work that `may_linger` goes on in a thread if it is slow, and the process's exit waits `timeout` seconds for it.
     What it leaves undone lies under a marker, and is swept once that has expired.
     """
     done, process = threading.Event(), os.getpid()

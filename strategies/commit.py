@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 
 from ckpt.core.errors import CheckpointError, MissingRankError
 from ckpt.core.hints import Hints, merged
-from ckpt.core.manifest import Lineage, Manifest, StoredFile, ValueEntry, checksum, rank_ranges
+from ckpt.core.manifest import Lineage, Manifest, StoredFile, ValueEntry, rank_ranges
 from ckpt.core.shard import ShardedTensor, is_main_replica
 from ckpt.core.values import Encoded
 from ckpt.distributed.context import DEFAULT_TIMEOUT, Timeout, context_for
@@ -31,6 +31,7 @@ from ckpt.strategies.base import (
     shards_in,
 )
 from ckpt.strategies.data_file import write_blobs
+from ckpt.strategies.listed_files import listing_of
 
 _INLINE_BYTES = 16 << 10
 
@@ -67,7 +68,11 @@ class SaveContents:
 
 
 class Receipt(NamedTuple):
-    """What one rank has made durable."""
+    """What one rank reports to rank 0 once its files are durable.
+
+    `workload` is the number of shards and of bytes. `inline` has the values that go into the manifest. `stored` and
+    `own` are the keys of the values in the rank's file: those that it wrote for all holders, and its own.
+    """
 
     files: list[StoredFile]
     workload: tuple[int, int]
@@ -86,15 +91,41 @@ class _Seal(NamedTuple):
 
 
 class CommittingSaveStrategy(SaveShardedStrategy):
-    """A backend: it implements `write_shards`, and its `save` is that inside a commit."""
+    """The base class of a backend's writer. Subclass it and implement `write_shards`.
+
+    ckpt checks that the shards cover each tensor exactly once, stores the plain values, and commits the files. Pass
+    the subclass to `register_backend` to give it a name for `backend=`.
+
+    Args:
+        backend: The name of the format. It is recorded in the manifest, and chooses the reader at a load.
+        version: The version of that format, which is recorded too.
+
+    Attributes:
+        fixed_names: Set it to False if every file is named `rank{R}-{attempt}.{letters and dots}`. A save can then
+            replace a checkpoint atomically. By default a save refuses a path that holds a checkpoint.
+        timeout: How long a rank waits for the others in each phase of a direct call of `save`, in seconds or as a
+            timedelta. `ckpt.save` has a timeout of its own.
+    """
 
     timeout: Timeout = DEFAULT_TIMEOUT
 
     @abstractmethod
     def write_shards(self, shards: Sequence[ShardedTensor], destination: Destination) -> list[StoredFile]:
-        """Durably write these shards, none of them empty, and return the files to list in the manifest."""
+        """Write this rank's shards durably.
+
+        Every rank calls it, even one without shards, and perhaps on another thread. It may agree with the other ranks
+        through `destination.ranks`, but must not use the process group.
+
+        Args:
+            shards: The shards that this rank was chosen to write. None of them is empty.
+            destination: Where to write.
+
+        Returns:
+            The files to list in the manifest.
+        """
 
     def write(self, shards: Sequence[ShardedTensor], destination: Destination) -> list[StoredFile]:
+        """Pass the main replicas to `write_shards`, and return its files. An override of `save` is called instead."""
         if type(self).save is not CommittingSaveStrategy.save:  # A subclass that overrides it expects it to be called.
             return super().write(shards, destination)
         return self._write_main_replicas(shards, destination)
@@ -103,6 +134,18 @@ class CommittingSaveStrategy(SaveShardedStrategy):
         return self.write_shards(_to_write(shards), destination)
 
     def save(self, sharded_state_dict: ShardedStateDict, checkpoint_dir: Any) -> None:
+        """Write the shards that are main replicas, and commit them. Every rank calls it.
+
+        A strategy of your own may call it once from its `save`, with the `checkpoint_dir` that it was given. The
+        files then join the commit that is under way.
+
+        Args:
+            sharded_state_dict: `ShardedTensor`s in any nesting of dicts and lists. Each is stored under its own `key`.
+            checkpoint_dir: A path or a URL.
+
+        Raises:
+            CheckpointError: On every rank, if any fails, or if the main replicas overlap or leave a gap.
+        """
         if in_progress := SAVE_IN_PROGRESS.get():
             destination, files = in_progress
             if files or str(checkpoint_dir) != destination.storage.url:
@@ -234,7 +277,7 @@ class Commit:
         return _Seal(manifest, index, contents.annotations.attachments)
 
     def _give_up(self, error: BaseException) -> None:
-        """Raises. The ranks agree on the failure first, since only then are they known to have stopped writing."""
+        """Abandon the attempt and raise. The ranks agree on the failure first, which shows that all stopped writing."""
         try:
             with self._ranks.guard():
                 raise self._attempt.explain(error) if self._ranks.rank in self._leaders else error
@@ -253,7 +296,7 @@ def build_manifest(
     receipts: Sequence[Receipt],
     attempt: str,
 ) -> Manifest:
-    """Raises unless every rank's receipt matches the plan."""
+    """The manifest of a save, from the plan and all ranks' receipts. Raises unless each receipt matches the plan."""
     paths, tensors = layout.outline.paths, layout.tensors
     values: dict[str, ValueEntry] = {}
     owners: dict[str, list[int]] = {}
@@ -297,8 +340,8 @@ def _to_write(shards: Sequence[ShardedTensor]) -> list[ShardedTensor]:
 
 
 def placements_file(layout: Layout, attempt: str) -> dict[StoredFile, bytes]:
-    """The placements that are too long for the manifest, if any."""
+    """The entry and the content of the file for placements that are too long for the manifest, if there are any."""
     if not layout.irregular:
         return {}
     data = json.dumps(layout.irregular, separators=(",", ":")).encode()
-    return {StoredFile(f"placements-{attempt}.json", "placements", 0, len(data), len(data), 0, checksum(data)): data}
+    return {listing_of(f"placements-{attempt}.json", data, 0, "placements"): data}

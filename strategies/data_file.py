@@ -30,6 +30,8 @@ _ITEMSIZE_OF_CODE = {code: ITEMSIZE[name] for name, code in SAFETENSORS_CODE.ite
 
 
 class Entry(NamedTuple):
+    """A tensor in a data file, as the header describes it."""
+
     name: str
     dtype: str
     shape: Shape
@@ -85,9 +87,10 @@ def write_file(
     blobs: Mapping[str, bytes] = {},
     are_lasting: bool = False,
 ) -> StoredFile:
-    """`blocks` yields the entries' data in order, cut by `Box.blocks`. `blobs` follow them, as tensors of bytes.
+    """Write a data file as a stream, and return its entry for the manifest.
 
-    Blocks that `are_lasting` stay as they are until this returns, so the store may send them from where they lie.
+    `blocks` yields the entries' data in order, cut by `Box.blocks`. `blobs` follow them, as tensors of bytes. Blocks
+    that `are_lasting` stay as they are until this returns, so the store may send them from where they lie.
     """
     entries = [*entries, *(Entry(label, "uint8", (len(data),)) for label, data in blobs.items())]
     cut = (memoryview(data)[i : i + BLOCK_BYTES] for data in blobs.values() for i in range(0, len(data), BLOCK_BYTES))
@@ -178,12 +181,13 @@ class DataFile:
         return all(ours == theirs for ours, theirs in zip_longest(stored, digests))
 
     def read_whole(self, name: str) -> bytes:
-        """A one-dimensional entry of bytes."""
+        """Read and verify a one-dimensional entry of bytes."""
         extent = self.extent(name)
         data = memoryview(buffer_for(self._storage, self._name, extent.offset, extent.nbytes))
         self.read_into(extent.offset, [data])
+        key = name.partition(":")[2] or name  # Without "value:" or "file:".
         for block, start in enumerate(range(0, extent.nbytes, self._block_bytes), extent.first_block):
-            self.verify(block, extent.offset + start, data[start : start + self._block_bytes], name.partition(":")[2])
+            self.verify(block, extent.offset + start, data[start : start + self._block_bytes], key)
         return data.tobytes()
 
     def stream(self) -> Iterator[memoryview]:
@@ -217,7 +221,7 @@ class DataFile:
         return check
 
     def damaged_blocks(self) -> list[tuple[int, int]]:
-        """The offset and the size of each."""
+        """The offset and the size of each block that fails its checksum."""
         buffer, found = memoryview(page_buffer(self._block_bytes)), []
         for number, offset, size, _ in self._blocks():
             self.read_into(offset, [buffer[:size]])
@@ -236,6 +240,7 @@ class DataFile:
         return self._table[block * _DIGEST_BYTES : (block + 1) * _DIGEST_BYTES]
 
     def _check(self, intact: Callable[[], bool], parts: Sequence[tuple[int, memoryview]], what: str) -> None:
+        """Raise unless `intact()` holds, if need be after `parts` have been fetched again from the backup."""
         if not intact() and (backup := self._storage.backup) is not None:
             log.warning("The local copy of %s fails its checksum in %s. Fetching that part.", self.url, what)
             with missing_is_corrupt(backup, self._name):

@@ -76,6 +76,7 @@ def data_in(files: Iterable[str]) -> dict[str, str]:
 
 
 def manifest_bytes(storage: Storage) -> bytes:
+    """The content of the manifest. If there is none, the error says what the folder holds in its place."""
     try:
         return storage.get(MANIFEST)
     except (FileNotFoundError, NotADirectoryError):
@@ -108,7 +109,7 @@ def read_manifest(storage: Storage) -> Manifest:
 
 @contextlib.contextmanager
 def noticing_deletion(storage: Storage, manifest: Manifest) -> Iterator[None]:
-    """Around reads of a checkpoint. Files that are missing are no damage if their manifest has gone too."""
+    """Turn damage that a read meets into NoCheckpointError if the checkpoint was deleted or replaced meanwhile."""
     try:
         yield
     except CorruptCheckpointError as error:
@@ -174,11 +175,12 @@ def names_in_use(storage: Storage, manifests: Iterable[Manifest | None], markers
 
 
 def unused(names: Iterable[str], in_use: set[str]) -> list[str]:
+    """The names that are neither in use nor inside a folder that is."""
     return [name for name in names if in_use.isdisjoint((name, name.partition("/")[0]))]
 
 
 def discard(storage: Storage, attempt: str, owns: Iterable[str], marker: str) -> None:
-    """The marker goes last: data without one would count as damaged, and stay for ever."""
+    """Delete an attempt's files. The marker goes last, since data without one would count as damaged and stay."""
     owns = list(owns)
     _abort_uploads(storage, {attempt: owns})
     storage.delete(files_of(storage, attempt, owns, storage.skim()))
@@ -205,7 +207,7 @@ def store_time(storage: Storage) -> float:
 
 
 def _expired(storage: Storage, files: Mapping[str, FileInfo]) -> list[str]:
-    """This host's clock is trusted only to say that all of the files are fresh."""
+    """The files that are older than a marker's lifetime. This host's clock is trusted only to say that none is."""
     if all(-_USUAL_SKEW <= time.time() - info.modified <= MARKER_LIFETIME for info in files.values()):
         return []
     now = store_time(storage)
@@ -218,7 +220,7 @@ def transients_in(files: Iterable[str]) -> list[str]:
 
 
 def _abort_uploads(storage: Storage, attempts: Mapping[str, list[str]]) -> None:
-    """Those of the attempts, each given with the fixed names that it owns."""
+    """Free the unfinished uploads of these attempts, each of which is given with the fixed names that it owns."""
     owned = tuple(f"{name}/" for owns in attempts.values() for name in owns)
     if attempts:
         storage.abort_uploads(lambda name: data_in([name]).get(name) in attempts or f"{name}/".startswith(owned))
@@ -261,9 +263,10 @@ def leftovers(
     needs_no_marker: bool = False,
     guarded: Callable[[], Manifest | None] = lambda: None,
 ) -> Leftovers:
-    """Those of the attempts whose marker has expired, or of all but the committed one if `all_are_dead`.
+    """Find what dead attempts have left in a folder. An attempt is dead once its marker has expired.
 
     Args:
+        all_are_dead: Every attempt but the committed one is known to be dead, however fresh its marker is.
         needs_no_marker: Data that has neither a marker nor a manifest is known to be a dead attempt's too.
         guarded: Gives the checkpoint that a run's history has in this folder, whatever manifest.json says.
     """

@@ -57,9 +57,24 @@ class _Distributing:
 
 
 class FullyParallelSaveStrategyWrapper(_Distributing, SaveShardedStrategy):
-    """Chooses one writer for each shard whose main replica is in the group. No tensor data is sent.
+    """A save strategy that spreads the writing of replicated shards evenly over the ranks that hold them.
 
-    The wrapped strategy sees `replica_id` 0 on the chosen rank and 1 on the others.
+    It chooses one writer for each shard whose main replica is in the group, and sends no tensor data. The wrapped
+    strategy sees `replica_id` 0 on the chosen rank and 1 on the others. The caller's shards are not changed.
+
+    Args:
+        strategy: The save strategy that writes the shards.
+        parallelization_group: The ranks to spread the work over. By default they are all that take part in the call.
+        do_cache_distribution: Keep the plan in this wrapper, and show it as `cached_distribution`. Its
+            `main_rank_for_shard` maps each shard id, `(key, offset, shape)`, to a rank in the group, and its
+            `shards_in_this_group` is the set of ids. A plan is reused only while no rank's shards change.
+        timeout: How long a rank waits for the others in a direct call of `save`, in seconds or as a timedelta.
+
+    Attributes:
+        fixed_names: That of the wrapped strategy.
+
+    Raises:
+        CheckpointError: If `strategy` is one of Megatron's, whose save would ignore this wrapper.
     """
 
     def __init__(
@@ -81,22 +96,26 @@ class FullyParallelSaveStrategyWrapper(_Distributing, SaveShardedStrategy):
         self.fixed_names = strategy.fixed_names
 
     def save(self, sharded_state_dict: ShardedStateDict, checkpoint_dir: Any) -> None:
+        """Choose the writers, and call the wrapped strategy's `save` with the same arguments. Every rank calls it."""
         with context_for().ranks(f"save to {checkpoint_dir}", self._timeout) as ranks:
             elected = iter(self._distribute(shards_in(sharded_state_dict), ranks))
             ranks.barrier("distributing")
             self.base_strategy.save(map_shards(lambda _: next(elected), sharded_state_dict), checkpoint_dir)
 
     def elect(self, shards: Sequence[ShardedTensor], ranks: Coordinator) -> Sequence[ShardedTensor]:
+        """Choose one writer for each shard, and pass the result through the wrapped strategy's `elect`."""
         return self.base_strategy.elect(self._distribute(shards, ranks), ranks)
 
     def folders(self, tensors: Mapping[str, TensorEntry]) -> Sequence[str]:
+        """Return the wrapped strategy's `folders`."""
         return self.base_strategy.folders(tensors)
 
     def write(self, shards: Sequence[ShardedTensor], destination: Destination) -> list[StoredFile]:
+        """Call the wrapped strategy's `write`, and return its files."""
         return self.base_strategy.write(shards, destination)
 
     def is_like_the_default(self) -> bool:
-        """Whether a save's own plan chooses the writers that this wrapper would, and nobody is to see the choice."""
+        """Whether a save may skip this wrapper: its own plan chooses the same writers, and no caller sees them."""
         traits = [(own.backend, own.version, own.fixed_names) for own in (self, self.base_strategy)]
         is_stock = type(self) is FullyParallelSaveStrategyWrapper and traits[0] == traits[1]
         return is_stock and self.parallelization_group is None and not self.do_cache_distribution
@@ -122,10 +141,19 @@ class FullyParallelSaveStrategyWrapper(_Distributing, SaveShardedStrategy):
 
 
 class FullyParallelLoadStrategyWrapper(_Distributing, LoadShardedStrategy):
-    """Has one rank read what several need, and exchanges it. The wrapped strategy sees only this rank's share.
+    """A load strategy in which one rank reads what several ranks need, and passes it on to the others.
 
-    `exchange_algo` is "buckets", which sends each piece only to the hosts that need it, or "broadcast", which makes
-    one broadcast to the whole group for each shard that is shared.
+    The wrapped strategy sees only what this rank reads. It may be called several times, equally often on all ranks.
+
+    Args:
+        strategy: The load strategy that reads the shards.
+        parallelization_group: The ranks to spread the work over. By default they are all that take part in the call.
+        do_cache_distribution: Keep the plan in this wrapper, and show it as `cached_distribution`. Its
+            `main_rank_for_shard` maps each shard id, `(key, offset, shape)`, to a rank in the group, and its
+            `shards_in_this_group` is the set of ids. A plan is reused only while no rank's shards change.
+        exchange_algo: With "buckets", each piece is sent only to the hosts that need it. With "broadcast", each
+            shard that several ranks need is broadcast to the whole group.
+        timeout: How long a rank waits for the others in a direct call of `load`, in seconds or as a timedelta.
     """
 
     _keeps_its_group = False
@@ -145,16 +173,24 @@ class FullyParallelLoadStrategyWrapper(_Distributing, LoadShardedStrategy):
         self.base_strategy, self.exchange_algo = strategy, exchange_algo
 
     def load(self, sharded_state_dict: ShardedStateDict, checkpoint_dir: Any) -> Any:
+        """Read this rank's share, and exchange the rest with the other ranks. Every rank calls it.
+
+        Returns:
+            The nesting of `sharded_state_dict`, with a loaded tensor in the place of each shard.
+        """
         with context_for().ranks(f"load from {checkpoint_dir}", self._timeout) as ranks:
             return load_with(self.reader(checkpoint_dir, ranks), sharded_state_dict)
 
     def load_tensors_metadata(self, checkpoint_dir: Any) -> Mapping[str, ShardedTensor]:
+        """Return the wrapped strategy's list of the stored tensors."""
         return self.base_strategy.load_tensors_metadata(checkpoint_dir)
 
     def check_backend_compatibility(self, loaded_backend: str) -> None:
+        """Raise if the wrapped strategy cannot read what that backend wrote."""
         self.base_strategy.check_backend_compatibility(loaded_backend)
 
     def check_version_compatibility(self, loaded_version: int) -> None:
+        """Raise if the wrapped strategy cannot read that version of its backend."""
         self.base_strategy.check_version_compatibility(loaded_version)
 
     def reader(self, checkpoint_dir: Any, ranks: Coordinator, opened: Checkpoint | None = None) -> ShardReader:
@@ -214,7 +250,7 @@ def _describe_wanted(shards: Sequence[ShardedTensor]) -> RankMetadata:
 
 
 class RepeatedLoadWrapper(FullyParallelLoadStrategyWrapper):
-    """For a caller that reads a checkpoint in many parts: the ranks stay connected until `ckpt.release`."""
+    """The load wrapper for a caller that reads in many parts. Its ranks stay connected until `ckpt.release`."""
 
     _keeps_its_group = True
 

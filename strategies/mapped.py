@@ -79,9 +79,10 @@ def weights_of(checkpoint: Checkpoint, prefix: str) -> dict[str, MappedWeight]:
 
 
 class MappedCheckpoint(Checkpoint):
-    """Holds the map's weights under `prefix`. `notes` tell the user what the map leaves out.
+    """A view of a checkpoint that holds a weight map's weights under `prefix`.
 
-    With `keeps_the_rest`, it also holds the source's values, and its tensors outside the prefix.
+    `notes` tell the user what the map leaves out. With `keeps_the_rest`, the view also holds the source's values, and
+    its tensors outside the prefix.
     """
 
     def __init__(

@@ -27,7 +27,7 @@ _Page = list[tuple[int, StoredFile]]
 
 
 class Summary(NamedTuple):
-    """What every rank is sent."""
+    """The part of a manifest that every rank is sent."""
 
     manifest: bytes
     """Without its files, and without the ranks of its values."""

@@ -57,6 +57,8 @@ class _Swap(NamedTuple):
 
 
 class ParallelRead:
+    """One rank's part in a parallel load: it reads its share, exchanges, and fills its shards."""
+
     def __init__(
         self, shards: Sequence[ShardedTensor], reader: ShardReader, ranks: Coordinator, broadcast: bool, keep: bool
     ) -> None:
@@ -69,7 +71,7 @@ class ParallelRead:
         self._accelerator, self._devices = device_of(data), {tensor.device for tensor in data}
 
     def run(self, exchange: Exchange, plan: LoadPlan) -> bool:
-        """False on all ranks, with nothing read, if the plan has ranks share memory that cannot."""
+        """Fill the shards. It returns False on all ranks, with nothing read, if a host cannot share its memory."""
         parcels = [_unplaced(read, read.box) for read in exchange.parcels if read.reader == self._ranks.rank]
         own = parcels + [
             target if part == want else _allocated(target).narrow(part)

@@ -55,11 +55,17 @@ def register_backend(
     reader: Callable[[Storage, Manifest], Checkpoint],
     version: int = 1,
 ) -> None:
-    """Make `backend=name` save with `writer()`, and let `load` detect it. Call it on every rank.
+    """Give a backend a name, so that `backend=name` saves with it and a load detects it. Call it on every rank.
 
     Args:
-        reader: Opens the checkpoints of strategies whose `backend` is `name`.
-        version: The newest version of the backend's format that `reader` understands.
+        name: The name for `backend=`. It may also stand for settings of a backend that is already registered.
+        writer: Makes the save strategy when it is called without arguments, as a subclass of
+            `CommittingSaveStrategy` does.
+        reader: A subclass of `Checkpoint`. It opens the checkpoints of strategies whose `backend` is `name`.
+        version: The newest version of the backend's format that `reader` understands. A newer one is refused.
+
+    Raises:
+        CheckpointError: If another backend has that name.
     """
     if not isinstance(name, str) or not name or not callable(writer) or not callable(reader):
         raise CheckpointError("register_backend takes a name, a save strategy's class and a Checkpoint's class.")
@@ -93,7 +99,10 @@ def save_strategy(backend: str) -> SaveShardedStrategy:
 def open_checkpoint(
     where: Storage | Source, ranks: Coordinator | None = None, allow_pickle: bool = False
 ) -> Checkpoint:
-    """Rank 0 reads the manifest for all, so they see one checkpoint even while another job replaces it."""
+    """Open a checkpoint of any format with its reader.
+
+    With `ranks`, rank 0 reads the manifest for all, so they see one checkpoint even while another job replaces it.
+    """
     source = where if isinstance(where, Source) else Source(where)
     storage = source.storage
 
@@ -134,7 +143,7 @@ class _Recognised(NamedTuple):
 def _share(
     look: Callable[[], bytes | _Recognised], storage: Storage, ranks: Coordinator
 ) -> bytes | _Recognised | Manifest:
-    """What rank 0 finds. In a job of many ranks only rank 0 gets the whole manifest, and the others get it in pages."""
+    """Give all ranks what rank 0 finds with `look`. In a job of many ranks, the others get a manifest in pages."""
     board = ranks.board()
 
     def answer(_: object) -> tuple[bytes | _Recognised | paged_manifest.Summary, list[Manifest | None]]:
@@ -153,6 +162,7 @@ def _share(
 
 
 def _recognise(source: Source) -> _Recognised | None:
+    """The other tool's format that the folder or file has, judged by the names of its files, or None."""
     files: dict[str, FileInfo] = {}
     with contextlib.suppress(NotADirectoryError):
         files = source.storage.files()
@@ -185,19 +195,33 @@ def _point_at_files(storage: Storage) -> None:
 
 
 class CheckpointLoadStrategy(LoadShardedStrategy):
-    """Reads a checkpoint of any known backend. On its own, each rank reads all that it needs."""
+    """The load strategy that reads every registered backend, and every other format that `ckpt.load` recognises.
+
+    On its own, each rank reads all that it needs. Inside a `FullyParallelLoadStrategyWrapper`, one rank reads what
+    several need.
+    """
 
     def load(self, sharded_state_dict: ShardedStateDict, checkpoint_dir: Any) -> Any:
+        """Read the wanted shards from the checkpoint at `checkpoint_dir`, whatever layout saved it.
+
+        Returns:
+            The nesting of `sharded_state_dict`, with a loaded tensor in the place of each shard.
+
+        Raises:
+            CheckpointError: If a key is not stored or has another shape, or if the checkpoint is absent or damaged.
+        """
         context_for().join()
         return load_with(open_checkpoint(open_source(checkpoint_dir)), sharded_state_dict)
 
     def load_tensors_metadata(self, checkpoint_dir: Any) -> Mapping[str, ShardedTensor]:
+        """List the stored tensors: for each key, a `ShardedTensor` that has no data and covers the whole tensor."""
         return {
             key: ShardedTensor(key, None, TORCH_DTYPE[entry.dtype], entry.shape, Box.whole(entry.shape))
             for key, entry in open_checkpoint(open_source(checkpoint_dir)).manifest.tensors.items()
         }
 
     def check_backend_compatibility(self, loaded_backend: str) -> None:
+        """Raise `CheckpointError` unless that is a registered backend or another format that ckpt reads."""
         if loaded_backend not in _BACKENDS and loaded_backend not in _FOREIGN:
             raise CheckpointError(
                 f"The checkpoint was written by the backend {loaded_backend!r}, and the known ones are "
@@ -205,6 +229,7 @@ class CheckpointLoadStrategy(LoadShardedStrategy):
             )
 
     def check_version_compatibility(self, loaded_version: int) -> None:
+        """Raise `CheckpointError` if that version is newer than those of all registered backends."""
         if loaded_version > max(backend.version for backend in _BACKENDS.values()):
             raise CheckpointError(f"The checkpoint has the backend version {loaded_version}: upgrade ckpt to read it.")
 

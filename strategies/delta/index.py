@@ -38,7 +38,7 @@ def pack_index(records: Mapping[str, Record]) -> bytes:
 
 
 def read_index(file: DataFile) -> dict[str, Record]:
-    """By each block's `shard_name`."""
+    """The records of a file's blocks, each under the block's `shard_name`."""
     try:
         return _RECORDS.validate_json(zlib.decompressobj().decompress(file.read_whole(f"{INDEX}@0"), limits.FILE_BYTES))
     except (zlib.error, ValueError):

@@ -20,7 +20,7 @@ from ckpt.strategies.safetensors.save import write_tensors
 
 
 class Changes(NamedTuple):
-    """From one version of a rank's share to the next. Each patch's offset counts from the start of `patches`."""
+    """The changes from one version of a rank's share to the next. A patch's offset counts within `patches`."""
 
     shards: list[ShardedTensor]
     records: dict[str, Record]
@@ -65,7 +65,7 @@ class Mirror:
 
 
 def write_changes(changes: Changes, is_whole: bool, destination: Destination) -> list[StoredFile]:
-    """A whole version holds the patches too, so that a follower who is in step never needs more than those."""
+    """Write a rank's file. A whole version holds the patches too, so that a follower in step needs only those."""
     if not changes.records:
         return []
     records, stored = dict(changes.records), list[ShardedTensor]()
@@ -86,6 +86,8 @@ def write_changes(changes: Changes, is_whole: bool, destination: Destination) ->
 
 
 class DeltaSaveStrategy(SaveShardedStrategy):
+    """The writer of one version, whose changes a publisher has found."""
+
     fixed_names = False
 
     def __init__(self, changes: Changes | None = None, is_whole: bool = True) -> None:

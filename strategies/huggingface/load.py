@@ -99,6 +99,8 @@ def companions_in(storage: Storage, names: Iterable[str]) -> list[str]:
 
 
 class HuggingFaceCheckpoint(ForeignCheckpoint):
+    """The reader of safetensors weights. Opening it reads the files' headers alone."""
+
     def __init__(self, found: Found) -> None:
         self._found = found
         names, listed = weight_files(found, SAFETENSORS)
@@ -121,7 +123,7 @@ class HuggingFaceCheckpoint(ForeignCheckpoint):
         return row_major_reads(*self._places[key], self.pieces(key)[0], dtype, shard)
 
     def check_stored(self, nbytes: int, what: str) -> None:
-        """Each header has been checked against its file. Listing the folder could mean a whole home folder."""
+        """Check nothing: each header was checked against its file, and a listing could walk a whole home folder."""
 
     def attachment(self, name: str) -> bytes:
         return self.storage.get(name.removeprefix(f"{FOLDER}/"))

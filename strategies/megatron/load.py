@@ -97,7 +97,10 @@ class CommonState:
 
 
 class MegatronCheckpoint(DcpCheckpoint):
-    """Tensors have Megatron's keys, ShardedObjects their unique keys, and common entries their own names."""
+    """The reader of Megatron's torch_dist folders.
+
+    Tensors have Megatron's keys, ShardedObjects their unique keys, and the common state's entries their own names.
+    """
 
     stand_ins = _OPTIMIZER_CLASSES
 
@@ -157,6 +160,7 @@ def _common_state(checkpoint: Checkpoint) -> CommonState | None:
 
 
 def saved_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The plain ones among the `args` that Megatron-LM has saved, or none for any other checkpoint."""
     return {} if (common := _common_state(checkpoint)) is None else common.arguments()
 
 

@@ -25,13 +25,13 @@ class Baseline:
     """By name, the store's tag for each file whose bytes are known to be right."""
 
     def advance(self, storage: Storage, files: Iterable[StoredFile], rank: int) -> None:
-        """These files have been committed, or loaded."""
+        """Make this rank's tensor files of a checkpoint the baseline, once that has been committed or loaded."""
         self.storage = storage
         self.files = tuple(file for file in files if file.role == "tensors" and file.rank == rank)
         self._proofs = {file.name: self._proofs[file.name] for file in self.files if file.name in self._proofs}
 
     def indexes(self) -> list[tuple[StoredFile, DataFile]]:
-        """Those that can still be read, the largest file first."""
+        """Open the files that can still be read, the largest first."""
         found = []
         for file in sorted(self.files, key=lambda file: -file.size):
             assert self.storage is not None

@@ -34,6 +34,8 @@ class _StoredBox(NamedTuple):
 
 
 class SafetensorsCheckpoint(Checkpoint):
+    """The reader of the default backend."""
+
     reads_may_overlap = True
 
     def __init__(self, storage: Storage, manifest: Manifest) -> None:
@@ -110,7 +112,7 @@ class SafetensorsCheckpoint(Checkpoint):
         return reads
 
     def _tensor_files(self, rank: int) -> list[StoredFile]:
-        """The largest first. Only their headers say which of them holds a shard."""
+        """A rank's files of tensors, the largest first. Only their headers say which of them holds a shard."""
         return sorted((file for file in self._files.of(rank) if file.role == "tensors"), key=lambda file: -file.size)
 
     def _open_tensors(self, rank: int) -> list[DataFile]:

@@ -14,7 +14,11 @@ from ckpt.strategies.safetensors.blocks import blocks_of
 
 
 class SafetensorsSaveStrategy(CommittingSaveStrategy):
-    """The default backend. Its files carry the attempt's id, so a save can replace a checkpoint atomically."""
+    """The writer of the default backend, in which each rank writes its shards to a safetensors file with checksums.
+
+    The files' names carry the save's id, so a save can replace a checkpoint atomically. On its own it writes the
+    shards that are main replicas. `FullyParallelSaveStrategyWrapper` spreads that work over the ranks.
+    """
 
     fixed_names = False
 
@@ -22,6 +26,7 @@ class SafetensorsSaveStrategy(CommittingSaveStrategy):
         super().__init__("safetensors", 1)
 
     def write_shards(self, shards: Sequence[ShardedTensor], destination: Destination) -> list[StoredFile]:
+        """Stream this rank's shards and values into one file, and return that file. Without shards it writes none."""
         if not shards:
             return []
         name = f"rank{destination.ranks.rank}-{destination.attempt}.safetensors"
@@ -31,7 +36,11 @@ class SafetensorsSaveStrategy(CommittingSaveStrategy):
 def write_tensors(
     shards: Sequence[ShardedTensor], destination: Destination, name: str, blobs: Mapping[str, bytes]
 ) -> StoredFile:
-    """`blobs` are left to the commit if one has a shard's name, or if they are too empty for `value_bytes` to show."""
+    """Write a file of shards, followed by `blobs`, which are the rank's values and attachments.
+
+    The blobs are left out, for the commit to write, if one has a shard's name, or if all are empty, which the file's
+    `value_bytes` could not show.
+    """
     # Safetensors allows no padding, and readers that map the file need aligned tensors: so the widest go first.
     mine = sorted(shards, key=lambda shard: -shard.dtype.itemsize)
     entries = entries_of(mine)

@@ -19,6 +19,7 @@ from ckpt.core.shard import ShardedTensor
 from ckpt.storage import Storage
 from ckpt.storage.whole_files import missing_is_corrupt
 from ckpt.strategies.data_file import Extent, shard_name
+from ckpt.strategies.listed_files import listing_of, read_listed, write_listed
 from ckpt.strategies.safetensors.blocks import blocks_of
 from ckpt.strategies.torch_dist.archive import Frame
 
@@ -82,14 +83,13 @@ def write_data(
             chunks.append(Chunk(shard.key, shard.box, offset, frame.size))
             offset += frame.size
     index = _Index.model_construct(archives=archives).model_dump_json().encode()
-    with storage.create(name := f"rank{rank}-{attempt}{INDEX_SUFFIX}", len(index)) as file:  # `put` syncs folders.
-        file.write(memoryview(index))
-    return chunks, StoredFile(name, "other", rank, len(index), len(index), 0, checksum(index))
+    return chunks, write_listed(storage, f"rank{rank}-{attempt}{INDEX_SUFFIX}", index, rank)
 
 
 def write_whole(storage: Storage, name: str, data: bytes, rank: int) -> StoredFile:
+    """Write a file that torch reads. It appears atomically, since torch would not notice that a part is missing."""
     storage.put(name, data)
-    return StoredFile(name, "other", rank, len(data), len(data), 0, checksum(data))
+    return listing_of(name, data, rank)
 
 
 class DistcpFile:
@@ -98,10 +98,7 @@ class DistcpFile:
     def __init__(self, storage: Storage, index: StoredFile, on_start: Callable[[], object]) -> None:
         self._storage, self._name, self._on_start = storage, data_name(index.rank), on_start
         self.url = storage.describe(self._name)
-        with missing_is_corrupt(storage, index.name):
-            text = storage.get(index.name)
-        if checksum(text) != index.checksum:
-            raise CorruptCheckpointError(f"{storage.describe(index.name)} fails its checksum.")
+        text = read_listed(storage, index)
         try:
             archives = _Index.model_validate_json(text).archives
         except ValidationError:

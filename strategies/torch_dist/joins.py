@@ -9,10 +9,11 @@ from typing import Any
 from ckpt.strategies.torch_dist.metadata import DcpPath, Item
 
 _GROUPS = "param_groups"
+_MOST_EMPTY_ITEMS = 4096
 
 
 def nest_flat_optimizers(items: Mapping[str, Item]) -> dict[str, Item]:
-    """With `flatten_optimizer_state_dict`, names are `state.<parameter>.<field>` and `param_groups.<parameter>.<x>`."""
+    """Undo `flatten_optimizer_state_dict`, which names items `state.<parameter>.<field>` and likewise the groups."""
     optimizers = {item.path[:-1] for item in items.values() if str(item.path[-1]).startswith(f"{_GROUPS}.")}
     nested = dict(items)
     for key, item in items.items():
@@ -40,18 +41,29 @@ def find_wholes(items: Mapping[str, Item]) -> dict[str, DcpPath]:
 
 
 def join(root: DcpPath, parts: Iterable[tuple[DcpPath, Any]]) -> Any:
+    """The whole at `root`, from the paths and the values of its parts. Raises ValueError if they make up none."""
     tree: dict[Any, Any] = _Node()
     for path, value in parts:
         node = tree
         for name in path[len(root) : -1]:
             node = node.setdefault(name, _Node())
         node[path[-1]] = value
+    if _empty_items(tree) > _MOST_EMPTY_ITEMS:
+        raise ValueError(f"the lists in {root!r} skip more than {_MOST_EMPTY_ITEMS} positions")
     whole = _built(tree, root[-1])
     return _groups(whole) if root[-1] == _GROUPS and isinstance(whole, dict) else whole
 
 
 class _Node(dict[Any, Any]):
     """A container that DCP took apart, as opposed to a value that it stored."""
+
+
+def _empty_items(node: Any) -> int:
+    """How many positions the lists skip. A few bytes can name a position that would fill the memory with them."""
+    if not isinstance(node, _Node):
+        return 0
+    skipped = max(node) + 1 - len(node) if all(type(inner) is int for inner in node) else 0
+    return max(skipped, 0) + sum(map(_empty_items, node.values()))
 
 
 def _built(node: Any, name: str | int) -> Any:

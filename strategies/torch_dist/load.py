@@ -26,7 +26,7 @@ _RANK = re.compile(r"__(\d+)_\d+\.distcp")
 
 
 class DcpCheckpoint(ForeignCheckpoint):
-    """Opening it reads `.metadata` alone. The archive of a chunk is opened when a part of it is first wanted."""
+    """The reader of a DCP folder. It opens `.metadata` at once, and a chunk's archive when that is first wanted."""
 
     stand_ins: Allowed = MappingProxyType({})
     """What its values get for further names, unless their code may be imported."""
@@ -118,7 +118,7 @@ def _without_streams(value: Any) -> Any:
 
 
 def _data_files(found: Found, places: Sequence[ArchiveRange]) -> dict[str, PlainFile]:
-    """Only what the folder's listing shows is ever opened, so `.metadata` cannot point outside it."""
+    """The data files by name. Each must be in the folder's listing, so `.metadata` cannot point outside it."""
     storage = found.storage
     listed = storage.walk() if any("/" in place.file for place in places) else found.files
     for name, offset, length in places:

@@ -46,7 +46,7 @@ class Item(NamedTuple):
 
 
 def read_items(data: bytes, url: str, allow_pickle: bool, more_classes: Mapping[str, str]) -> dict[str, Item]:
-    """`more_classes` are, by module, those that the writer uses besides DCP's own."""
+    """The items of a `.metadata` file by key. `more_classes` are, by module, those that it may name besides DCP's."""
     allowed = {
         (at, name): stand_in(name) for at, names in {**_CLASSES, **more_classes}.items() for name in names.split()
     }
@@ -63,6 +63,7 @@ def read_items(data: bytes, url: str, allow_pickle: bool, more_classes: Mapping[
             path = tuple(paths.get(key, (key,))) if isinstance(paths, dict) else (key,)
             if type(key) is not str or not path or any(type(name) not in (str, int) for name in path):
                 raise ValueError(f"{key!r} has no place in a state dict")
+            limits.check(len(path), limits.DEPTH, url, "levels of nesting")  # Before any work that is quadratic in it.
             if "chunks" not in (fields := _fields(entry)):
                 items[key] = Item(path, [places[key, ()]])
                 continue
@@ -77,7 +78,7 @@ def read_items(data: bytes, url: str, allow_pickle: bool, more_classes: Mapping[
 
 
 def _fields(unpickled: object) -> dict[str, Any]:
-    """With `allow_pickle`, this may be a real instance of somebody's subclass."""
+    """The attributes of a stand-in or, with `allow_pickle`, of a real instance of somebody's subclass."""
     return unpickled.fields if isinstance(unpickled, StandIn) else vars(unpickled)
 
 

@@ -20,9 +20,9 @@ from ckpt.core.values import Encoded, decode_value
 from ckpt.strategies.base import Destination
 from ckpt.strategies.commit import CommittingSaveStrategy
 from ckpt.strategies.torch_dist.file import FOLDER, METADATA, VALUES, Chunk, data_name, write_data, write_whole
+from ckpt.strategies.torch_dist.metadata import DcpPath
 
 _Listing = tuple[list[Chunk], dict[str, Encoded]]
-_DcpPath = tuple[str | int, ...]
 
 
 class TorchDistSaveStrategy(CommittingSaveStrategy):
@@ -109,7 +109,7 @@ class _MetadataBuilder:
             self.metadata.storage_data[dcp.MetadataIndex(key, box.offset, number)] = place
 
 
-def _dcp_path(path: Path, key: str) -> _DcpPath:
+def _dcp_path(path: Path, key: str) -> DcpPath:
     """DCP has only strings for dict keys, so any other is taken as it is spelled in `key`."""
     steps: list[str | int] = []
     for name in path:
@@ -118,7 +118,7 @@ def _dcp_path(path: Path, key: str) -> _DcpPath:
     return tuple(steps)
 
 
-def _leaves(value: Any, steps: _DcpPath) -> Iterator[tuple[_DcpPath, Any]]:
+def _leaves(value: Any, steps: DcpPath) -> Iterator[tuple[DcpPath, Any]]:
     """The items that DCP's loader asks for when its target holds a value like this one."""
     if isinstance(value, Mapping):
         for name, item in value.items():

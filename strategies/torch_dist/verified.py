@@ -14,7 +14,7 @@ from ckpt.strategies.torch_dist.file import INDEX_SUFFIX, METADATA, VALUES, Dist
 
 
 class TorchDistCheckpoint(SafetensorsCheckpoint):
-    """Shards are placed and cut into blocks as in the default backend. Only the files around them differ."""
+    """The reader of the torch_dist backend. Its shards are placed and cut into blocks as in the default backend."""
 
     def __init__(self, storage: Storage, manifest: Manifest) -> None:
         super().__init__(storage, manifest)
@@ -42,7 +42,7 @@ class TorchDistCheckpoint(SafetensorsCheckpoint):
         return next((file for file in self._files.of(rank) if file.name.endswith(INDEX_SUFFIX)), None)
 
     def _check_torchs_files(self) -> None:
-        """Nothing here needs them, but torch would read a damaged one without noticing."""
+        """Verify the files that only torch reads, since torch would not notice damage in them."""
         for file in self._files.of(0):
             if file.name in (METADATA, VALUES):
                 check_whole_file(self.storage, file)

@@ -73,7 +73,7 @@ def open_legacy(file: PlainFile, size: int, allowed: Allowed, allow_pickle: bool
 
 
 def _pickle_at(file: PlainFile, offset: int, size: int, is_trusted: bool) -> bytearray:
-    """Nothing says how long a pickle is, so ever more is read until its end is among it."""
+    """The bytes of the pickle at `offset`. Nothing gives its length, so ever more is read until its end shows."""
     most, length = min(size - offset, limits.FILE_BYTES), 1 << 16
     while True:
         data = bytearray(min(length, most))

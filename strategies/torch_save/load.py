@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from ckpt.core.box import Box
 from ckpt.core.errors import CheckpointError, CorruptCheckpointError
 from ckpt.core.hints import Hints
 from ckpt.core.manifest import Manifest, TensorEntry, ValueEntry
@@ -24,6 +23,7 @@ from ckpt.strategies.torch_save.pickles import (
     VIEWS,
     Record,
     materialize,
+    materialize_allowed,
     not_allowed,
     open_archive,
     parts_in,
@@ -40,7 +40,7 @@ _LEAVE_OUT = "To do without it, name the rest with select= (--match)."
 
 
 class TorchSaveCheckpoint(AssembledCheckpoint):
-    """Opening it reads the pickles alone. An entry that cannot be read spoils no other."""
+    """The reader of such files. Opening it reads the pickles alone. An entry that is refused spoils no other."""
 
     def __init__(self, found: Found) -> None:
         self._found = found
@@ -106,15 +106,13 @@ class TorchSaveCheckpoint(AssembledCheckpoint):
 
     @cached_property
     def _stored_bytes(self) -> int:
-        """Listing the folder could mean a whole home folder."""
+        """The size of its own files alone, since a listing could walk a whole home folder."""
         return sum(self._found.files[name].size for name in self._names)
 
 
 def read_value(found: Found, name: str) -> Any:
     """All that one file holds."""
-    if (refused := refused_in(tree := open_tree(found, name))) is not None:
-        raise not_allowed(found.storage.describe(name), refused)
-    return materialize(tree, found.storage.describe(name))
+    return materialize_allowed(open_tree(found, name), found.storage.describe(name))
 
 
 def open_tree(found: Found, name: str) -> Any:
@@ -153,9 +151,9 @@ def _count(item: Any) -> int | None:
 
 
 def _whole_tensor(item: Any) -> Assembled | None:
-    """None for a value, and for a tensor of which the file holds only a part. Whoever asks for that learns why."""
+    """The item as a tensor. It is None for a value, and for a part of a tensor, which `value` then refuses."""
     if isinstance(item, StoredTensor):
-        return Assembled(item.dtype, item.shape, {Box.whole(item.shape): item} if item.nbytes else {})
+        return Assembled.whole(item)
     try:
         return assemble({0: item}, "a tensor") if isinstance(item, Wrapper) else None
     except CheckpointError:

@@ -5,12 +5,11 @@ from __future__ import annotations
 import json
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ckpt.core import limits
-from ckpt.core.box import Box
 from ckpt.core.compat.tensors import without_wrappers
 from ckpt.core.errors import CheckpointError, CheckpointWarning, CorruptCheckpointError, enumerate_some
 from ckpt.core.manifest import Manifest, Path, TensorEntry, ValueEntry, rank_ranges
@@ -21,7 +20,7 @@ from ckpt.strategies.huggingface import FOLDER
 from ckpt.strategies.huggingface.load import companions_in
 from ckpt.strategies.torch_save.pickled_shards import Assembled, AssembledCheckpoint, Wrapper, assemble, stand_ins
 from ckpt.strategies.torch_save.pickles import materialize, open_archive
-from ckpt.strategies.torch_save.saved_state import name_in
+from ckpt.strategies.torch_save.saved_state import items_of, name_in
 from ckpt.strategies.torch_save.stored_tensor import StoredTensor
 
 _NAME = re.compile(r"(model|optim|extra_state)_world_size_([1-9]\d*)_rank_(0|[1-9]\d*)\.pt")
@@ -35,6 +34,8 @@ _Leaves = Iterator[tuple[Path, Any]]
 
 
 class PerRankCheckpoint(AssembledCheckpoint):
+    """The reader of such a folder. Opening it reads every rank's pickles, and puts their shards together."""
+
     def __init__(self, found: Found) -> None:
         self._found = found
         self._tensors: dict[str, Assembled] = {}
@@ -133,19 +134,15 @@ def _rank_files(found: Found) -> tuple[int, list[str]]:
 
 def _leaves(path: Path, container: Any) -> _Leaves:
     """A container's items. One that is itself a container stays a single value, unless it holds shards."""
-    for name, item in _items(container):
+    for name, item in items_of(container):
         if not isinstance(item, Wrapper) and _holds_shards(item):
             yield from _leaves((*path, name), item)
         else:
             yield (*path, name), item
 
 
-def _items(value: Any) -> Iterable[tuple[Any, Any]]:
-    return value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list | tuple) else ()
-
-
 def _holds_shards(value: Any) -> bool:
-    return isinstance(value, Wrapper) or any(_holds_shards(item) for _, item in _items(value))
+    return isinstance(value, Wrapper) or any(_holds_shards(item) for _, item in items_of(value))
 
 
 def _optimizer(saved: dict[str, Any], model: Sequence[tuple[Path, Any]]) -> _Leaves:
@@ -164,7 +161,7 @@ def _optimizer(saved: dict[str, Any], model: Sequence[tuple[Path, Any]]) -> _Lea
 
 
 def _parameter_names(saved: dict[str, Any], model: Sequence[tuple[Path, Any]]) -> dict[Any, str] | None:
-    """`get_state_dict` gives names. An optimizer's own `state_dict` gives positions, which cannot always be named."""
+    """The name of each parameter of a saved optimizer, or None if it has positions that cannot be named."""
     groups, state = saved["param_groups"], saved["state"]
     listed = [parameter for group in groups for parameter in group["params"]]
     if all(isinstance(parameter, str) for parameter in listed):
@@ -199,15 +196,14 @@ def _extra_state(saved: dict[str, Any]) -> _Leaves:
 
 
 def _as_tensor(parts: Mapping[int, Any], what: str) -> Assembled | None:
-    """None for a plain value, and for a plain tensor that differs between the ranks, as some buffers do."""
+    """The ranks' parts as one tensor. It is None for a value, and for a plain tensor that differs between ranks."""
     if any(isinstance(part, Wrapper) for part in parts.values()):
         return assemble(parts, what)
     if not all(isinstance(part, StoredTensor) for part in parts.values()):
         return None
     if len(parts) > 1 and len({part.fingerprint() for part in parts.values()}) > 1:
         return None
-    first = next(iter(parts.values()))
-    return Assembled(first.dtype, first.shape, {Box.whole(first.shape): first} if first.nbytes else {})
+    return Assembled.whole(next(iter(parts.values())))
 
 
 def _value_entry(path: Path, key: str, parts: Mapping[int, Any]) -> ValueEntry:

@@ -68,6 +68,11 @@ class Assembled(NamedTuple):
     shape: Shape
     pieces: dict[Box, StoredTensor]
 
+    @classmethod
+    def whole(cls, tensor: StoredTensor) -> Assembled:
+        """A tensor that is stored in one piece."""
+        return cls(tensor.dtype, tensor.shape, {Box.whole(tensor.shape): tensor} if tensor.nbytes else {})
+
 
 class AssembledCheckpoint(ForeignCheckpoint):
     """A checkpoint whose tensors lie in the files of `torch.save`."""
@@ -83,7 +88,7 @@ class AssembledCheckpoint(ForeignCheckpoint):
 
 
 def assemble(parts: Mapping[int, Wrapper], what: str) -> Assembled:
-    """From each rank's part. A piece that several ranks hold must be the same on all of them."""
+    """Put a global tensor together from each rank's part. A piece that several ranks hold must be the same on all."""
     layouts = {(part.args[0].__name__, part.args[1], tuple(part.args[2])) for part in parts.values()}
     if len(layouts) > 1:
         raise CorruptCheckpointError(f"The ranks disagree on the type or shape of {what}. Are the files of one save?")

@@ -145,6 +145,13 @@ def materialize(tree: Any, what: str = "A pickled value") -> Any:
         return make(tree)
 
 
+def materialize_allowed(tree: Any, what: str) -> Any:
+    """`materialize` for a tree that was opened with `defer_refusals`. It raises the refusal, if there is one."""
+    if (refused := refused_in(tree)) is not None:
+        raise not_allowed(what, refused)
+    return materialize(tree, what)
+
+
 def _made(tree: Any, make: Callable[[Any], Any]) -> Any:
     if isinstance(tree, StoredTensor):
         return tree.load()
@@ -291,7 +298,7 @@ class _ZipRecord(Record):
 
 
 def _bytes(data: Any = b"", encoding: Any = None) -> bytes:
-    """Python's own also takes a length."""
+    """`bytes` for a pickle. Python's own also takes a length, with which a few bytes could fill the memory."""
     return bytes(memoryview(data)) if encoding is None else str.encode(data, "latin1")
 
 
@@ -311,14 +318,14 @@ def _tensor_with_dtype(storage: Any, *args: Any) -> Any:
 
 
 def _parameter(tensor: Any, *_: Any) -> Any:
-    """Giving back a container would let the pickle fill it under a second name, which the scan cannot follow."""
+    """A parameter as its tensor. A container is refused, since the pickle could fill it unseen by the scan."""
     if not isinstance(tensor, StoredTensor | StandIn | torch.Tensor):
         raise ValueError("a parameter holds no tensor")
     return tensor
 
 
 def _subclass(rebuild: Callable[..., Any], _kind: object, args: Any, state: Any) -> Any:
-    """A wrapper such as DTensor is all in its state. The attributes of a real tensor are dropped."""
+    """Rebuild a tensor subclass. A wrapper such as DTensor keeps its state; a real tensor's attributes are dropped."""
     tensor = rebuild(*args)
     if isinstance(tensor, StandIn):
         tensor.state = state

@@ -52,7 +52,7 @@ class Rebuilt(StandIn):
 
 
 class Dtype(Rebuilt):
-    """NumPy's own would take its flags from the pickle, and could be made to treat bytes as pointers."""
+    """A NumPy dtype. The real class would take its flags from the pickle, and could treat bytes as pointers."""
 
     def resolve(self) -> np.dtype[Any]:
         dtype = np.dtype(str(self.args[0]))
@@ -62,7 +62,7 @@ class Dtype(Rebuilt):
 
 
 class Range(Rebuilt):
-    """A real one could be handed to `list`, which would fill the memory from a few bytes."""
+    """A range. A real one could be handed to `list`, which would fill the memory from a few bytes."""
 
     __hash__ = None  # type: ignore[assignment]
 
@@ -71,7 +71,7 @@ class Range(Rebuilt):
 
 
 class Array(Rebuilt):
-    """A real one could be handed to `list` too, with any number of empty rows."""
+    """A NumPy array. A real one could be handed to `list` too, with any number of empty rows."""
 
     def resolve(self) -> np.ndarray[Any, Any]:
         version, shape, dtype, fortran, data = self.state

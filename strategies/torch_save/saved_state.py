@@ -32,11 +32,11 @@ class SavedState:
         self._taken_apart: dict[int, tuple[object, bool]] = {}
         if _is_state_dict(tree) or isinstance(tree, nn.Module):
             tree = {"model": tree}
-        elif not _items(tree) and not isinstance(tree, dict):
+        elif not items_of(tree) and not isinstance(tree, dict):
             tree = {"value": tree}
         self._models = {
             name: _bare(item)
-            for name, item in _items(tree)
+            for name, item in items_of(tree)
             if isinstance(name, str) and (isinstance(item, nn.Module) or _is_state_dict(item))
         }
         self._add_items(tree, (), "")
@@ -47,7 +47,7 @@ class SavedState:
         is_optimizer = _is_optimizer(container)
         if is_optimizer:
             container = self._named(container)
-        for index, item in _items(container):
+        for index, item in items_of(container):
             at, key = (*path, name_in(container, index)), f"{prefix}{index}"
             is_whole = (is_optimizer and index == _GROUPS) or len(key) > limits.NAME_BYTES
             if is_whole or not self._is_taken_apart(item):
@@ -64,7 +64,7 @@ class SavedState:
             return isinstance(value, nn.Module)
         if id(value) not in self._taken_apart:
             self._taken_apart[id(value)] = value, False  # The answer for a container that is met inside itself.
-            has_tensors = any(isinstance(item, _TENSORS) or self._is_taken_apart(item) for _, item in _items(value))
+            has_tensors = any(isinstance(item, _TENSORS) or self._is_taken_apart(item) for _, item in items_of(value))
             answer = _is_optimizer(value) or (has_tensors and not _is_scheduler(value) and _has_plain_keys(value))
             self._taken_apart[id(value)] = value, answer
         return self._taken_apart[id(value)][1]
@@ -90,11 +90,13 @@ class SavedState:
         }
 
 
-def _items(value: Any) -> Iterable[tuple[Any, Any]]:
+def items_of(value: Any) -> Iterable[tuple[Any, Any]]:
+    """The keys and items of a dict, or the positions and items of a list or tuple. Anything else has none."""
     return value.items() if isinstance(value, dict) else [*enumerate(value)] if isinstance(value, list | tuple) else ()
 
 
 def name_in(container: object, index: Any) -> Name:
+    """The step of a path that leads to this key or position of a container."""
     if not isinstance(container, dict) or type(index) is str:
         return index  # type: ignore[no-any-return]
     encoded = encode_value(index, "a key")
@@ -129,7 +131,7 @@ def _is_optimizer(value: Any) -> bool:
 
 
 def _is_scheduler(value: Any) -> bool:
-    """A scheduler is loaded from one value, even if its rates are tensors."""
+    """Whether this is a scheduler's state, which is loaded from one value even if its rates are tensors."""
     return isinstance(value, dict) and "last_epoch" in value and ("_last_lr" in value or "base_lrs" in value)
 
 

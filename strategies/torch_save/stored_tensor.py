@@ -77,7 +77,7 @@ class StoredTensor:
         return all(n == 1 or self.strides[d] == math.prod(self.shape[d + 1 :]) for d, n in enumerate(self.shape))
 
     def fingerprint(self) -> tuple[torch.dtype, Shape, int]:
-        """Tells tensors apart. Where the tensor is its whole storage, the archive's directory already has it."""
+        """The dtype, the shape and the data's CRC. For a whole storage, the archive's directory already has that."""
         crc = self.storage.crc32
         if not (crc and self.is_row_major and self.nbytes == self.storage.nbytes):
             crc = 0
@@ -86,7 +86,7 @@ class StoredTensor:
         return self.dtype, self.shape, crc
 
     def equals(self, other: StoredTensor) -> bool:
-        """By checksum. Replicas are usually the same view of equal storages, which takes no read to tell."""
+        """Compare by checksum. Replicas are usually the same view of equal storages, which takes no read to tell."""
         mine, theirs = ((t.storage.crc32, t.dtype, t.shape, t.strides, t.start) for t in (self, other))
         return self is other or (bool(mine[0]) and mine == theirs) or self.fingerprint() == other.fingerprint()
 

@@ -33,7 +33,10 @@ class Value(NamedTuple):
 
 
 class CombinedCheckpoint(ForeignCheckpoint):
-    """The first part is the model, whose files for other tools are the whole's. It may be loaded without the rest."""
+    """A checkpoint of several parts, and of plain values that are read when they are wanted.
+
+    The first part is the model. It gives the attachments and the hints, and may be loaded without the other parts.
+    """
 
     def __init__(self, storage: Storage, facts: Manifest, parts: Sequence[Part], plain: Mapping[Path, Value]) -> None:
         """`facts` has the backend, the step and the number of ranks."""

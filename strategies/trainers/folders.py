@@ -26,7 +26,7 @@ _MODEL: Path = ("model",)
 
 
 def trainer_folder(found: Found) -> CombinedCheckpoint:
-    """`checkpoint-500`, with the Trainer's own state under "trainer"."""
+    """Open a folder such as `checkpoint-500`. The Trainer's own state appears under "trainer"."""
     folder, step = _Folder(found), None
 
     def state(rank: int = 0) -> Any:
@@ -48,7 +48,7 @@ def trainer_folder(found: Found) -> CombinedCheckpoint:
 
 
 def accelerate_folder(found: Found) -> CombinedCheckpoint:
-    """What `save_state` writes. The second of a kind is called `model_1`, and registered objects `registered`."""
+    """Open what `save_state` wrote. The second model is called `model_1`, and registered objects `registered`."""
     folder = _Folder(found)
     for index in range(len(found.files) + len(folder.inner)):
         end = _numbered("", index)
@@ -63,12 +63,18 @@ def accelerate_folder(found: Found) -> CombinedCheckpoint:
     folder.add_file("scaler", "scaler.pt")
     names = {"cpu": "torch_manual_seed", "numpy": "numpy_random_seed", "random": "random_state"}
     size = folder.add_rng(r"random_states_(\d+)\.pkl", names, r"torch_(\w+)_manual_seed")
-    folder.values["accelerator",] = Value(
-        lambda rank: {"step": read_value(found, "random_states_0.pkl").get("step", 0)}
-    )
+    folder.values["accelerator",] = Value(lambda rank: {"step": _accelerator_step(found)})
     if not folder.parts and (model := folder.pretrained()):  # A hook has saved the model in its own way.
         folder.add_model(0, model)
     return folder.combined("accelerate", None, size)
+
+
+def _accelerator_step(found: Found) -> Any:
+    """The count of micro-batches, which Accelerate keeps in each rank's file of random states."""
+    if (name := "random_states_0.pkl") not in found.files:
+        raise CorruptCheckpointError(f"{found.storage.url} lacks the random state of rank 0.")
+    with parsing(found.storage.describe(name)):
+        return read_value(found, name).get("step", 0)
 
 
 class _Folder:
@@ -120,7 +126,7 @@ class _Folder:
                 self.parts.append(Part(file, (), (name,)))
 
     def add_zero(self, opener: Callable[[], ZeroCheckpoint], index: int, exported: ForeignCheckpoint | None) -> None:
-        """The weights are ZeRO's masters, since those that were `exported` beside them are rounded."""
+        """Add a ZeRO folder's parts. The weights are its masters, since those that were `exported` are rounded."""
         model, optimizer, scheduler = (_numbered(name, index) for name in ("model", "optimizer", "lr_scheduler"))
         is_adapter = exported is not None and SAFETENSORS.adapter in self._found.files
         with self._deferring_failure(optimizer):
@@ -136,7 +142,10 @@ class _Folder:
             self.values[name,] = Value(lambda rank: read_value(self._found, file))
 
     def add_rng(self, pattern: str, names: dict[str, str], of_device: str) -> int:
-        """Returns the number of ranks. `names` has the host's name for each of ours, and `of_device` for the others."""
+        """Add the ranks' random states from the files that match `pattern`, and return the number of ranks.
+
+        `names` has the trainer's name for each of our generators, and `of_device` matches its names for devices'.
+        """
         matches = filter(None, (re.fullmatch(pattern, name) for name in self._found.files))
         files = {int(match[1] or 0): match[0] for match in matches}
 

@@ -12,7 +12,7 @@ from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from ckpt.core.box import Box, Shape, boxes_of_range
+from ckpt.core.box import Shape, boxes_of_range
 from ckpt.core.errors import LOAD_AN_EARLIER, CheckpointError, CorruptCheckpointError
 from ckpt.core.manifest import Manifest, Path, TensorEntry, ValueEntry
 from ckpt.core.memory import DTYPE_NAME
@@ -22,7 +22,7 @@ from ckpt.strategies.huggingface import FOLDER
 from ckpt.strategies.huggingface.load import companions_in
 from ckpt.strategies.torch_save.load import open_tree
 from ckpt.strategies.torch_save.pickled_shards import Assembled, AssembledCheckpoint
-from ckpt.strategies.torch_save.pickles import materialize, not_allowed, refused_in
+from ckpt.strategies.torch_save.pickles import materialize_allowed
 from ckpt.strategies.torch_save.rebuilt import StandIn
 from ckpt.strategies.torch_save.saved_state import SavedState
 from ckpt.strategies.torch_save.stored_tensor import StoredTensor
@@ -50,12 +50,13 @@ def names_a_tag(storage: Storage, files: Mapping[str, FileInfo]) -> bool:
 
 
 def newest_in(found: Found) -> ZeroCheckpoint:
+    """Open the step that the folder's file `latest` names."""
     storage = found.storage.child(_tag(found.storage))
     return ZeroCheckpoint(Found(storage, storage.files(), found.allow_pickle), found.storage)
 
 
 class ZeroCheckpoint(AssembledCheckpoint):
-    """The model has the masters' values, and the optimizer's state goes by parameter name."""
+    """The reader of one step. The model has the masters' values, and the optimizer's state goes by parameter name."""
 
     spare_parts = frozenset({"optimizer", "lr_scheduler", "client_state"})
 
@@ -101,9 +102,7 @@ class ZeroCheckpoint(AssembledCheckpoint):
         super().__init__(found.storage, manifest)
 
     def value(self, key: str, rank: int = 0) -> Any:
-        if (refused := refused_in(self._values[key])) is not None:
-            raise not_allowed(f"{key!r} in {self._url}", refused)
-        return materialize(self._values[key], f"{key!r} in {self._url}")
+        return materialize_allowed(self._values[key], f"{key!r} in {self._url}")
 
     def attachment(self, name: str) -> bytes:
         return (self._beside or self.storage).get(name.removeprefix(f"{FOLDER}/"))
@@ -111,11 +110,11 @@ class ZeroCheckpoint(AssembledCheckpoint):
     def _add(self, path: Path, item: Any, key: str = "") -> None:
         self._paths[key := key or ".".join(map(str, path))] = path
         if isinstance(item, StoredTensor):
-            item = Assembled(item.dtype, item.shape, {Box.whole(item.shape): item} if item.nbytes else {})
+            item = Assembled.whole(item)
         (self._tensors if isinstance(item, Assembled) else self._values)[key] = item
 
     def _add_module(self, models: Sequence[Any]) -> None:
-        """Under ZeRO-3, its parameters are placeholders, and each rank has a part of those that are frozen."""
+        """Add the module's state. Under ZeRO-3 its parameters are placeholders, and the frozen ones are in parts."""
         for name, item in models[0]["module"].items():
             if getattr(item, "shape", None) != (0,):
                 self._add(("model", name), item)
@@ -176,7 +175,7 @@ def _opened(found: Found, pattern: re.Pattern[str]) -> list[Any]:
 def _in_a_row(
     shapes: Mapping[str, Shape], padding: Sequence[int], parts: Sequence[StoredTensor]
 ) -> Iterator[list[_Range]]:
-    """Stages 1 and 2 lay the parameters end to end, and cut the whole."""
+    """Each parameter's ranges in stages 1 and 2, which lay the parameters end to end and cut the whole."""
     edges, begin = [0, *accumulate(math.prod(part.shape) for part in parts)], 0
     for index, shape in enumerate(shapes.values()):
         end = begin + math.prod(shape)
@@ -187,7 +186,7 @@ def _in_a_row(
 
 
 def _side_by_side(shapes: Mapping[str, Shape], size: int) -> Iterator[list[_Range]]:
-    """Stage 3 cuts each parameter, and lays a rank's parts end to end."""
+    """Each parameter's ranges in stage 3, which cuts each parameter and lays a rank's parts end to end."""
     position = 0
     for shape in shapes.values():
         yield _cut_evenly(shape, size, position)

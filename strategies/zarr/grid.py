@@ -15,6 +15,8 @@ _UNDERSIZE = 4
 
 @dataclass(frozen=True, slots=True)
 class Grid:
+    """The regular chunks of an array of `shape`."""
+
     shape: Shape
     chunk: Shape
 

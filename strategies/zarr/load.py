@@ -15,13 +15,14 @@ from pydantic import TypeAdapter, ValidationError
 from ckpt.core import limits
 from ckpt.core.box import Box
 from ckpt.core.errors import CorruptCheckpointError
-from ckpt.core.manifest import MANIFEST, Manifest, Size, StoredFile, checksum
+from ckpt.core.manifest import MANIFEST, Manifest, Size, StoredFile
 from ckpt.core.memory import TORCH_DTYPE
 from ckpt.core.shard import ShardedTensor
 from ckpt.storage import Storage
 from ckpt.storage.whole_files import buffer_for, check_whole_file, missing_is_corrupt
 from ckpt.strategies.block_reads import BlockRead, read_blocks
 from ckpt.strategies.checkpoint import Checkpoint
+from ckpt.strategies.listed_files import listing_of
 from ckpt.strategies.zarr.compression import zstd
 from ckpt.strategies.zarr.grid import Grid
 from ckpt.strategies.zarr.metadata import METADATA, Array, serialize
@@ -34,6 +35,8 @@ _INDEX = TypeAdapter(dict[str, tuple[Size, str]])
 
 
 class ZarrCheckpoint(Checkpoint):
+    """The reader of the zarr backend, with or without compression."""
+
     def __init__(self, storage: Storage, manifest: Manifest) -> None:
         super().__init__(storage, manifest)
         self._indexes: dict[int, dict[str, tuple[int, str]]] = {}
@@ -92,7 +95,7 @@ class ZarrCheckpoint(Checkpoint):
                     raise ValueError(f"{name!r} is not a node name")
                 array, text = Array.from_document(name, document), serialize(document)
                 arrays[array.key] = array
-                files[array.metadata_file] = _whole_file(array.metadata_file, 0, len(text), checksum(text))
+                files[array.metadata_file] = listing_of(array.metadata_file, text, 0)
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             raise CorruptCheckpointError(f"{self.storage.describe(METADATA)} is malformed ({error!r}).") from None
         return arrays, files
@@ -117,7 +120,7 @@ class ZarrCheckpoint(Checkpoint):
             if name not in self._indexes[rank]:
                 index = self.storage.describe(index_name(rank, self.manifest.attempt))
                 raise CorruptCheckpointError(f"{index} does not list {name}.")
-        return [_whole_file(name, rank, *self._indexes[rank][name]) for name, rank in located]
+        return [_chunk_listing(name, rank, *self._indexes[rank][name]) for name, rank in located]
 
     def _writer(self, array: Array, chunk: Box) -> int:
         index, ranks = self.owners(self.manifest.tensors[array.key].placement, array.grid.shape)
@@ -162,7 +165,7 @@ class _ChunkFile:
         """The checksum is of the stored bytes, so that damage never reaches the decoder: `read_into` has checked it."""
 
 
-def _whole_file(name: str, rank: int, size: int, digest: str) -> StoredFile:
+def _chunk_listing(name: str, rank: int, size: int, digest: str) -> StoredFile:
     return StoredFile(name, "other", rank, size, size, 0, digest)
 
 

@@ -90,5 +90,5 @@ def group_document(arrays: Iterable[Array], ties: Mapping[str, str]) -> dict[str
 
 
 def serialize(document: Mapping[str, Any]) -> bytes:
-    """The stored format depends on this: an array's file is checked against its copy in the group's."""
+    """A document's bytes. They must never change, since an array's file is checked against its copy in the group's."""
     return json.dumps(document, separators=(",", ":")).encode()

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 import torch
-import xxhash
 
 from ckpt.core.box import Box
 from ckpt.core.compat.threads import ThreadPool
@@ -17,10 +16,9 @@ from ckpt.core.memory import bytes_of, carve, copy
 from ckpt.core.shard import ShardedTensor
 from ckpt.distributed.coordinator import Coordinator
 from ckpt.planning.metadata import PackedMetadata, group_tensors
-from ckpt.storage import Storage
-from ckpt.storage.base import lender
 from ckpt.strategies.base import Destination, describe_shards
 from ckpt.strategies.commit import CommittingSaveStrategy
+from ckpt.strategies.listed_files import write_listed
 from ckpt.strategies.zarr.compression import LEVELS, zstd
 from ckpt.strategies.zarr.grid import Grid
 from ckpt.strategies.zarr.metadata import METADATA, Array, group_document, serialize
@@ -33,7 +31,17 @@ def index_name(rank: int, attempt: str) -> str:
 
 
 class ZarrSaveStrategy(CommittingSaveStrategy):
-    """Writes a Zarr v3 group with one array for each tensor. With `zstd_level`, chunks are compressed."""
+    """The writer of the zarr backend: a Zarr v3 group with one array for each tensor.
+
+    Its files have fixed names, so it refuses a path that holds a checkpoint.
+
+    Args:
+        zstd_level: The level at which Zstandard compresses each chunk, from -131072 to 22, or None for raw chunks.
+            Compression needs the `zarr` extra, to save and to load.
+
+    Raises:
+        CheckpointError: If the level is out of range, or the extra is not installed.
+    """
 
     def __init__(self, zstd_level: int | None = None) -> None:
         super().__init__("zarr", 1)
@@ -45,12 +53,15 @@ class ZarrSaveStrategy(CommittingSaveStrategy):
         self._codec = None if zstd_level is None else zstd(zstd_level)
 
     def elect(self, shards: Sequence[ShardedTensor], ranks: Coordinator) -> Sequence[ShardedTensor]:
+        """Cut the shards so that each chunk has one writer. Ragged edges may be sent to another rank for that."""
         return regroup(shards, ranks)
 
     def folders(self, tensors: Mapping[str, TensorEntry]) -> Sequence[str]:
+        """Name the group's `zarr.json` and each array's folder."""
         return [METADATA, *_names(tensors).values()]
 
     def write_shards(self, shards: Sequence[ShardedTensor], destination: Destination) -> list[StoredFile]:
+        """Write this rank's chunks and their index. Rank 0 writes the group's `zarr.json` once all chunks are there."""
         storage, ranks = destination.storage, destination.ranks
         report = describe_shards(shards).packed()
         arrays = ranks.decide("choosing chunks", report, lambda reports: self._arrays(reports, destination.tensors))
@@ -60,10 +71,10 @@ class ZarrSaveStrategy(CommittingSaveStrategy):
             with on_device(device):
                 data = _padded_bytes(shard, chunk, scratch)
             stored = data if self._codec is None else self._codec.encode(data)
-            return _write(storage, arrays[shard.key].chunk_file(chunk), stored, ranks.rank)
+            return write_listed(storage, arrays[shard.key].chunk_file(chunk), stored, ranks.rank)
 
         def write_metadata(array: Array) -> StoredFile:
-            return _write(storage, array.metadata_file, serialize(array.document()), ranks.rank)
+            return write_listed(storage, array.metadata_file, serialize(array.document()), ranks.rank)
 
         # An array's metadata falls to the writer of its first chunk, or to rank 0 if it has none.
         described = [arrays[shard.key] for shard in shards if not any(shard.box.offset)]
@@ -80,13 +91,15 @@ class ZarrSaveStrategy(CommittingSaveStrategy):
             list(pool.map(write_metadata, described))
         files = []
         if index:
-            files.append(_write(storage, index_name(ranks.rank, destination.attempt), serialize(index), ranks.rank))
+            files.append(
+                write_listed(storage, index_name(ranks.rank, destination.attempt), serialize(index), ranks.rank)
+            )
 
         # Zarr reads a missing chunk as zeros, so the group must not open before all are there.
         ranks.barrier("writing chunks")
         if ranks.rank == 0:
             ties = {key: arrays[t.tied_to].name for key, t in destination.tensors.items() if t.tied_to is not None}
-            files.append(_write(storage, METADATA, serialize(group_document(arrays.values(), ties)), 0))
+            files.append(write_listed(storage, METADATA, serialize(group_document(arrays.values(), ties)), 0))
         return files
 
     def _arrays(self, reports: Sequence[PackedMetadata], tensors: Mapping[str, TensorEntry]) -> dict[str, Array]:
@@ -107,7 +120,7 @@ def _names(tensors: Mapping[str, TensorEntry]) -> dict[str, str]:
 
 
 def _padded_bytes(shard: ShardedTensor, chunk: Box, scratch: Scratch) -> memoryview:
-    """Zarr stores every chunk at its full shape, also where it overhangs the array."""
+    """A chunk's bytes. Zarr stores every chunk at its full shape, so one that overhangs the array gets zeros."""
     inside = chunk.intersect(shard.box)
     assert inside is not None
     data = shard.view(inside)
@@ -119,9 +132,3 @@ def _padded_bytes(shard: ShardedTensor, chunk: Box, scratch: Scratch) -> memoryv
     padded = carve(zeros, 0, shard.dtype, chunk.shape)
     copy(padded[inside.slices(chunk)], data.detach())
     return bytes_of(padded)
-
-
-def _write(storage: Storage, name: str, data: bytes | memoryview, rank: int) -> StoredFile:
-    with storage.create(name, len(data)) as file:
-        lender(file)(memoryview(data))
-    return StoredFile(name, "other", rank, len(data), len(data), 0, xxhash.xxh3_64_hexdigest(data))

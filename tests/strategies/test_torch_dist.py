@@ -267,3 +267,17 @@ def test_version_1_is_read_without_a_pickle_and_also_as_plain_dcp(path):
 
     shutil.copytree(version_1.TORCH_DIST, path / "bare", ignore=shutil.ignore_patterns("*.json"))
     assert_same(ckpt.read(path / "bare"), version_1.tied_state("embed"))
+
+
+@pytest.mark.parametrize(
+    ("place", "message"),
+    [(("param_groups", 10**6, "lr"), "skip more than"), (("a",) * 5000 + ("lr",), "levels of nesting")],
+)
+def test_a_path_in_the_metadata_that_would_exhaust_the_reader_is_refused(path, place, message):
+    dcp.save({"param_groups": [{"lr": 0.1}]}, checkpoint_id=path)
+    metadata = pickle.loads((path / ".metadata").read_bytes())
+    metadata.planner_data["param_groups.0.lr"] = place
+    (path / ".metadata").write_bytes(pickle.dumps(metadata))
+
+    with pytest.raises(ckpt.CorruptCheckpointError, match=message):
+        ckpt.read(path)
