@@ -1,54 +1,50 @@
 """The code of the pages on other formats runs as written, and does what they say."""
 
-import os
 import random
-import re
-import signal
-from datetime import timedelta
-from fractions import Fraction
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 import zarr
-from safetensors.torch import load_file
 from torch.distributed.checkpoint.state_dict import get_state_dict
-from torch.distributed.device_mesh import init_device_mesh
+from torch.utils.data import DataLoader
 
 import ckpt
-from ckpt import CheckpointManager
-from ckpt.core import values
-from tests.support.pages import PAGES, ROOT, Page, is_runnable, prose, snippets
-from tests.support.ranks import run_ranks
-from tests.support.states import assert_same, noise
-from tests.docs.given import Given, assert_resumes, language_model, runs, save_step_500
+from tests.docs.given import Given, runs
+from tests.support.states import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 
 @runs("docs/moving.md")
 def test_moving(page):
-    old, new = Given(steps=2), Given(seed=1)
-    old.save_with_dcp("runs/dcp/step_500")
-
-    page.run("runs/dcp", **new.names)
-
-    assert_same(new.contents, old.contents)
-    assert_same(ckpt.read("runs/a/start", select="model")["model"], old.weights)
-
-
-@runs("docs/dcp.md")
-def test_dcp(page):
-    old, new = Given(steps=2), Given(seed=1)
+    old = Given(steps=2)
     old.save_with_dcp("runs/dcp/step_500", lr_scheduler=old.scheduler.state_dict())
 
-    page.run("runs/dcp", **new.names)
+    for section in (a_run_goes_on, from_dcp, from_torch_save, from_per_rank_folders):
+        section(page, old)
+
+
+def a_run_goes_on(page, old):
+    page.run("runs/new", **(idle := Given(seed=1)).names, total_steps=500)
+    assert_same(idle.contents, old.contents)
+    page.run("runs/new", **(new := Given(seed=1)).names, total_steps=502)
+    assert (new.steps, new.scheduler.last_epoch) == (2, 4)
+
+    new, loader = Given(seed=2), DataLoader(range(8), sampler=ckpt.ElasticSampler(range(8)))
+    with ckpt.CheckpointManager(new.model, new.optimizer, new.scheduler, root="runs/c", dataloader=loader) as manager:
+        with pytest.raises(ckpt.CheckpointError, match="dataloader"):
+            manager.resume(start_from="runs/dcp/step_500")
+        assert manager.resume(start_from="runs/dcp/step_500", select=["model", "optimizer", "lr_scheduler"]) == 500
+    assert_same(new.contents, old.contents)
+
+
+def from_dcp(page, old):
+    page.run("What DCP wrote", **(new := Given(seed=1)).names)
     assert_same(new.contents, old.contents)
     assert new.scheduler.last_epoch == 2
+    assert_same(ckpt.read("runs/a/start", select="model")["model"], old.weights)
 
     # The block's second half is another program, which has a model of its own.
     other = Given(seed=2, steps=1)
@@ -57,9 +53,20 @@ def test_dcp(page):
     assert_same(other.contents, old.contents)
 
 
-@runs("docs/per-rank.md")
-def test_per_rank_folders(page):
-    old, new = Given(steps=2), Given(seed=1)
+def from_torch_save(page, old):
+    torch.save(old.model.state_dict(), "weights.pt")
+    torch.save({"model": old.model.state_dict(), "optimizer": old.optimizer.state_dict(), "step": 2}, "last.pt")
+
+    page.run("weights.pt", **(new := Given(seed=1)).names)
+    assert_same(new.weights, old.weights)
+    new = Given(seed=2)
+    assert page.run("last.pt", **new.names)["start"] == 2
+    assert_same(new.contents, old.contents)
+    page.command("convert")
+    assert_same(ckpt.read("converted"), {"model": old.weights})
+
+
+def from_per_rank_folders(page, old):
     weights, moments = get_state_dict(old.model, old.optimizer)
     rng = {"cpu": torch.get_rng_state(), "numpy": np.random.get_state(), "random": random.getstate()}
     extra = {"lr_scheduler": old.scheduler.state_dict(), "rng": rng}
@@ -67,25 +74,10 @@ def test_per_rank_folders(page):
     for kind, state in {"model": weights, "optim": moments, "extra_state": extra}.items():
         torch.save(state, folder / f"{kind}_world_size_1_rank_0.pt")
 
-    page.run("load_checkpoint", **new.names)
+    page.run("load_checkpoint", **(new := Given(seed=1)).names)
 
     assert_same(new.contents, old.contents)
     assert new.scheduler.last_epoch == 2
-
-
-@runs("docs/torch-save.md")
-def test_torch_save_files(page):
-    old, new = Given(steps=2), Given(seed=1)
-    torch.save(old.model.state_dict(), "weights.pt")
-    torch.save({"model": old.model.state_dict(), "optimizer": old.optimizer.state_dict(), "step": 2}, "last.pt")
-
-    page.run("weights.pt", **new.names)
-    assert_same(new.weights, old.weights)
-    new = Given(seed=2)
-    assert page.run("start_from", **new.names)["start"] == 2
-    assert_same(new.contents, old.contents)
-    page.command("convert")
-    assert_same(ckpt.read("converted"), {"model": old.weights})
 
 
 @runs("docs/zarr.md")
