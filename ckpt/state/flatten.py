@@ -81,7 +81,7 @@ class FlatState:
         return key in self.shards or (key in self.tensors and self.tensors[key].sharded)
 
     def describe(self, drifted: Collection[str] = ()) -> kinds.StateDescription:
-        """Of the `drifted` tensors, only the main replica may be written."""
+        """This rank's input to the save's plan. `drifted` are the tensors of which only the main replica is written."""
         scalar = ((Box((), ()), True),)
         by_key = dict.fromkeys(self.paths, TensorMetadata("", (), scalar, kinds.VALUE))
         by_key |= dict.fromkeys(self.own_values, TensorMetadata("", (), scalar, kinds.OWN))
@@ -98,7 +98,10 @@ class FlatState:
 
 
 def flatten(live: LiveState, itemized: Collection[Path] = ()) -> FlatState:
-    """Walk a state. `itemized` are containers to store item by item, although on this rank they hold no tensor."""
+    """Walk a state, and return its tensors and values by key.
+
+    `itemized` are containers to store item by item, although on this rank they hold no tensor.
+    """
     flat, describer = FlatState(hints=live.hints), TensorDescriber(live.modules)
     leaves: list[tuple[str, Path, Any]] = []
     placed: dict[Path, Any] = {}

@@ -21,7 +21,10 @@ from ckpt.state.tree import index_of, is_container, is_stateful, leaves_of
 
 
 def can_allocate(place: LoadContext) -> bool:
-    """An object's sharded tensors can be made if the state's parameters of their shape are all sharded alike."""
+    """Whether something was saved at this place for which the load can make tensors.
+
+    It can make sharded ones only for an object, and only if the state's parameters of their shape are sharded alike.
+    """
     tensors = place.saved.manifest.tensors
     shapes = {
         tensors[key].shape for key in place.saved.keys_under(place.path) if key in tensors and tensors[key].sharded
@@ -86,7 +89,7 @@ def gained(container: dict[Any, Any], place: LoadContext) -> dict[str, LoadConte
 
 
 def saved_length(container: Any, place: LoadContext) -> int | None:
-    """For a sequence that is to take the length that it was saved with. A list of objects is not."""
+    """The saved length, if the sequence is to take it. None if it keeps its own, as a list of objects does."""
     if isinstance(container, dict) or place.owner == "module" or not (place.path and place.is_selected):
         return None
     if hasattr(container, "_fields") or any(is_stateful(leaf) for _, _, leaf in leaves_of(container)):

@@ -30,8 +30,8 @@ class Handling(Protocol):
 class Handler(Handling, Protocol):
     """Saves and loads one kind of object. One handler serves all calls, so what it learns belongs in the context.
 
-    With the attribute `has_own_keys`, its objects choose their keys, and it is asked even where `select` is not.
-    A method `before_walk(context)` is called before any object of a state is looked at.
+    Two members are optional. A true `has_own_keys` says that its objects choose their own keys, so it is asked even
+    at places that `select` does not name. `before_walk(context)` is called before any object of a state is looked at.
     """
 
     def matches(self, obj: Any, context: StateContext) -> bool: ...
@@ -49,9 +49,19 @@ HANDLERS = Registry[Handler]("handlers")
 
 
 def register_handler(handler: Handler) -> None:
-    """Save and load the objects that `handler.matches` with it. Call it on every rank, before a save or a load.
+    """Teach ckpt to save and load a kind of object. Call it on every rank, before a save or a load.
 
-    Your handlers are asked before ckpt's own, and a later one before an earlier one.
+    An object with `state_dict` and `load_state_dict` needs no handler. Your handlers are asked before ckpt's own, and
+    a later one before an earlier one.
+
+    Args:
+        handler: An instance with three methods. `matches(obj, context)` says whether it handles an object.
+            `export(obj, context)` returns what to store for the object, which is anything that a state may hold.
+            `prepare(obj, context)` tells the context what to read, without changing the object, and returns a function
+            that restores the object once all data has been read, or `None`.
+
+    Raises:
+        CheckpointError: If `handler` is a class rather than an instance, or lacks one of the three methods.
     """
     if isinstance(handler, type):
         raise CheckpointError(f"register_handler takes an instance. Pass {handler.__name__}(), not the class.")

@@ -39,26 +39,33 @@ class Exceptions(NamedTuple):
     """The frozen tensors that `Trainable` treats otherwise, since the program may not make them alike again."""
 
     unused: frozenset[str] = frozenset()
-    """They are left out, and not compared."""
+    """The names that are left out, and not compared."""
     stored: frozenset[str] = frozenset()
+    """The names that are saved although they are frozen."""
 
 
 class ModelLibrary(Protocol):
-    """For a model of any other library, its methods return nothing."""
+    """What ckpt asks of a library of models. For a model of any other library, its methods return nothing."""
 
     def adapt(self, model: Model, checkpoint: Checkpoint, prefix: str, has_optimizer: bool) -> Adaptation | None:
-        """None also if the keys under `prefix` are the model's already. It must not wait for other ranks."""
+        """How the keys under `prefix` fit the model, or None if they are the model's own already.
+
+        It must not wait for other ranks.
+        """
 
     def fresh_buffers(self, model: Model) -> Mapping[str, torch.Tensor]:
         """The buffers that are not persistent, with the values that a newly built model has."""
 
     def files(self, model: Model, is_whole_state: bool) -> dict[str, bytes]:
-        """What to store with the model, for an export. Of a larger state, only what no other source could supply."""
+        """The files to store with the model for an export, by name.
+
+        If the model is only a part of the state, they are limited to what no other source could supply.
+        """
 
     def frozen_exceptions(self, model: Model) -> Exceptions | None: ...
 
     def take_generation_config(self, model: Model, text: bytes) -> None:
-        """Unless the program has given the model one of its own."""
+        """Give the model a saved generation config, unless the program has given it one of its own."""
 
     def owns(self, model: Model) -> bool: ...
 

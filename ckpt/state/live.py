@@ -52,8 +52,13 @@ class StateContext:
         return self._live.ranks.rank
 
     @property
+    def prefix(self) -> str:
+        """What the keys below this place begin with."""
+        return f"{self.key}." if self.path else ""
+
+    @property
     def hints(self) -> Hints:
-        """Those of the save, which ckpt's own handlers add to."""
+        """The hints that this save stores in its manifest. ckpt's own handlers add to them."""
         return self._live.hints
 
     @property
@@ -79,7 +84,7 @@ class StateContext:
         return self._live.modules()
 
     def decide(self, phase: str, report: T, judge: Callable[[list[T]], R]) -> R:
-        """What rank 0 makes of all ranks' reports. Every rank must get here."""
+        """Send a report to rank 0, and return what `judge` there makes of all ranks' reports. Every rank calls it."""
         return self._live.ranks.decide(phase, report, judge)
 
     def barrier(self, phase: str) -> None:
@@ -88,7 +93,10 @@ class StateContext:
 
 
 class LiveState:
-    """Finds the handler of each object. Leaving its `with` block lets go of what the handlers have shared."""
+    """The caller's state during one save or load. It finds the handler of each object.
+
+    Leaving its `with` block lets go of what the handlers have shared.
+    """
 
     def __init__(self, root: object, ranks: Coordinator, is_trial: bool = False) -> None:
         self.root, self.ranks, self.is_trial = root, ranks, is_trial
@@ -146,7 +154,10 @@ class LiveState:
         return [value for _, _, value in leaves_of(self.root) if isinstance(value, nn.Module)]
 
     def data_parallel_memory(self) -> dict[int, tuple[int, bool]]:
-        """DDP's parameters and their optimizers' state, by address: the group's lowest rank, and if it is state."""
+        """The tensors that DDP keeps in step: its parameters, and their optimizers' state.
+
+        Each address maps to the lowest rank of the DDP group, and to whether the tensor is optimizer state.
+        """
         groups = dict(pair for module in self.modules() for pair in replicated_parameters(module))
         lowest = {group: min(dist.get_process_group_ranks(group)) for group in set(groups.values())}
         states = [value.state for _, _, value in leaves_of(self.root) if isinstance(value, torch.optim.Optimizer)]

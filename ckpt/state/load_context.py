@@ -83,18 +83,24 @@ class LoadContext(StateContext):
         return self.given is not NOTHING or self._walk.key_of(self) in self.saved.manifest.values
 
     def value(self) -> Any:
-        """That value. Where the ranks had their own and their number has changed, it is rank 0's, with a warning."""
+        """The plain value that was saved here.
+
+        If the ranks had their own and their number has changed, it is rank 0's, with a warning.
+        """
         return self.given if self.given is not NOTHING else self._walk.read_value(self._walk.key_of(self))
 
     def value_of(self, rank: int | None = None) -> Any:
-        """That value, as `rank` saved it, or by default the saver that is most like this rank."""
+        """The plain value that `rank` saved here, with no warning. By default it is that of the first of `savers`."""
         if self.given is not NOTHING:
             return self.given
         self.ignore([key := self._walk.key_of(self)])
         return self.peek(key, self.savers()[0] if rank is None else rank)
 
     def savers(self) -> list[int]:
-        """The ranks that saved a value of their own, or else one that stands for all. The most like this one first."""
+        """The ranks that saved a value of their own here, or else one that stands for all.
+
+        The rank whose place in the saving job is nearest to this rank's place in the loading job comes first.
+        """
         holders = self.saved.manifest.values[self._walk.key_of(self)].holders if self.given is NOTHING else [0]
         nearest = self.rank * self.saved.manifest.world_size // self.size
         return sorted(holders, key=lambda rank: abs(rank - nearest))
@@ -148,11 +154,14 @@ class LoadContext(StateContext):
         return self._walk.selection.covers(key)
 
     def select_also(self, names: Sequence[str]) -> None:
-        """The checkpoint has under these names what was selected, so that what the state lacks there is unexpected."""
+        """Extend `select` to the names under which the checkpoint has what was selected.
+
+        A saved key under them that the state lacks then counts as unexpected.
+        """
         self._walk.widen_selection(names)
 
     def restorer_of(self, obj: object) -> Restore | None:
-        """What the handler of another object of the state has returned. Ask while restoring, when all have."""
+        """What `prepare` returned for another object of the state. Ask while restoring, when all are prepared."""
         return self._walk.restorers.get(id(obj))
 
     # What the user is to be told.

@@ -60,7 +60,10 @@ class Extra(NamedTuple):
 
 
 class LoadWalk:
-    """One rank's walk. The matching reads its findings, and handlers add to them through a `LoadContext`."""
+    """One rank's walk over its state, with what it found: the keys to read, and those that are missing.
+
+    `pipeline/matching.py` judges the findings of all ranks. Handlers add to them through a `LoadContext`.
+    """
 
     def __init__(
         self,
@@ -109,6 +112,7 @@ class LoadWalk:
         return [key for key in lacking if values[key].path[:-1] in self._additions] + list(self._gained)
 
     def adopt(self, key: str) -> None:
+        """Add one of the `adoptable` keys to the state."""
         if (place := self._gained.get(key)) is not None:
             if (index := index_of(place.path[-1])) not in (additions := self._additions[place.path[:-1]]):
                 additions[index] = growth.allocate(place)
@@ -123,11 +127,8 @@ class LoadWalk:
         samples = self.items.samples()
         self._restore()
         self.items.check_unchanged(samples)
-        del (
-            self._restore,
-            self.restorers,
-            self._gained,
-        )  # They refer back to this object, which would keep every tensor alive.
+        # These refer back to this object, which would keep every tensor alive.
+        del self._restore, self.restorers, self._gained
         if self._kept:
             self.warnings[growth.kept_as_it_is(self._kept)] = None
         borrowed = (
@@ -260,7 +261,7 @@ class LoadWalk:
         return old._make(items) if hasattr(old, "_make") else tuple(items)
 
     def _visit_own_size(self, value: Any, place: LoadContext) -> Restore:
-        """A module's tensor of the saved shape is filled in place, like its others."""
+        """Visit a module's item that may have been saved in another size. If its shape fits, it is filled in place."""
         if torch.nn.parameter.is_lazy(value) and place.is_selected:
             if (loaded := growth.allocate(place)) is NOTHING:
                 place.report_missing()

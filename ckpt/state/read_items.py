@@ -14,6 +14,8 @@ from ckpt.state.tensors import LocalTensor
 
 
 class ReadItems:
+    """The shards that one rank is to read, with the casts, resizes and wrong shapes that were found among them."""
+
     def __init__(self, manifest: Manifest, resize: Selection | None) -> None:
         self._stored = manifest.tensors
         named = (entry.tied_to or key for key, entry in self._stored.items() if resize and resize.covers(key))
@@ -48,7 +50,7 @@ class ReadItems:
             self.shards += local.shards(source)
 
     def may_resize(self, key: str) -> bool:
-        """One name of a tied tensor speaks for all."""
+        """Whether `resize` names this tensor, or one that is tied to it."""
         return key in self._stored and (self._stored[key].tied_to or key) in self._resizable
 
     def allow_resizing(self, key: str) -> None:

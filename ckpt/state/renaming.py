@@ -49,7 +49,10 @@ def idle_patterns(rename: Rename, keys: Collection[str]) -> list[Any]:
 
 
 def _rule(old: str, new: str) -> tuple[re.Pattern[str], str]:
-    """A name stands for everything under it, and each `*` in the new one for what the next in the old one matched."""
+    """The regular expression and the replacement for one entry of a mapping.
+
+    A name stands for everything under it, and each `*` in the new one for what the next in the old one matched.
+    """
     if new.count("*") > old.count("*"):
         raise CheckpointError(f"rename has more * in {new!r} than in {old!r}. Each repeats what one has matched.")
     head, *tails = (part.replace("\\", r"\\") for part in new.split("*"))
@@ -58,7 +61,10 @@ def _rule(old: str, new: str) -> tuple[re.Pattern[str], str]:
 
 
 class RenamedCheckpoint(Checkpoint):
-    """The function sees the keys of the models, and an optimizer's own. The state of a parameter follows its name."""
+    """A view of a checkpoint in which its keys have the names that `rename` gives them.
+
+    An optimizer's state for a parameter takes the new name of that parameter's key in the model.
+    """
 
     def __init__(self, source: Checkpoint, rename: Callable[[str], str]) -> None:
         self._source, self._rename, saved = source, cache(rename), source.manifest
@@ -124,12 +130,15 @@ class RenamedCheckpoint(Checkpoint):
         return (*self._new_root(root), *rest)
 
     def _new_root(self, root: Path) -> Path:
-        """It is judged by a key inside it, so that a function may go by the dot after its name."""
+        """An optimizer's new path. `rename` gets a key inside it, since it may look for the dot after the name."""
         key = key_of_path(inside := (*root, "param_groups"))
         return _moved(inside, key, self._rename(key))[:-1]
 
     def _new_name(self, name: str, root: Path) -> str:
-        """A parameter of "model" goes by its name in there, and any other by its whole key."""
+        """A parameter's new name in the optimizer at `root`.
+
+        A parameter of "model" goes by its name in that module, and any other by its whole key.
+        """
         before, after = (key_of_path((*path[:-1], "model", "")) for path in (root, self._new_root(root)))
         key = name if name in self._keys and before + name not in self._keys else before + name
         return self._rename(key).removeprefix(after)

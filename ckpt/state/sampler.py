@@ -16,15 +16,25 @@ STATE_TAG = "elastic_sampler"
 
 
 class ElasticSampler(Sampler[int]):
-    """Deals one endless stream of samples out to the ranks: epoch after epoch, each in its own order.
+    """A distributed sampler whose saved position holds on any number of ranks, batch size and number of workers.
 
-    One pass runs to the end of an epoch, and the next goes on from there without any `set_epoch`. All ranks get equally
-    many samples, or some would wait for the others for ever. So where an epoch does not divide evenly, its last
-    round is filled with the first samples of the next epoch, which the next pass then leaves out.
+    Use it in place of `DistributedSampler`, and give its loader to a `CheckpointManager` as `dataloader=`. A resume
+    then repeats no sample and skips none.
+
+    The epochs form one endless stream, each in its own order, which is dealt out to the ranks in turn. One pass runs to
+    the end of an epoch, and the next pass goes on from there without any `set_epoch`. All ranks get equally many
+    samples, so that none waits for the others for ever. Where an epoch does not divide evenly, its last round is filled
+    with the first samples of the next epoch, which the next pass then leaves out.
 
     Args:
-        num_replicas: The number of data-parallel ranks. By default all ranks.
-        rank: This one's position among them.
+        dataset: A map-style dataset. Only its length is used, and a resume needs the same length.
+        shuffle: Whether each epoch has a random order of its own. A resume needs the same value.
+        seed: Decides the order of every epoch. It must be the same on all ranks, and at a resume.
+        num_replicas: The number of data-parallel ranks. By default all ranks, or 1 without a process group.
+        rank: This rank's position among them. Pass both `num_replicas` and `rank`, or neither.
+
+    Raises:
+        CheckpointError: If the dataset is empty, the seed is negative, or `rank` does not fit `num_replicas`.
     """
 
     def __init__(
@@ -59,7 +69,14 @@ class ElasticSampler(Sampler[int]):
         return self._first // self.size
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass one over this epoch. A restored pass of the same epoch goes on where it was."""
+        """Choose the epoch of the next pass. This is optional, since the epochs advance by themselves.
+
+        After a resume, the restored pass goes on where it was if `epoch` is its own. Any other epoch drops what is
+        left of that pass, with a `CheckpointWarning`.
+
+        Args:
+            epoch: The number of the epoch, from 0.
+        """
         if self._restored and epoch == self.epoch:
             self._restored_unfinished = False  # The program knows where it is.
             return
@@ -74,26 +91,45 @@ class ElasticSampler(Sampler[int]):
         self._continuing = self._restored = False
 
     def __iter__(self) -> Iterator[int]:
+        """Yield this rank's indices for one pass, or after a load for the rest of the restored pass."""
         if not self._continuing:
             self._first = self._position = self._position if self._position >= self._stop else self._first
             self._restored = False
         return self._indices()
 
     def __len__(self) -> int:
-        """The length of a whole pass."""
+        """The number of indices that this rank gets in a whole pass, including any that came before a resume."""
         first = self._position if self._position >= self._stop and not self._restored else self._first
         return -(-(self.size - first % self.size) // self.num_replicas)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the position in the stream of samples, which means the same on any number of ranks.
+
+        A loader's workers draw indices ahead of the training, so save the loader rather than the sampler alone.
+        """
         return {STATE_TAG: self._order(), "first": self._first, "position": self._position}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Make the next pass go on from a saved position.
+
+        Args:
+            state: What `state_dict` returned, on any rank of a job of any size.
+
+        Raises:
+            CheckpointError: If it was saved with another number of samples, `shuffle` or `seed`.
+        """
         self.check_state(state)
         self._first, self._position = state["first"], state["position"]
         self._continuing = self._restored = True
         self._restored_unfinished = self._position < self._stop
 
     def check_state(self, state: dict[str, Any]) -> None:
+        """Raise unless `state` comes from an ElasticSampler with this one's number of samples, `shuffle` and `seed`."""
+        if not isinstance(state, dict) or STATE_TAG not in state:
+            raise CheckpointError(
+                "The position in the data was not saved by an ElasticSampler. Use the sampler that saved it, or leave "
+                "it out with select= to start the data afresh."
+            )
         if state[STATE_TAG] != self._order():
             raise CheckpointError(
                 f"The position in the data was saved for {state[STATE_TAG]}, and this ElasticSampler has "

@@ -15,6 +15,8 @@ from ckpt.state.tree import index_of, key_of_path
 
 
 class SavedTree:
+    """An index of a manifest by path, which can also build a saved subtree again."""
+
     def __init__(self, manifest: Manifest, rank: int | None = None) -> None:
         """With a `rank`, each list has only the items that it had on that rank."""
         self.manifest = manifest
@@ -48,7 +50,10 @@ class SavedTree:
         return path in self.key_at or path in self._children or path in self.emptied
 
     def key_by_name(self, path: Path, key: str) -> str:
-        """For a path that was not saved. A file's "module." is dropped as DDP's, but may be the model's own."""
+        """The saved key for a path that was not itself saved, which is normally `key`.
+
+        The reader of a `torch.save` file drops a leading "module." as DDP's, although it may be the model's own.
+        """
         name = path[-1] if path and self.manifest.backend == "torch_save" else None
         return self.key_at.get((*path[:-1], name.removeprefix("module.")), key) if isinstance(name, str) else key
 

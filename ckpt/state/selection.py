@@ -27,13 +27,13 @@ class Selection:
         self._above_matches: set[str] = set()
 
     def among(self, keys: Iterable[str]) -> Selection:
-        """The same, knowing the checkpoint's keys, and so the places that a glob reaches into."""
+        """A copy that knows the checkpoint's keys, and so which places a glob reaches into."""
         result = copy.copy(self)
         result._above_matches = {above for key in keys if self._globs and self.covers(key) for above in _parents(key)}
         return result
 
     def widened(self, aliases: Sequence[str]) -> Selection:
-        """It also covers these names, under which the checkpoint has what was selected."""
+        """A copy that also covers these names, under which the checkpoint has what was selected."""
         result = copy.copy(self)
         result._prefixes += tuple(f"{name}." for name in aliases)
         return result

@@ -96,7 +96,10 @@ def load_subclass(target: torch.Tensor, context: LoadContext) -> Restore | None:
 
 
 def _check_takes_plain(local: torch.Tensor, context: LoadContext) -> None:
-    """Tried on a copy of the first tensor of each class, so that a refusal comes before anything is overwritten."""
+    """Raise unless this subclass can be filled from a plain tensor.
+
+    That is tried on a copy of the first tensor of each class, so that a refusal comes before anything is overwritten.
+    """
     if type(local) in (tried := context.shared(_classes_tried)):
         return
     tried.add(type(local))

@@ -78,11 +78,11 @@ class LocalTensor:
 
 
 class _Layout(NamedTuple):
-    """All that follows from a DTensor's signature and dtype."""
+    """Where this rank's part of a DTensor lies. It depends only on the signature and the dtype, so it is cached."""
 
     metadata: TensorMetadata
     local_shape: Shape | None
-    """None outside the mesh."""
+    """The shape that the local tensor must have, or None on a rank outside the mesh."""
     pieces: _Pieces
     """Each global box, with its place in the local tensor unless it is all of it."""
     scope: int
@@ -165,7 +165,7 @@ def _plain_layout(size: torch.Size, dtype: str, itemsize: int) -> TensorMetadata
 
 @lru_cache(maxsize=_CACHED_LAYOUTS)
 def _dtensor_layout(signature: compat.Signature, dtype: str) -> _Layout:
-    """The main replica is the one that comes first along every replicated dimension of the mesh."""
+    """This rank's layout of a DTensor. The main replica comes first along every replicated dimension of the mesh."""
     _, mesh_reference, placements, order, size = signature
     mesh: Any = mesh_reference()
     shape, coordinate, cuts, is_main = tuple(size), mesh.get_coordinate(), [], True

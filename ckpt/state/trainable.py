@@ -1,4 +1,4 @@
-"""`Trainable`: a model of which the frozen parameters are left out, and only recognised."""
+"""`Trainable`: a model whose frozen parameters are left out of a checkpoint, and checked by their fingerprints."""
 
 from __future__ import annotations
 
@@ -23,13 +23,24 @@ UNCOMPARED = "any"
 """Stands for the fingerprint of a tensor that the training does not use."""
 _BLOCK_NUMEL = 1 << 20
 _Sums = dict[tuple[str, Shape], int]
-"""By the key and the offset of a box."""
+"""The weighted sum of each box, by its key and its offset."""
 
 
 class Trainable(nn.Module):
-    """Stands for `model` in a state or a manager, so that its frozen parameters are neither saved nor loaded.
+    """A wrapper that stands for a model in a state or a manager, so that only what trains is saved and loaded.
 
-    A load raises unless they have the values that they had at the save. Persistent buffers are saved as usual.
+    The checkpoint holds a fingerprint in place of each frozen parameter. Load the frozen base into the model first: a
+    load raises, before it changes anything, unless those parameters have the values that they had at the save.
+
+    Persistent buffers are saved as usual. So is a frozen parameter that has changed since the first save or `step()`,
+    or that a load has filled through the wrapper. The keys are those of the bare model. Every rank's state must hold
+    the wrapper, since the ranks compute the fingerprints together.
+
+    Args:
+        model: A module, sharded or not, or one part of a model. Wrap each pipeline stage by itself.
+
+    Raises:
+        CheckpointError: If `model` is not a module.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -39,6 +50,7 @@ class Trainable(nn.Module):
         self._trainable_module = model
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the wrapped model."""
         return self._trainable_module(*args, **kwargs)
 
 
@@ -47,11 +59,11 @@ class _Base:
     """What is known of a model's frozen tensors. It belongs to the model, which may be wrapped anew for each save."""
 
     original: dict[str, str] | None = None
-    """The fingerprints of those that the program can make again."""
+    """The fingerprints of the frozen tensors as they were at first, which the program can make again."""
     filled: set[str] = field(default_factory=set)
     """The names that a load has filled. They are saved, since that checkpoint may be their only other copy."""
     marks: object = None
-    """What was cheap to see of them when `current` was computed."""
+    """Their names, version counters and a sample of their elements, from when `current` was computed."""
     current: dict[str, str] = field(default_factory=dict)
 
 
@@ -66,7 +78,7 @@ def left_out(owner: Trainable, frozen: Mapping[str, Any], context: StateContext)
 
 
 def rebase(owner: Trainable, base: dict[str, str], filled: set[str]) -> None:
-    """After a load from a checkpoint that was saved with this `base`, which is empty if it left nothing out."""
+    """Record what a load has done. `base` has the fingerprints of what its checkpoint left out, and may be empty."""
     if base:
         _bases[owner._trainable_module] = _Base(base)
     else:
@@ -96,7 +108,7 @@ def fingerprints(frozen: Mapping[str, Any], context: StateContext, base: _Base |
 
 
 def fingerprint(boxes: Iterable[tuple[Box, torch.Tensor]]) -> str:
-    """The same for one tensor, of which this process has all the boxes."""
+    """The fingerprint of one tensor, of which this process has all the boxes."""
     return _totals([{("", box.offset): _weighted_sum(data, box) for box, data in boxes}]).get("", "")
 
 
@@ -109,7 +121,7 @@ def _parts(key: str, item: Any, describer: TensorDescriber, context: StateContex
 
 
 def _weighted_sum(data: torch.Tensor, box: Box) -> int:
-    """Each element's bits count with the product of an odd weight for each of its indices in the whole tensor."""
+    """The sum of a box's elements as integers, each times an odd weight for each index in the whole tensor."""
     total = 0
     for block in box.blocks(_BLOCK_NUMEL):
         part = data[block.slices(box)]
@@ -125,7 +137,7 @@ def _weighted_sum(data: torch.Tensor, box: Box) -> int:
 
 
 def _totals(by_rank: list[_Sums]) -> dict[str, str]:
-    """A box that several ranks hold counts once, as the first has it."""
+    """Each key's fingerprint, from all ranks' sums. A box that several ranks hold counts once, as the first has it."""
     totals: dict[str, int] = {}
     for (key, _), own in {box: own for sums in reversed(by_rank) for box, own in sums.items()}.items():
         totals[key] = totals.get(key, 0) + own

@@ -1,4 +1,4 @@
-"""The vocabulary of a state tree: its markers, its names, and the selection of a part of it."""
+"""The vocabulary of a state tree: its markers, its containers, and the paths and keys of their items."""
 
 from __future__ import annotations
 
@@ -26,7 +26,17 @@ SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 @dataclass
 class PerRank(Generic[T]):
-    """A value that is each rank's own. A load puts it back in `value`, or into it if it has a `state_dict`."""
+    """Marks a value in a state as each rank's own, so that it is stored once for every rank.
+
+    A load on the same number of ranks gives each rank its own back. On another number, and in `read`, every rank gets
+    rank 0's, with a `CheckpointWarning`. The value is copied whole, so keep large shared tensors outside it.
+
+    A module cannot hold a `PerRank`. To mark one of its tensors, put `PerRank(tensor)` elsewhere in the same state.
+
+    Attributes:
+        value: A plain value, a tensor, or an object with `state_dict` and `load_state_dict`. A load fills it in place
+            where it can, and otherwise replaces it, so read it from here afterwards.
+    """
 
     value: T
 
@@ -57,6 +67,7 @@ class Branch(dict[Any, Any]):
 
 
 def is_stateful(value: object) -> bool:
+    """Whether an object has a state to get and set: a `state_dict`, or that of a random generator."""
     owner = type(value) if isinstance(value, dict) else value  # Some dicts take any attribute for a key.
     has_methods = callable(getattr(owner, "state_dict", None)) and callable(getattr(owner, "load_state_dict", None))
     return (has_methods or isinstance(value, torch.Generator) or type(value) in _GENERATORS) and not has_codec(

@@ -116,3 +116,15 @@ def test_a_stateful_loader_goes_on_without_a_draw_from_the_trainings_generator(p
     ckpt.load({"loader": (loaded := StatefulDataLoader(SAMPLES))}, path)
     before = torch.get_rng_state()
     assert next(iter(loaded)) == 1 and torch.equal(before, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    ("sampler", "reason"),
+    [(Share(0, 1), "not saved by an ElasticSampler"), (ckpt.ElasticSampler(SAMPLES, seed=1), "'seed': 1")],
+    ids=["another kind", "another seed"],
+)
+def test_an_elastic_sampler_refuses_anothers_position_before_anything_is_loaded(path, sampler, reason):
+    ckpt.save({"weight": torch.ones(2), "sampler": sampler}, path)
+    with pytest.raises(ckpt.CheckpointError, match=reason):
+        ckpt.load(state := {"weight": torch.zeros(2), "sampler": ckpt.ElasticSampler(SAMPLES)}, path)
+    assert not state["weight"].any()

@@ -16,7 +16,7 @@ import pytest
 import torch
 
 import ckpt
-from ckpt.core import instances
+from ckpt.core import instances, values
 
 
 class Mode(enum.Enum):
@@ -88,6 +88,80 @@ def test_a_dataclass_and_a_namespace_are_filled_in_place(path):
     config, args = Config(widths := [0, tensor := torch.zeros(2)]), argparse.Namespace(a=0)
     ckpt.load({"config": config, "args": args}, path)
     assert config.widths is widths and widths[0] == args.a == tensor[0] == 1
+
+
+class Totals(dict):
+    pass
+
+
+class LabelledPoint(Point):
+    pass
+
+
+class History(list):
+    __slots__ = ("label",)
+
+
+class Pair(tuple):
+    def __new__(cls, first, second):
+        return super().__new__(cls, (first, second))
+
+
+class Mirrored(dict):
+    """Shows each item as an attribute too, as EasyDict does."""
+
+    def __init__(self, **items):
+        super().__init__(items)
+        vars(self).update(items)
+
+
+class Attributes(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+def labelled(container, label):
+    container.label = label
+    return container
+
+
+@pytest.fixture
+def codecs():
+    with mock.patch.dict(values._BY_TYPE), mock.patch.dict(values._BY_TAG):
+        ckpt.register_codec(History, lambda own: (list(own), own.label), lambda p: labelled(History(p[0]), p[1]))
+        ckpt.register_codec(Pair, tuple, lambda items: Pair(*items))
+        yield
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda n: Totals(a=n), lambda n: History([n]), lambda n: LabelledPoint(n, Mode.FAST)],
+    ids=["dict", "list with a codec", "named tuple"],
+)
+def test_a_subclass_of_a_container_gets_its_attributes_back(path, codecs, make):
+    ckpt.save({"v": labelled(make(1), "saved")}, path)
+    ckpt.load(state := {"v": (own := labelled(make(0), "new"))}, path)
+    assert (state["v"], type(state["v"]), state["v"].label) == (make(1), type(own), "saved")
+    assert state["v"] is own or isinstance(own, tuple)
+
+
+@pytest.mark.parametrize("kind", [Mirrored, Attributes])
+def test_items_that_are_attributes_too_stay_one_object(path, kind):
+    ckpt.save({"v": kind(count=1, seen=[1])}, path)
+    ckpt.load({"v": (own := kind(count=0, seen=(seen := [])))}, path)
+    assert own.seen is own["seen"] is seen and (seen, own.count, own["count"]) == ([1], 1, 1)
+
+
+def test_a_tuple_with_a_codec_and_a_constructor_of_its_own_is_replaced(path, codecs):
+    ckpt.save({"v": Pair(1, 2)}, path)
+    ckpt.load(state := {"v": Pair(0, 0)}, path)
+    assert (state["v"], type(state["v"])) == ((1, 2), Pair)
+
+
+def test_a_modules_class_in_a_configuration_is_refused_by_its_key(path):
+    with pytest.raises(ckpt.CheckpointError, match=r"not a plain value, at 'config\.activation'"):
+        ckpt.save({"config": {"activation": torch.nn.ReLU}}, path)
 
 
 def test_a_class_of_a_function_is_found_and_a_new_field_keeps_its_value(path):

@@ -12,6 +12,8 @@ from ckpt.state.handlers.data.streams import STREAM_KINDS
 
 
 class DatasetsStreams:
+    """The `StreamKind` for an `IterableDataset` of `datasets`."""
+
     def matches(self, dataset: object) -> bool:
         return isinstance(dataset, datasets.IterableDataset)
 
@@ -26,7 +28,10 @@ class DatasetsStreams:
         return max((found[streams.EPOCH] for found in _states_in(state)), default=None)
 
     def for_next_loop(self, state: Any) -> Any:
-        """A program that calls `set_epoch` says itself when the next pass begins. For any other, it begins now."""
+        """The state to load. One whose pass had ended is moved to the start of the next pass.
+
+        A program that calls `set_epoch` says itself when the next pass begins, so its state stays as it is.
+        """
         is_done = state.get(streams.IS_OVER) and not state.get(streams.COUNTS_EPOCHS)
         return {**state, streams.POSITION: None, streams.IS_OVER: False} if is_done else state
 

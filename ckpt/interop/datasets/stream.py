@@ -28,7 +28,10 @@ class ResumableStream(datasets.IterableDataset, data.IterableDataset[Any]):  # t
     _loaded: dict[str, Any] | None = None
     """The state that the next example is to follow."""
     _counters_at_load: object = None
-    """Each pass makes new counters. So these show if an iterator from before `adopt` has taken up the loaded state."""
+    """The counters that `datasets` had at the load.
+
+    Each pass makes new ones, so a change shows that an iterator from before `adopt` has taken up the loaded state.
+    """
     _unmoved: dict[str, Any] | None = None
     """The state that this pass began with, until it has given an example."""
     _is_open = _is_over = _counts_epochs = False

@@ -60,7 +60,7 @@ class FlatModule:
             fsdp1.drop_gathered_parameters(child)
 
     def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> None:
-        """The tensors have been filled in place."""
+        """Restore the modules' extra state. The tensors have already been filled in place."""
         for child, prefixes in self._prefixes.items():
             if type(child).set_extra_state is not nn.Module.set_extra_state:
                 child.set_extra_state(state[prefixes[0] + _EXTRA_STATE])

@@ -87,15 +87,15 @@ class Stages:
         return Branch({bare(name): item for module, bare in self._modules for name, item in _state(module).items()})
 
     def export(self, context: StateContext) -> Branch:
-        """A lazy module that has not run has None in place of its tensors."""
-        context.hints.buffers.update(digests_of((_prefix(context) + b.name, b.tensor) for b in self._unsaved_buffers()))
+        """The state dict to save, less what a `Trainable` leaves out. A lazy tensor that has no shape yet is None."""
+        context.hints.buffers.update(digests_of((context.prefix + b.name, b.tensor) for b in self._unsaved_buffers()))
         state = self.state_dict()
         state.update({name: None for name, item in state.items() if type(item) in _LAZY})
         if self._trainable is not None:
             unused, stored = frozen_exceptions(self)
             frozen = {name: state[name] for name in self._frozen(state) if name not in stored}
             base = left_out(self._trainable, frozen, context) | dict.fromkeys(unused.intersection(frozen), UNCOMPARED)
-            context.hints.frozen.update({_prefix(context) + name: base[name] for name in base if context.rank == 0})
+            context.hints.frozen.update({context.prefix + name: base[name] for name in base if context.rank == 0})
             state = Branch({name: item for name, item in state.items() if name not in base})
         return state
 
@@ -143,7 +143,7 @@ class Stages:
 
     def _check_base(self, states: Sequence[Mapping[str, Any]], context: LoadContext) -> dict[str, str]:
         """The fingerprints of what the save left out. Raises unless that has the values here that it had then."""
-        prefix, saved = _prefix(context), context.saved.manifest.hints.frozen
+        prefix, saved = context.prefix, context.saved.manifest.hints.frozen
         base = {key.removeprefix(prefix): own for key, own in saved.items() if key.startswith(prefix)}
         items = (
             (bare(name), item)
@@ -163,7 +163,7 @@ class Stages:
         """The names that a load has filled, unless from a pretrained model, which the program loads at each start."""
         if context.saved.manifest.hints.layouts and not context.is_resume:
             return set()
-        prefix, missing = _prefix(context), context.missing()
+        prefix, missing = context.prefix, context.missing()
         return {name for name in self.state_dict() if context.selects(prefix + name) and prefix + name not in missing}
 
     def _unsaved_buffers(self) -> Iterator[Unsaved]:
@@ -174,6 +174,8 @@ class Stages:
 
 
 class ModuleHandler:
+    """Stores a module, or the list of a rank's stages under "model", as one state dict with the bare model's names."""
+
     def matches(self, obj: Any, context: StateContext) -> bool:
         if not stages_of(obj, context, "model", nn.Module):
             return False
@@ -225,7 +227,10 @@ class Models:
         return params
 
     def _named_parameters(self) -> Iterator[tuple[torch.Tensor, ParamInfo]]:
-        """The model's parameters go by their own names, and any others by their whole keys."""
+        """Each tensor that an optimizer may step, with its names.
+
+        The parameters of "model" go by their names in that module, and any others by their whole keys.
+        """
         for path, key, value in self._context.leaves(stop=self._context.handler_for):
             if isinstance(value, torch.Tensor):
                 yield value, ParamInfo({key: key}, tuple(value.shape))
@@ -258,10 +263,6 @@ def bare_namer(module: nn.Module, wrappers: dict[str, nn.Module] | None = None) 
         return name
 
     return bare if parents else without_wrappers
-
-
-def _prefix(context: StateContext) -> str:
-    return f"{context.key}." if context.path else ""
 
 
 def _marked(name: str, item: Any, resizing: set[str]) -> Any:

@@ -62,10 +62,10 @@ class StateLoader:
         self._state_at, self._local_at = context.child("state"), context.child("local_state")
         self._saved = context.saved
         self._old_shapes: set[Shape] = set()
-        """Those of the parameters that are resized."""
+        """The saved shapes of the parameters that are resized."""
 
     def allocate(self, parameter: torch.Tensor, params: Sequence[ParamInfo], existing: Fields) -> Fields | None:
-        """None if the selection leaves this tensor's state out."""
+        """The saved state of one tensor, in memory that the load will fill. None if `select` leaves it out."""
         places = [self._place(self._state_at, param) for param in params]
         if not all(place.is_selected for place in places):
             return None

@@ -16,7 +16,7 @@ from ckpt.state.handler import Restore
 from ckpt.state.handlers import own_layout
 from ckpt.state.handlers.modules import Models
 from ckpt.state.handlers.optimizer_state import StateLoader, export_state, settle_fields
-from ckpt.state.handlers.parameters import ParamInfo
+from ckpt.state.handlers.parameters import ParamInfo, have_names
 from ckpt.state.handlers.positions import NUMBERED_STATE, by_position, is_numbered, own_shards
 from ckpt.state.handlers.stateful import stages_of
 from ckpt.state.live import StateContext
@@ -65,7 +65,7 @@ class OptimizerHandler:
 
 
 def _with_state_dicts(obj: Any, context: StateContext) -> tuple[list[Any], list[Any]]:
-    """The optimizers that hold the state: of a ZeroRedundancyOptimizer, this rank's own."""
+    """The optimizers that hold the state, and their state dicts. A ZeroRedundancyOptimizer gives this rank's own."""
     optimizers = [local_optimizer(part) for part in stages_of(obj, context, "optimizer", Optimizer)]
     return optimizers, [optimizer.state_dict() for optimizer in optimizers]
 
@@ -76,7 +76,7 @@ class _Optimizers:
     def __init__(self, obj: Any, optimizers: list[Any], context: StateContext) -> None:
         self._optimizers, self._models = optimizers, context.shared(Models)
         self._outer = dict(zip(optimizers, stages_of(obj, context, "optimizer", Optimizer), strict=True))
-        """For each, the one whose groups the program sees."""
+        """For each optimizer, the one whose groups the program sees: itself, or its ZeroRedundancyOptimizer."""
         self._params_in: Callable[[torch.Tensor], list[ParamInfo]] = self._models.params_in
         self._check_names()
 
@@ -149,7 +149,7 @@ class _Optimizers:
                     settings[id(group)] = _settings(source.group)
                     _check_kind(optimizer, settings[id(group)], context.key)
                 params = self._params(group)
-                if isinstance(optimizer, LBFGS) and source and not _is_in_order(params, source.group["params"]):
+                if isinstance(optimizer, LBFGS) and source and not have_names(params, source.group["params"]):
                     raise CheckpointError(
                         f"{context.key!r} cannot be resharded: LBFGS keeps its history over all its parameters in a "
                         "row, and they differ here, or are in another order. Leave it out with select=."
@@ -240,10 +240,6 @@ class _Optimizers:
                     "optimizer's state."
                 )
         return saved[candidates[0]] if candidates else None
-
-
-def _is_in_order(params: list[ParamInfo], names: list[str]) -> bool:
-    return len(params) == len(names) and all(name in param.keys for param, name in zip(params, names, strict=True))
 
 
 def _is_usual(fields: dict[str, Any], parameter: torch.Tensor) -> bool:

@@ -14,7 +14,7 @@ from ckpt.core.manifest import TensorEntry
 from ckpt.core.memory import TORCH_DTYPE
 from ckpt.state.handler import Restore
 from ckpt.state.handlers.modules import Models
-from ckpt.state.handlers.parameters import ParamInfo
+from ckpt.state.handlers.parameters import ParamInfo, have_names
 from ckpt.state.live import StateContext
 from ckpt.state.load_context import LoadContext
 from ckpt.state.subclasses import build
@@ -69,7 +69,7 @@ def allocate(context: LoadContext, parameters: Parameters, template: object) -> 
 
 
 def export(optimizers: Sequence[Optimizer], natives: Sequence[object], context: StateContext) -> Branch:
-    """Each state goes under the name of its first parameter, which keeps those of pipeline stages apart."""
+    """The tree to save. Each state dict goes under its first parameter's name, which keeps pipeline stages apart."""
     models = context.shared(Models)
     names = [[param.name for param in _params(optimizer, models)] for optimizer in optimizers]
     own = Branch({_label(listed, n): native for n, (listed, native) in enumerate(zip(names, natives, strict=True))})
@@ -90,7 +90,7 @@ def prepare(optimizers: Sequence[Optimizer], natives: Sequence[object], context:
     for number, (optimizer, native) in enumerate(zip(optimizers, natives, strict=True)):
         params = _params(optimizer, models)
         saved = (group["params"] for rank in groups_at.savers() for group in groups_at.value_of(rank))
-        alike = (own for own in saved if len(own) == len(params) and all(map(_is_called, params, own)))
+        alike = (own for own in saved if have_names(params, own))
         if (names := next(alike, None)) is None or any(_has_changed(param, context) for param in params):
             raise CheckpointError(
                 f"{context.key!r} cannot be resharded: a {type(optimizer).__name__} keeps its state by position, and "
@@ -108,10 +108,6 @@ def _params(optimizer: Optimizer, models: Models) -> list[ParamInfo]:
 
 def _label(names: Sequence[str], number: int) -> str:
     return names[0] if names else f"#{number}"
-
-
-def _is_called(param: ParamInfo, name: str) -> bool:
-    return name in param.keys
 
 
 def _has_changed(param: ParamInfo, context: LoadContext) -> bool:

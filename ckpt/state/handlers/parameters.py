@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -21,7 +21,7 @@ class FlatRange(NamedTuple):
     start: int
     size: int
     scope: int = ALL_RANKS
-    """As in `LocalTensor`."""
+    """The ranks among which equal ranges are replicas, as in `LocalTensor.scope`."""
 
     def view(self, tensor: torch.Tensor, shape: Shape) -> LocalTensor:
         row, position, pieces = tensor.detach().view(-1), self.position, []
@@ -45,6 +45,11 @@ class ParamInfo:
         return next(iter(self.keys))
 
 
+def have_names(params: Sequence[ParamInfo], names: Sequence[str]) -> bool:
+    """Whether these are exactly the parameters with these names, in this order."""
+    return len(params) == len(names) and all(name in param.keys for param, name in zip(params, names, strict=True))
+
+
 class Partitioned(Protocol):
     """Stands for a module whose parameters lie in flat partitions. Names still include the wrappers' attributes."""
 
@@ -57,7 +62,7 @@ class Partitioned(Protocol):
         """Drop the gathered copies of parameters, before a load."""
 
     def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> None:
-        """The tensors have been filled in place."""
+        """Restore what is not a tensor, such as extra state. The tensors have already been filled in place."""
 
 
 class Partitioner(Protocol):
@@ -68,7 +73,7 @@ class Partitioner(Protocol):
     def view(self, module: nn.Module) -> Partitioned | None: ...
 
     def optimizer_and_scheduler(self, model: object) -> tuple[Any, Any] | None:
-        """Those of an engine. Raises if it runs in a mode that cannot be saved."""
+        """An engine's own optimizer and scheduler, or None for another model. Raises if its mode cannot be saved."""
 
 
 PARTITIONERS = Registry[Partitioner]("partitioners")

@@ -90,7 +90,7 @@ def _set(state: dict[str, Any], devices: Sequence[torch.device]) -> None:
 
 
 def _named(devices: Sequence[torch.device]) -> list[tuple[str, torch.device]]:
-    """By position, as "cuda", "cuda+1" and so on, since a rank's devices may have other numbers in the next job."""
+    """Name the devices by position, as "cuda", "cuda+1" and so on, since their numbers may differ in the next job."""
     return [
         (f"{device.type}+{position}" if position else device.type, device) for position, device in enumerate(devices)
     ]

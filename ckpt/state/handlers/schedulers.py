@@ -22,7 +22,7 @@ State = dict[str, Any]
 
 
 class SchedulerHandler:
-    """Stores the schedulers of a rank's stages as one, over all their groups, if they are alike but for those."""
+    """Stores a scheduler as one value. Those of a rank's stages become one if only their per-group lists differ."""
 
     def matches(self, obj: Any, context: StateContext) -> bool:
         return bool(context.path and stages_of(obj, context, "lr_scheduler", LRScheduler))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 from ckpt.state.handler import Restore
@@ -12,7 +13,7 @@ from ckpt.state.tree import accessors, is_stateful
 
 class StatefulHandler:
     def matches(self, obj: Any, context: StateContext) -> bool:
-        return is_stateful(obj)
+        return is_stateful(obj) and not (isinstance(obj, type) and _needs_an_instance(obj))
 
     def export(self, obj: Any, context: StateContext) -> object:
         return accessors(obj)[0]()
@@ -33,6 +34,15 @@ class StatefulHandler:
 
     def set_state(self, obj: Any, state: Any) -> None:
         accessors(obj)[1](state)
+
+
+def _needs_an_instance(cls: Any) -> bool:
+    """Whether a class has `state_dict` only for its instances, as `nn.ReLU` has when a configuration names it."""
+    try:
+        inspect.signature(cls.state_dict).bind()
+    except TypeError:
+        return True
+    return False
 
 
 def stages_of(obj: Any, context: StateContext, name: str, kind: type) -> list[Any]:

@@ -16,7 +16,7 @@ from ckpt.core.memory import bytes_of, is_freed, sample, storage_address
 from ckpt.state.load_context import LoadContext
 
 _digests = WeakTensorKeyDictionary()
-"""So that a buffer which stays as it is costs one wait for its accelerator, and not one at every save."""
+"""Each buffer's last digest, so that one which stays as it is costs no wait for its accelerator at later saves."""
 
 
 class Unsaved(NamedTuple):
@@ -28,7 +28,7 @@ class Unsaved(NamedTuple):
 
 
 def digests_of(buffers: Iterable[tuple[str, torch.Tensor]]) -> dict[str, str]:
-    """Each is the buffer's form, a space, and a hash of a sample of its elements."""
+    """A digest of each buffer, by key: its dtype and shape, a space, and a hash of a sample of its elements."""
     found = {}
     for key, buffer in buffers:
         is_plain = type(buffer) is torch.Tensor and buffer.layout is torch.strided and not buffer.is_quantized
@@ -47,7 +47,7 @@ def restore_buffers(
 
     A buffer of another shape or dtype than at the save has been rebuilt, as a cache is, and is left alone.
     """
-    prefix, hints = f"{context.key}." if context.path else "", context.saved.manifest.hints
+    prefix, hints = context.prefix, context.saved.manifest.hints
     here = digests_of((buffer.name, buffer.tensor) for buffer in buffers)
     differing, newly_built = [], cache(fresh)
     for name, tensor, module in buffers:
@@ -88,8 +88,8 @@ def _device_of(context: LoadContext) -> torch.device:
 
 
 def check_ties(state: Mapping[str, object], context: LoadContext) -> None:
-    """`state` is a module's, by name."""
-    prefix, tied = f"{context.key}." if context.path else "", dict[str, list[str]]()
+    """Warn of parameters in a module's state dict that were tied at the save, and are not tied here."""
+    prefix, tied = context.prefix, dict[str, list[str]]()
     for key, source in context.saved.ties.items():
         tied.setdefault(source, [source]).append(key)
     for keys in tied.values():

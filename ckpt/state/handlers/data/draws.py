@@ -49,7 +49,7 @@ class Draws:
         self.accept_epochs()
 
     def accept_epochs(self) -> None:
-        """The samplers' present epochs are this pass's own."""
+        """Record the samplers' present epochs as this pass's own, and not as the program's choice of another."""
         self.epochs = self._samplers.epochs()
 
     def __next__(self) -> Any:
@@ -106,7 +106,10 @@ class Draws:
         return is_same
 
     def _find_place(self) -> bool:
-        """A sampler's state may or may not hold its place in a pass, so each reading is tried against the record."""
+        """Bring the sampler to the recorded place in its pass. Returns whether it gave the recorded order.
+
+        A sampler's state may or may not hold that place, so each possibility is tried against the record.
+        """
         has_states = self._samplers.stateful is self._samplers.unbatched
         if has_states and self.count == 0:
             self._draw_again(self._start_state, 0)
@@ -145,5 +148,5 @@ class Draws:
 
 
 def _detached(indices: Any) -> Any:
-    """A batch sampler may fill the same list again for its next batch."""
+    """A copy of a batch's indices, since a batch sampler may fill the same list again for its next batch."""
     return indices.copy() if type(indices) is list else indices

@@ -56,6 +56,8 @@ class DataHandler:
         saved, kind = context.value_of(), streams.kind_of(obj)
         if is_tracked_position(saved):
             raise messages.other_loader(context, obj)
+        if type(obj) is ElasticSampler:
+            obj.check_state(saved)
         if kind is not None and not context.same_ranks and kind.is_split(streams.dataset_of(obj)):
             context.warn(
                 f"{context.key!r} was split among {context.saved.manifest.world_size} ranks, and its position would "
@@ -88,11 +90,15 @@ class DataHandler:
 
 
 def _begin_unseen(loader: Any, restore: Restore) -> None:
-    """Making an iterator draws a seed, which the unbroken run does not do here. The next `iter` returns this one."""
+    """Restore a StatefulDataLoader, and make the iterator that its next `iter` returns.
+
+    Making an iterator draws a seed, which the unbroken run does not do here, so the draw is undone.
+    """
     restore()
     with undoing_global_draws():
         loader.state_dict()
 
 
 def _keeps_no_position(obj: object) -> bool:
+    """Whether this is a loader whose position ckpt has to keep for it."""
     return isinstance(obj, data.DataLoader) and (tracker_of(obj) is not None or not is_stateful(obj))

@@ -24,7 +24,7 @@ class StreamKind(Protocol):
     def epoch_in(self, state: object) -> int | None: ...
 
     def for_next_loop(self, state: Any) -> Any:
-        """The state to give a stream that no StatefulDataLoader reads, and so none knows whether its loop had ended."""
+        """The state to load into a stream that has no StatefulDataLoader to know whether its pass had ended."""
 
     def losses(self, stream: Any, state: object) -> list[str]:
         """What a resume from this state loses and what to do about it, each to follow the stream's name."""
@@ -34,7 +34,7 @@ STREAM_KINDS = Registry[StreamKind]("stream kinds")
 
 
 def dataset_of(source: Any) -> Any:
-    """A source is a dataset, or a loader over one."""
+    """The dataset of a source, which is either a dataset or a loader over one."""
     return source.dataset if isinstance(source, data.DataLoader) else source
 
 
@@ -43,7 +43,7 @@ def kind_of(source: Any) -> StreamKind | None:
 
 
 def _streams_in(source: Any) -> list[tuple[StreamKind, Any]]:
-    """The source's own, or those that a dataset of the user's holds, as one does that packs their tokens."""
+    """The streams in a source: its dataset, or that dataset's attributes, as in one that packs a stream's tokens."""
     dataset = dataset_of(source)
     held = [dataset] if kind_of(dataset) else getattr(dataset, "__dict__", {}).values()
     return [(kind, dataset_of(stream)) for stream in held if (kind := kind_of(stream))]

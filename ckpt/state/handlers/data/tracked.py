@@ -175,7 +175,10 @@ class TrackedPosition:
 
 
 def _fits_any_layout(saved: dict[str, Any], samplers: Samplers, context: LoadContext) -> bool:
-    """Between two passes, the position of torch's samplers is only their epoch and their generators."""
+    """Whether a position holds on other ranks and batch sizes too.
+
+    It does between two passes of torch's samplers, whose position is then only their epoch and their generators.
+    """
     return bool(
         (saved["is_over"] or saved.get("is_spent"))
         and samplers.are_torchs

@@ -84,7 +84,7 @@ class Tracker:
         self.loads += 1
 
     def accept_epochs(self) -> None:
-        """A host has set the samplers to the epoch of the restored pass, which they may have counted on from."""
+        """Take the samplers' epochs as the restored pass's own, after a trainer has set them for that pass."""
         if self._restored is not None and self._restored.draws is not None:
             self._restored.draws.accept_epochs()
 
@@ -151,7 +151,7 @@ def _tracked_class(base: Any) -> type:
             return Batches(self, vars(self)[_TRACKER])
 
         def __reduce_ex__(self, protocol: object) -> Any:
-            """A copy is of that class too."""
+            """Make a copy or a pickle of the loader an instance of the user's class, without the tracker."""
             return object.__new__, (base,), {name: item for name, item in vars(self).items() if name != _TRACKER}
 
         if is_stateful(base):
