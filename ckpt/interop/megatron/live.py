@@ -45,7 +45,7 @@ class _Place(NamedTuple):
 
 
 class LiveModel:
-    """This rank's chunks, as GPTModels or in verl's layout."""
+    """This rank's chunks: GPTModels, or older verl releases' own models, which keep Hugging Face's names."""
 
     def __init__(self, chunks: Any, geometry: Geometry, value_head: bool) -> None:
         self.chunks = chunks_of(chunks)

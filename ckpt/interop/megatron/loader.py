@@ -45,10 +45,13 @@ def load_weights(
     """Fill a Megatron model from Hugging Face's weights, each cast to its parameter's dtype. Every rank calls it.
 
     Args:
-        chunks: This rank's chunks, bare or wrapped, as GPTModels or in verl's layout.
-        source: The path of a Hugging Face folder or of a checkpoint, or a merged state dict on all ranks or on some.
-        config: The model's Hugging Face config.
+        chunks: This rank's model or list of chunks, bare or wrapped: `GPTModel`s, or the models of older verl releases.
+        source: The path of a Hugging Face folder or of a checkpoint. Or a state dict of whole tensors, on all ranks
+            or on some, with None on the others.
+        config: The model's Hugging Face config, as an object or a dict.
         is_value_model: The head has one row, which comes from `lm_head` or `reward_head` if either fits.
+        timeout: How long a rank waits for the others or for storage, in seconds or as a timedelta.
+        storage_options: Options for the store, if `source` is a URL.
 
     Raises:
         CheckpointError: On every rank and before any weight has changed, if source, config and model do not fit.
@@ -67,11 +70,17 @@ def load_state_dict_to_megatron_qwen2(
     timeout: Timeout = DEFAULT_TIMEOUT,
     storage_options: StorageOptions = None,
 ) -> None:
-    """`load_weights` with the signature of verl's loader, for any family.
+    """Do as `load_weights`, with the signature of this function in older verl releases. It serves every family.
 
     Args:
+        state_dict: The `source` of `load_weights`.
+        wrapped_models: The `chunks` of `load_weights`.
+        config: The model's Hugging Face config, as an object or a dict.
         params_dtype: The dtype in which the model was built. If it was another, there is a warning.
+        is_value_model: The head has one row, which comes from `lm_head` or `reward_head` if either fits.
         tie_word_embeddings: The head is the embedding, even if neither the config nor the model says so.
+        timeout: How long a rank waits for the others or for storage, in seconds or as a timedelta.
+        storage_options: Options for the store, if `state_dict` is a URL.
     """
     weights = _WeightsHandler(wrapped_models, config, params_dtype, is_value_model, tie_word_embeddings)
     weights.load(state_dict, timeout, storage_options)

@@ -23,9 +23,10 @@ def megatron(module: str) -> Any:
 
 
 def accepted(cls: type, default: str, call: str) -> Any:
-    """An instance of Megatron's `default` strategy too. From 0.17 on, its `call` drops any other without a word.
+    """Make an instance of `cls` that is also one of Megatron's `default` strategy.
 
-    The base is added only now, so that a missing megatron-core is an error of the call and not of an import.
+    From 0.17 on, Megatron's `call` drops any other without a word. The base is added only now, so that a missing
+    megatron-core is an error of the call and not of an import.
     """
     base, caller = getattr(megatron("strategies.torch"), default, None), megatron("serialization")
     takes_one = "sharded_strategy" in inspect.signature(getattr(caller, call)).parameters
@@ -65,7 +66,7 @@ class _Request(NamedTuple):
 
 
 def request_class(async_strategy: str) -> Any:
-    """That of the queue which Megatron has named, or else of any that is installed."""
+    """The class of async requests for the queue that Megatron has named, or else for any that is installed."""
     for name in sorted(_QUEUES, key=async_strategy.__ne__):
         with contextlib.suppress(ImportError):
             return importlib.import_module(_QUEUES[name]).AsyncRequest
@@ -79,5 +80,5 @@ def _joined(cls: type, base: type, **members: Any) -> Any:
 
 @functools.cache
 def _joined_error(cls: type, base: type) -> Any:
-    """It is pickled as `cls`, since it has no name of its own to be found by."""
+    """An error class with both bases. It is pickled as `cls`, since it has no name of its own to be found by."""
     return _joined(cls, base, __reduce__=lambda error: (cls, error.args, vars(error)))

@@ -47,7 +47,7 @@ class Rule(NamedTuple):
     core: tuple[str, ...]
     """Its names in GPTModels and their checkpoints. One without "{expert}" stacks the experts on its first axis."""
     fused: str | None = None
-    """Its name in verl's layout, which keeps Hugging Face's for a weight of one part."""
+    """Its name in the models of older verl releases, which keep Hugging Face's for a weight of one part."""
     only_if: Callable[[Config], object] = lambda config: True
     in_memory: str | None = None
     """Its name in a model of transformers 5, which fuses the parts and stacks the experts, if that is another."""

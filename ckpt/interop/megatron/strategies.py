@@ -48,7 +48,19 @@ _unfinalized: set[str] = set()
 
 
 class SaveStrategy:
-    """Makes Megatron's `save` write and commit a checkpoint in ckpt's default format."""
+    """The `sharded_strategy=` with which Megatron's `dist_checkpointing.save` writes and commits a ckpt checkpoint.
+
+    Its errors are both `CheckpointError`s and Megatron's `CheckpointingException`s.
+
+    Args:
+        timeout: How long a rank waits for the others or for storage, in seconds or as a timedelta.
+        check_replicas: As for `ckpt.save`.
+
+    Attributes:
+        backend: The format's name in Megatron's `metadata.json`. It is "torch_dist", which Megatron insists on,
+            although the tensors are in ckpt's default format.
+        version: The format's version in that file.
+    """
 
     # For metadata.json. Under any other name 0.16 refuses `load_common_state_dict`, which takes no strategy.
     backend, version = "torch_dist", 1
@@ -62,13 +74,18 @@ class SaveStrategy:
 
     @raising_as_megatron()
     def save(self, sharded_state_dict: dict[Any, Any], checkpoint_dir: Location) -> None:
+        """Save the sharded state dict, and return once it is committed. Megatron calls it on every rank."""
         self._save(sharded_state_dict, checkpoint_dir, in_background=False)
 
     @raising_as_megatron()
     def async_save(
         self, sharded_state_dict: dict[Any, Any], checkpoint_dir: Location, async_strategy: str = "mcore"
     ) -> Any:
-        """Stages the state and starts writing. Megatron's request only waits for the commit, or raises its failure."""
+        """Stage the sharded state dict and start writing it. Megatron calls it for `async_sharded_save=True`.
+
+        Returns:
+            A request for Megatron's queue of async calls. Finalizing it waits for the commit, or raises its failure.
+        """
         pending = cast(BackgroundTask, self._save(sharded_state_dict, checkpoint_dir, in_background=True))
         storage = open_storage(checkpoint_dir)
         _unfinalized.add(storage.url)
@@ -122,11 +139,15 @@ class SaveStrategy:
 
 
 class LoadStrategy:
-    """Makes Megatron's `load` read what `SaveStrategy` wrote, or Megatron's own torch_dist save.
+    """The `sharded_strategy=` with which Megatron's `dist_checkpointing.load` reads what `SaveStrategy` wrote.
+
+    It also reads Megatron's own `torch_dist` folders.
 
     Args:
         group: The `process_group` that is given to Megatron's `load`, if any.
-        allow_pickle: Let the ShardedObjects of Megatron's own format name classes outside the allow-list.
+        timeout: How long a rank waits for the others or for storage, in seconds or as a timedelta.
+        allow_pickle: Let the ShardedObjects of Megatron's own format name classes outside the allow-list. That runs
+            their code.
     """
 
     can_handle_sharded_objects = True
@@ -145,6 +166,7 @@ class LoadStrategy:
 
     @raising_as_megatron()
     def load(self, sharded_state_dict: dict[Any, Any], checkpoint_dir: Location, async_strategy: str = "mcore") -> Any:
+        """Fill the leaves, and return the same nesting with their data. Megatron calls it on every rank."""
         trees = megatron("dict_utils")
         wanted = trees.dict_list_map_outplace(_detached, sharded_state_dict)
         # A tuple, to which a load cannot add the saved values that it lacks.
@@ -159,10 +181,12 @@ class LoadStrategy:
 
     @raising_as_megatron()
     def load_tensors_metadata(self, checkpoint_dir: Location) -> dict[str, Any]:
+        """Return a Megatron `ShardedTensor` without data for each saved tensor, by its key."""
         return _tensors_in(self._open(checkpoint_dir).manifest)
 
     @raising_as_megatron()
     def load_sharded_metadata(self, checkpoint_dir: Location) -> dict[str, Any]:
+        """Return what `load_tensors_metadata` does, and a `ShardedObject` without data for each saved object."""
         manifest = self._open(checkpoint_dir).manifest
         empty = megatron("mapping").ShardedObject
         objects = {}
@@ -185,11 +209,13 @@ class LoadStrategy:
 
     @raising_as_megatron()
     def check_backend_compatibility(self, loaded_backend: str) -> None:
+        """Raise unless the format that the folder's `metadata.json` names is "torch_dist"."""
         if loaded_backend != SaveStrategy.backend:
             raise CheckpointError(f"ckpt does not read Megatron's {loaded_backend!r} format. Convert it to torch_dist.")
 
     @raising_as_megatron()
     def check_version_compatibility(self, loaded_version: int) -> None:
+        """Raise unless the version that the folder's `metadata.json` names is one that ckpt reads."""
         if loaded_version != SaveStrategy.version:
             raise CheckpointError(
                 f"The checkpoint has version {loaded_version} of torch_dist: upgrade ckpt to read it."
@@ -197,6 +223,7 @@ class LoadStrategy:
 
     @raising_as_megatron()
     def remove_sharded_tensors(self, checkpoint_dir: Location, key_prefix: str) -> None:
+        """Always raise, since a committed checkpoint is never changed."""
         raise CheckpointError("ckpt never changes a committed checkpoint. Save a new one without those tensors.")
 
     def _open(self, checkpoint_dir: Location) -> Checkpoint:

@@ -41,11 +41,16 @@ class VerlManager(CheckpointManager):
         path: Location | None = None,
         save_model_only: bool | None = None,
     ) -> None:
-        """Save to `local_path`, or `path`, which may be a URL.
+        """Save the parts in `save_contents`, and return once they are committed. Every rank calls it.
 
         Args:
-            hdfs_path: EasyR1 passes `save_model_only` in its place.
+            local_path: The checkpoint's folder, which may be a URL.
+            hdfs_path: It is ignored, as in verl. EasyR1 passes `save_model_only` in its place.
+            global_step: With `async_save`, it is written to verl's `latest_checkpointed_iteration.txt`.
             max_ckpt_to_keep: Once this one is committed, delete all but so many of those that this manager has saved.
+            path: EasyR1's name for `local_path`.
+            save_model_only: EasyR1's switch to save only the model. With either value, a PEFT model's adapter is also
+                exported to `lora_adapter/`.
         """
         save_model_only = hdfs_path if isinstance(hdfs_path, bool) else save_model_only
         where: Any = local_path if path is None else path
@@ -72,12 +77,24 @@ class VerlManager(CheckpointManager):
         path: Location | None = None,
         **options: Any,
     ) -> LoadReport | None:
-        """Load `load_contents`. A URL is read where it is, so there is no local copy to delete afterwards."""
+        """Load the parts in `load_contents`, from ckpt's checkpoint or the trainer's own. Every rank calls it.
+
+        Args:
+            local_path: The checkpoint's folder, which may be a URL. None loads nothing.
+            hdfs_path: It is ignored.
+            del_local_after_load: It is ignored, since a URL is read where it is and leaves no local copy.
+            path: EasyR1's name for `local_path`.
+            options: The keywords of `CheckpointManager.load_checkpoint`. A `select` replaces `load_contents`.
+
+        Returns:
+            A `LoadReport`, or None if there was nothing to load.
+        """
         where = local_path if path is None else path
         if where is not None and options.get("select") is None:
-            if not (parts := self._parts_to_load(where)):
+            present = list(self._state())
+            if not (parts := self._parts_to_load(present, where)):
                 return None
-            options["select"] = None if parts == list(self._state()) else parts
+            options["select"] = None if parts == present else parts
         return super().load_checkpoint(where, **options)
 
     def _setting(self, name: str) -> Any:
@@ -92,16 +109,17 @@ class VerlManager(CheckpointManager):
             )
         return list(contents)
 
-    def _parts_in(self, contents: Collection[str]) -> list[str]:
-        return [part for part in self._state() if self._SLOTS.get(part, "extra") in contents]
+    def _parts_in(self, present: Collection[str], contents: Collection[str]) -> list[str]:
+        """Those of the state's parts that a list such as `save_contents` asks for."""
+        return [part for part in present if self._SLOTS.get(part, "extra") in contents]
 
-    def _parts_to_load(self, where: Location) -> list[str]:
-        return self._parts_in(self.checkpoint_load_contents)
+    def _parts_to_load(self, present: Collection[str], where: Location) -> list[str]:
+        return self._parts_in(present, self.checkpoint_load_contents)
 
     def _state_to_save(self, is_last: bool) -> dict[str, Any]:
-        """The export is made from the checkpoint, which therefore holds the model."""
-        parts = self._parts_in([*self._saving, *["model"] * ("hf_model" in self._saving)])
-        return {name: part for name, part in self._state().items() if name in parts}
+        """The parts that are being saved. "hf_model" includes the model, since it is exported from the checkpoint."""
+        state, contents = self._state(), [slot.removeprefix("hf_") for slot in self._saving]
+        return {part: state[part] for part in self._parts_in(state, contents)}
 
     def _exports(self, is_of_easyr1: bool) -> dict[str, bool]:
         """The Hugging Face folders to write inside a checkpoint's, each with whether adapters are merged in it."""

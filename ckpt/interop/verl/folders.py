@@ -55,12 +55,12 @@ def export_into(storage: Storage, inner: str, merge: bool, ranks: Coordinator) -
 
 
 def _meaning(config: bytes) -> list[object]:
-    """What an export may correct in a config, and its weights would be misread without."""
+    """The settings that an export may change in a config, and without which its weights would be misread."""
     return [json.loads(config).get(name) for name in ("tie_word_embeddings", "quantization_config")]
 
 
 class SavedFolders:
-    """Those of one manager, the oldest first."""
+    """The checkpoints that one manager has saved, the oldest first, each with the names of its exported files."""
 
     def __init__(self) -> None:
         self._saved: dict[str, tuple[Storage, Sequence[str]]] = {}
@@ -70,7 +70,7 @@ class SavedFolders:
         self._saved[storage.identity()] = storage, exported
 
     def keep_last(self, count: int) -> None:
-        """Delete what was written to the others, and nothing else there. A failure only warns."""
+        """Delete all but the newest `count`, and no file that the manager did not write. A failure only warns."""
         for identity, (storage, exported) in list(self._saved.items())[:-count]:
             try:
                 storage.delete(exported)

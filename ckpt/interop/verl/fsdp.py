@@ -1,8 +1,9 @@
-"""`FSDPCheckpointManager`."""
+"""`FSDPCheckpointManager`: the manager that verl's FSDP engine and EasyR1 call."""
 
 from __future__ import annotations
 
 import fnmatch
+from collections.abc import Collection
 from itertools import islice
 from typing import Any
 
@@ -19,11 +20,17 @@ _ADAPTERS = "model.*lora_*", "model.*.adapter_*"
 
 
 class FSDPCheckpointManager(VerlManager):
-    """Stands for the class of this name in verl and in EasyR1. It is a `CheckpointManager`, and takes its settings too.
+    """A `CheckpointManager` that replaces the class of this name in verl and in EasyR1, with their signatures.
 
     Args:
-        checkpoint_config: verl's, with `save_contents`, `load_contents`, `save_lora_only` and `async_save`.
-        trust_remote_code: It is not needed, since no model is built from its code.
+        model: The module that is trained, however it is wrapped or sharded.
+        optimizer: The model's optimizer, if it has one.
+        lr_scheduler: The optimizer's scheduler. It counts as `extra` in `save_contents` and `load_contents`.
+        processing_class: A tokenizer or processor, stored under `huggingface/`. `tokenizer=` is another name for it.
+        checkpoint_config: verl's settings, as an object or a dict. `save_contents`, `load_contents`, `save_lora_only`
+            and `async_save` are read.
+        trust_remote_code: It is ignored, since no model is built from its code.
+        kwargs: The keywords of `CheckpointManager`.
     """
 
     _SLOTS = {"model": "model", "optimizer": "optimizer"}  # noqa: RUF012
@@ -46,7 +53,7 @@ class FSDPCheckpointManager(VerlManager):
         )
 
     def _state(self) -> dict[str, Any]:
-        """As in verl, a checkpoint of the adapters alone loads whatever `save_lora_only` says."""
+        """Under verl, a PEFT model is `Trainable`, so that its adapters alone load whatever `save_lora_only` says."""
         is_partial = self.checkpoint_config is not None and self._has_adapters()
         return super()._state() | ({"model": Trainable(self.model)} if is_partial else {})
 
@@ -54,8 +61,8 @@ class FSDPCheckpointManager(VerlManager):
         state = super()._state_to_save(is_last)
         return state | {"model": self.model} if "model" in state and not self._setting("save_lora_only") else state
 
-    def _parts_to_load(self, where: Location) -> list[str]:
-        """verl's own checkpoint of the adapters alone does not say that it has left the rest out."""
+    def _parts_to_load(self, present: Collection[str], where: Location) -> list[str]:
+        """Selects only the adapters if verl saved those alone, since its folder does not record what it left out."""
 
         def adapters_alone() -> list[str]:
             if MANIFEST in (storage := self._open(where)).files():
@@ -64,7 +71,7 @@ class FSDPCheckpointManager(VerlManager):
             globs = [glob for glob in _ADAPTERS if fnmatch.filter(keys, glob)]
             return globs if all(any(fnmatch.fnmatch(key, glob) for glob in globs) for key in keys) else []
 
-        parts = super()._parts_to_load(where)
+        parts = super()._parts_to_load(present, where)
         if "model" not in parts or self.checkpoint_config is None or not self._has_adapters():
             return parts
         with self._context.ranks("look at the checkpoint", self._timeout) as ranks:

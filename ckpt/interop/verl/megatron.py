@@ -1,8 +1,9 @@
-"""`MegatronCheckpointManager`."""
+"""`MegatronCheckpointManager`: the manager that verl's Megatron engine calls."""
 
 from __future__ import annotations
 
 import importlib
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +22,22 @@ _THEIR_FOLDERS = {"model", "optimizer", "extra"}
 
 
 class MegatronCheckpointManager(VerlManager):
-    """Stands for the class of this name in verl. What it saves loads into any parallel layout, and needs no bridge."""
+    """A `CheckpointManager` that replaces the class of this name in verl, with its signature.
+
+    What it saves loads into any parallel layout, and needs no bridge. The arguments that are not listed here are only
+    passed on to verl's own manager, when that loads a folder which it has written.
+
+    Args:
+        checkpoint_config: verl's settings. `save_contents`, `load_contents` and `async_save` are read.
+        model: The list of this rank's chunks.
+        hf_config: The model's Hugging Face config, which is stored with each checkpoint for the export.
+        processing_class: A tokenizer or processor, stored under `huggingface/`.
+        optimizer: The model's Megatron optimizer, or None.
+        optimizer_scheduler: The optimizer's scheduler. It counts as `optimizer` in the lists of contents.
+        use_checkpoint_opt_param_scheduler: Whether a load restores the scheduler.
+        use_megatron_fsdp: It must be False, since Megatron-FSDP is refused.
+        kwargs: The keywords of `CheckpointManager`.
+    """
 
     _SLOTS = {"model": "model", "optimizer": "optimizer", "lr_scheduler": "optimizer"}  # noqa: RUF012
     _HF_FOLDER = "model/huggingface"
@@ -63,7 +79,14 @@ class MegatronCheckpointManager(VerlManager):
         global_step: int = 0,
         max_ckpt_to_keep: int | None = None,
     ) -> None:
-        """Save to `local_path`, and to `hdfs_path` too if there is one. Only the former is rotated and exported."""
+        """Save the parts in `save_contents`, and return once they are committed. Every rank calls it.
+
+        Args:
+            local_path: The checkpoint's folder, which may be a URL.
+            hdfs_path: A second place to save to afterwards. It gets no export, and is never deleted.
+            global_step: With `async_save`, it is written to verl's `latest_checkpointed_iteration.txt`.
+            max_ckpt_to_keep: Once this one is committed, delete all but so many of those that this manager has saved.
+        """
         super().save_checkpoint(local_path, None, global_step, max_ckpt_to_keep)
         if hdfs_path is not None:
             CheckpointManager.save_checkpoint(self, hdfs_path)
@@ -71,7 +94,18 @@ class MegatronCheckpointManager(VerlManager):
     def load_checkpoint(  # type: ignore[override]
         self, local_path: Location | None, hdfs_path: str | None = None, del_local_after_load: bool = False
     ) -> LoadReport | None:
-        """A folder that verl's own manager has written is loaded by that manager, within its limits."""
+        """Load the parts in `load_contents`. Every rank calls it.
+
+        A folder that verl's own manager has written is loaded by that manager, within its limits on the layout.
+
+        Args:
+            local_path: The checkpoint's folder. None loads nothing.
+            hdfs_path: It is ignored.
+            del_local_after_load: It is ignored, since a URL is read where it is and leaves no local copy.
+
+        Returns:
+            A `LoadReport`, or None if verl's manager has done the load or there was nothing to load.
+        """
 
         def is_theirs() -> bool:
             storage = self._open(local_path or "")
@@ -88,8 +122,8 @@ class MegatronCheckpointManager(VerlManager):
         theirs(**self._arguments | only_loading).load_checkpoint(self._open(local_path).url)
         return None
 
-    def _parts_to_load(self, where: Location) -> list[str]:
-        parts = self._parts_in([slot.removeprefix("hf_") for slot in self.checkpoint_load_contents])
+    def _parts_to_load(self, present: Collection[str], where: Location) -> list[str]:
+        parts = self._parts_in(present, [slot.removeprefix("hf_") for slot in self.checkpoint_load_contents])
         return [
             part for part in parts if part != "lr_scheduler" or self._arguments["use_checkpoint_opt_param_scheduler"]
         ]

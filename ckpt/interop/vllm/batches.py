@@ -18,10 +18,12 @@ from ckpt.distributed.coordinator import Coordinator
 
 
 class Batches:
+    """The batches of one tensor-parallel group."""
+
     def __init__(self, group: dist.ProcessGroup, timeout: Timeout) -> None:
         self._group, self._timeout = group, timeout
         self._lengths = [1] * group.size()
-        """Of the ranks' batches in the last join."""
+        """The number of rows that each rank brought to the last join."""
 
     def join(self, batch: Any) -> Any:
         if self._group.size() == 1:
@@ -47,7 +49,7 @@ class Batches:
         return [pickle.loads(part) for part in parts]
 
     def part(self, batch: Any) -> Any:
-        """Several samples for each prompt may have been generated, if they follow each other."""
+        """This rank's rows. There may be several samples for each prompt, if they follow each other."""
         rank, size = self._group.rank(), self._group.size()
         if size == 1:
             return batch

@@ -22,6 +22,8 @@ Named = Iterable[tuple[str, torch.Tensor]]
 
 
 class Engine:
+    """A `vllm.LLM`, with the calls that a sync makes on it."""
+
     def __init__(self, llm: Any) -> None:
         try:
             self._model_config = llm.llm_engine.model_config
@@ -48,7 +50,7 @@ class Engine:
         self._llm.sleep(level=level)
 
     def check_awake(self) -> None:
-        """The memory of sleeping weights is not mapped, and writing to it would kill the engine."""
+        """Refuse a sleeping engine. The memory of its weights is not mapped, and a write would kill it."""
         engine = self._llm.llm_engine
         asleep = getattr(getattr(engine, "model_executor", None), "sleeping_tags", ["weights"])
         if getattr(engine, "is_sleeping", bool)() and "weights" in asleep:
@@ -97,7 +99,7 @@ class Engine:
 
     @contextlib.contextmanager
     def _reading_safetensors(self) -> Iterator[None]:
-        """An engine that started with dummy weights has no loader for files."""
+        """Set the engine's load format for the block. One that started with dummy weights has no loader for files."""
         own = self._llm.llm_engine.vllm_config.load_config.load_format
 
         def use(load_format: str) -> None:
@@ -119,7 +121,7 @@ class Engine:
 
 
 def _has_plugin() -> bool:
-    """vLLM loads the same plug-ins in this process as in its workers."""
+    """Whether the workers have ckpt's plug-in. vLLM loads the same plug-ins in this process as in those."""
     return hasattr(importlib.import_module("vllm.v1.worker.worker_base").WorkerBase, RELOAD)
 
 

@@ -14,14 +14,18 @@ from ckpt.core.weight_map import MappedWeight
 from ckpt.interop.huggingface.architecture import Architecture
 from ckpt.interop.vllm.model import EngineModel
 from ckpt.interop.weights.assembly import Assembler
-from ckpt.interop.weights.sources import Stream, WeightSource
+from ckpt.interop.weights.gather import Stream
+from ckpt.interop.weights.sources import WeightSource
 from ckpt.pipeline.slabs import same_tensor
 from ckpt.strategies.checkpoint import Checkpoint
 from ckpt.strategies.mapped import MappedCheckpoint
 
 
 class Feed:
-    """Building one raises unless the source is the engine's model, whichever weights are tied in either."""
+    """Converts a source's weights to the names and layout that an engine loads.
+
+    Building one raises unless the source is the engine's model, whichever weights are tied in either.
+    """
 
     def __init__(self, weights: WeightSource, engine: EngineModel) -> None:
         shapes = weights.shapes | {alias: weights.shapes[name] for alias, name in weights.aliases.items()}

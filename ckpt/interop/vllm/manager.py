@@ -28,7 +28,10 @@ _FIRST_SEED = 1000
 
 
 class FSDPVLLMShardingManager:
-    """Inside `with manager:`, the engine is awake and has the module's current weights. All ranks enter together.
+    """Switches the ranks between training and generating with a vLLM engine on the same devices.
+
+    Inside `with manager:`, the engine is awake and has the module's current weights. All ranks enter together. It
+    replaces EasyR1's class of this name.
 
     Args:
         module: The model that is trained: a module, or the list of this rank's chunks.
@@ -36,8 +39,12 @@ class FSDPVLLMShardingManager:
         device_mesh: The engines' layout, with the dimensions "dp" and "tp".
         use_param_offload: The module's parameters wait on the host. They go to the device for a sync, and back.
         sleep_level: 1 moves the engine's weights to the host while it sleeps, and 2 discards them.
+        bucket_bytes: Bounds the memory of the stream of weights, which is at most twice this plus the largest tensor.
+        scratch_dir: For an engine in other processes, a folder that they can read. The weights pass through it.
+        timeout: How long a rank waits for the others, in seconds or as a timedelta.
 
-    The other arguments are those of `sync_model_weights`.
+    Attributes:
+        freed_bytes: The device memory that the engine's last sleep gave back.
     """
 
     def __init__(
@@ -58,7 +65,6 @@ class FSDPVLLMShardingManager:
             raise CheckpointError(f"sleep_level must be 1 or 2, not {sleep_level!r}.")
         self.module, self.inference_engine, self.device_mesh = module, inference_engine, device_mesh
         self.use_param_offload, self.freed_bytes = use_param_offload, 0
-        """The device memory that the engine's last sleep gave back."""
         self._engine, self._sleep_level = Engine(inference_engine), sleep_level
         self._options, self._timeout = SyncOptions(bucket_bytes=bucket_bytes, scratch_dir=scratch_dir), seconds(timeout)
         self._batches = Batches(device_mesh.get_group("tp"), self._timeout)
@@ -68,6 +74,7 @@ class FSDPVLLMShardingManager:
         self._training: dict[str, Any] | None = None
 
     def __enter__(self) -> Self:
+        """Wake the engine, give it the module's weights, and switch to the random streams for generation."""
         if self._training is not None:
             raise CheckpointError("This manager has already been entered. Leave it before entering it again.")
         training = get_rng_state()
@@ -89,37 +96,53 @@ class FSDPVLLMShardingManager:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        """Put the engine to sleep if it can, call `module.train()`, and restore the training's random streams."""
         if (training := self._training) is not None:
             self._generation, self._training = self._streams(), None
             self._back_to_training(training)
 
     @property
     def loaded(self) -> bool:
-        """Whether it has been entered."""
+        """Whether the manager has been entered and not yet left."""
         return self._training is not None
 
     def load_vllm_and_sync_weights(self) -> None:
-        """Enter, as EasyR1 does it."""
+        """Enter the manager without a `with` block, as EasyR1 does."""
         self.__enter__()
 
     def offload_vllm(self) -> None:
-        """Leave, as EasyR1 does it."""
+        """Leave the manager without a `with` block, as EasyR1 does."""
         self.__exit__()
 
     def preprocess_data(self, batch: Any) -> Any:
-        """The batches of this rank's tensor-parallel group, joined in rank order. A DataProto is updated in place."""
+        """Join the batches of this rank's tensor-parallel group, whose ranks must generate from the same prompts.
+
+        Args:
+            batch: A tensor, a dict of tensors, arrays and lists, or an object with `chunk` and `concat`, such as a
+                `DataProto`, which is updated in place.
+
+        Returns:
+            The rows of all the group's ranks, in rank order.
+        """
         return self._batches.join(batch)
 
     def postprocess_data(self, batch: Any) -> Any:
-        """This rank's part of a batch that `preprocess_data` has joined, or of what was generated from it."""
+        """Return this rank's rows of a batch that `preprocess_data` has joined, or of what was generated from it.
+
+        Several samples for one prompt must follow each other.
+        """
         return self._batches.part(batch)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the random streams for generation. Put the manager in a checkpoint's `extra` to save them."""
         streams = encode_value(self._streams(), "streams").to_bytes()
         return {"streams": streams, "entries": self._entries, "place": list(self._place)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """In another layout each data-parallel rank gets a new stream, which is again equal across its group."""
+        """Restore the random streams for generation.
+
+        In another layout each data-parallel rank gets new streams, which are equal across its tensor-parallel group.
+        """
         self._entries = state["entries"]
         self._generation = self._seeded()
         if state["place"] == self._place:
@@ -142,7 +165,7 @@ class FSDPVLLMShardingManager:
                 move_parameters(chunk, "cpu")
 
     def _seeded(self) -> dict[str, Any]:
-        """Depending on its model runner, vLLM samples from torch's generator or takes seeds from NumPy's."""
+        """New streams for generation. vLLM's model runners sample from torch's generator or take seeds from NumPy's."""
         seed = _FIRST_SEED + self._place[0] + (self._entries << 16)
         devices = filter(None, ("cpu", accelerator()))
         streams: dict[str, Any] = {name: torch.Generator(name).manual_seed(seed).get_state() for name in devices}

@@ -32,14 +32,25 @@ def update_server(
     timeout: Timeout = DEFAULT_TIMEOUT,
     storage_options: StorageOptions = None,
 ) -> int:
-    """Bring the `vllm serve` at `url` to the newest version under `root`, and return its number. One process calls it.
+    """Bring a running `vllm serve` to the newest version that a `WeightPublisher` has published. One process calls it.
 
-    Generation is paused meanwhile, and the prefix cache is reset.
+    Generation is paused meanwhile, and the prefix cache is reset. The server must have been started with
+    `VLLM_SERVER_DEV_MODE=1` and `--weight-transfer-config '{"backend": "ckpt"}'`.
 
     Args:
-        mode: What becomes of running requests: they finish first, are aborted, or go on with the new weights.
-            Only with the last, "keep", does vLLM queue new requests meanwhile, and not reject them.
-        storage_options: They are sent to the server, whose workers read `root` themselves.
+        url: The server's address, such as "http://localhost:8000".
+        root: The publisher's folder or URL, which the server's workers read themselves.
+        mode: What becomes of running requests. With "wait" they finish first, with "abort" they end, and with "keep"
+            they go on with the new weights. Only with "keep" does vLLM queue new requests, and not reject them.
+        timeout: How long to wait for each answer of the server or of storage, in seconds or as a timedelta.
+        storage_options: Options for the store, if `root` is a URL. They are sent to the server.
+
+    Returns:
+        The number of the version that the server holds.
+
+    Raises:
+        CheckpointError: If the version does not fit, or the engine is asleep or paused, and then nothing has changed.
+            After a later failure, the engine stays paused until an update succeeds.
     """
 
     def ask(route: str, data: bytes | None = None) -> Any:
@@ -78,7 +89,15 @@ async def update_async_llm(
     timeout: Timeout = DEFAULT_TIMEOUT,
     storage_options: StorageOptions = None,
 ) -> int:
-    """`update_server` for an `AsyncLLM`."""
+    """Bring vLLM's `AsyncLLM` to the newest published version, in the same steps as `update_server`.
+
+    Args:
+        llm: An `AsyncLLM` that was built with `weight_transfer_config=WeightTransferConfig(backend="ckpt")`. The other
+            arguments are those of `update_server`.
+
+    Returns:
+        The number of the version that the engine holds.
+    """
     base = importlib.import_module("vllm.distributed.weight_transfer.base")
     info = await asyncio.to_thread(_init_info, root, mode, timeout, storage_options)
     with _failing("the engine", f"{_UNCHANGED}."):
@@ -99,7 +118,10 @@ async def update_async_llm(
 
 
 def _check_awake(is_sleeping: bool, weight_version: str) -> None:
-    """Writing to sleeping weights would kill the engine. vLLM counts a pause as sleep, even that of a failed update."""
+    """Refuse a sleeping engine, which a write to its weights would kill.
+
+    vLLM counts a pause as sleep too. The pause that a failed update has left is known by its version, and passes.
+    """
     if is_sleeping and weight_version != _UPDATING:
         raise CheckpointError(
             "The engine is asleep or paused, so nothing was changed. Wake it up, or resume it, first."

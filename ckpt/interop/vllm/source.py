@@ -14,8 +14,8 @@ import torch.distributed as dist
 from ckpt.distributed.context import DEFAULT_TIMEOUT, Timeout, context_for
 from ckpt.interop.vllm.feed import Feed
 from ckpt.interop.vllm.model import EngineModel
-from ckpt.interop.weights.gather import BUCKET_BYTES
-from ckpt.interop.weights.sources import Stream, WeightSource, open_weights
+from ckpt.interop.weights.gather import BUCKET_BYTES, Stream
+from ckpt.interop.weights.sources import WeightSource, open_weights
 from ckpt.storage import StorageOptions
 
 
@@ -29,10 +29,14 @@ def weight_source(
     timeout: Timeout = DEFAULT_TIMEOUT,
     storage_options: StorageOptions = None,
 ) -> Any:
-    """A `vllm.distributed.weight_transfer.WeightSource`. The arguments are those of `stream_weights`.
+    """Wrap a model or a checkpoint as the source from which vLLM's own weight transports send.
 
     Every rank of `group` calls this, and later iterates. With a config, given or the source's own, the weights are
-    checked against it, and laid out as in a file.
+    checked against it, and laid out as in a Hugging Face folder. The arguments are those of `stream_weights`.
+
+    Returns:
+        A `vllm.distributed.weight_transfer.WeightSource`, to pass as `source=` to vLLM's `trainer_init`. It yields
+        whole tensors on every rank.
     """
     base = importlib.import_module("vllm.distributed.weight_transfer.base")
 

@@ -20,7 +20,7 @@ RELOAD = "ckpt_reload"
 
 
 def register() -> None:
-    """vLLM may call this several times in one process."""
+    """Add the reload method and the transfer engine "ckpt" to vLLM, which may call this several times in a process."""
     setattr(importlib.import_module("vllm.v1.worker.worker_base").WorkerBase, RELOAD, reload)
     with contextlib.suppress(ImportError, ValueError):  # An older vLLM has no transfer engines, or the name is taken.
         factory = importlib.import_module("vllm.distributed.weight_transfer.factory").WeightTransferEngineFactory

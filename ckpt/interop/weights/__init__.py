@@ -26,16 +26,21 @@ def stream_weights(
     timeout: Timeout = DEFAULT_TIMEOUT,
     storage_options: StorageOptions = None,
 ) -> Generator[tuple[str, torch.Tensor], None, None]:
-    """Yield each weight's name and whole tensor. Every rank of `group` iterates, and gets all of them.
+    """Yield the name and the whole tensor of each of a model's weights, however the model is sharded.
 
-    A tied weight comes once, under its first name. The tensors are the caller's to keep.
+    Every rank of `group` iterates, and gets all the weights. A tied weight comes once, under its first name. PEFT's
+    LoRA on linear layers is merged on the way. The tensors are the caller's to keep.
 
     Args:
-        source: A module, however it is sharded, its sharded state dict, the list of this rank's chunks, or the path of
-            a checkpoint. It must not change until the stream ends.
-        config: The Hugging Face config, for a model whose tensors are fused or have other names.
+        source: A module, its sharded state dict, the list of this rank's chunks or pipeline stages, or the path of a
+            checkpoint. It must not change until the stream ends.
+        config: The Hugging Face config, as an object or a dict. A Megatron model needs it, so that its fused tensors
+            can be yielded as Hugging Face's weights.
         dtype: Floating-point weights are cast to it before they are sent, unless the model keeps them in float32.
-        bucket_bytes: The stream holds at most twice this, plus the largest tensor.
+        bucket_bytes: Bounds the stream's memory, which is at most twice this plus the largest tensor.
+        group: The ranks that hold the source together. By default, all ranks.
+        timeout: How long a rank waits for the others or for storage, in seconds or as a timedelta.
+        storage_options: Options for the store, if `source` is a URL.
 
     Raises:
         CheckpointError: On every rank, if one fails or leaves the stream before the others.

@@ -26,13 +26,28 @@ from ckpt.storage import Location, StorageOptions
 from ckpt.strategies.checkpoint import Checkpoint
 from ckpt.strategies.registry import CheckpointLoadStrategy
 
+# These replace a load's own advice, which is for a caller of `ckpt.load`.
+_IF_DAMAGED = (
+    "The target may now hold a mix of versions. Update it again after the next whole version, such as the first of a "
+    "new WeightPublisher."
+)
+_IF_UNFIT = (
+    "A follower takes none of ckpt.load's keywords, so its target needs exactly the published names and shapes. "
+    "`ckpt-inspect` on a version's folder lists them."
+)
+
 
 class WeightFollower:
-    """Follows what a `WeightPublisher` publishes under `root`. It only reads there.
+    """Brings a model to the newest version that a `WeightPublisher` has published, and fetches only what differs.
+
+    It shares no process group with the publisher, and only reads under `root`. Keep one follower for each target.
 
     Args:
+        root: The publisher's folder or URL.
         group: The ranks that hold the target together, and so must get the same version. By default that is all
             ranks for a target with sharded tensors, and this process alone for any other.
+        timeout: How long a rank waits for the others or for storage, in seconds or as a timedelta.
+        storage_options: Options for the store, if `root` is a URL.
     """
 
     def __init__(
@@ -47,9 +62,14 @@ class WeightFollower:
         self._group, self._timeout, self._alone = group, seconds(timeout), Context(None)
 
     def update(self, target: Any) -> int:
-        """Bring a module or a dict of tensors, in any layout, to the newest version, and return its number.
+        """Bring `target` to the newest version, in place.
 
-        The target may hold anything. Each block that is not that of a known version is fetched whole.
+        Args:
+            target: A module or a dict of tensors, in any layout and dtype, with the published names and shapes. Its
+                values may be anything: each block that is not that of a known version is fetched whole.
+
+        Returns:
+            The number of the version that the target holds.
 
         Raises:
             CheckpointError: If nothing has been published yet, or the target has other names or shapes.
@@ -71,13 +91,19 @@ class WeightFollower:
             try:
                 with torch.inference_mode() if is_for_inference else contextlib.nullcontext():
                     return load_state(state, Opener(self._versions.root.url, open_newest), options)[1].step or 0
-            except (CorruptCheckpointError, NoCheckpointError):
+            except (CorruptCheckpointError, NoCheckpointError) as error:
                 if tried.count(tried[-1]) > 1:  # Until then, the publisher may just have deleted what was being read.
+                    if isinstance(error, CorruptCheckpointError):
+                        error.advising(_IF_DAMAGED)
                     raise
+            except CheckpointError as error:
+                if type(error) is CheckpointError and tried and tried[-1] is not None:  # A version has been found.
+                    error.advising(_IF_UNFIT)
+                raise
 
 
 def _parts_of(target: Any) -> list[object]:
-    """Its modules and tensors. Raises for a target that the published weights would not make the trainer's model."""
+    """The target's modules and tensors. Raises if the published weights would not make it the trainer's model."""
     leaves = [leaf for _, _, leaf in leaves_of(target)] if isinstance(target, nn.Module | dict | list | tuple) else []
     inner = [part for leaf in leaves if isinstance(leaf, nn.Module) for part in (*leaf.modules(), *leaf.parameters())]
     if not inner and not any(map(is_tensor, leaves)):
@@ -94,6 +120,6 @@ def _parts_of(target: Any) -> list[object]:
 
 
 def _is_sharded(part: object) -> bool:
-    """Between a forward pass and the next resharding, only its modules show that FSDP has sharded a model."""
+    """Whether a tensor or module is sharded. After a forward pass, only its modules may show that of an FSDP model."""
     kinds = DTensor | ShardedTensor | TorchShardedTensor | FullyShardedDataParallel | FSDPModule
     return isinstance(part, kinds) or hasattr(part, "ds_tensor")

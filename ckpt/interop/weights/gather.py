@@ -32,7 +32,9 @@ _HUGE_PAGE_BYTES = 2 << 20
 _STACK_BYTES = 256 << 10  # Smaller tensors that are laid out alike travel as one, since each costs more than its bytes.
 
 Pieces = Mapping[str, Sequence[tuple[Box, torch.Tensor]]]
+Stream = Generator[tuple[str, torch.Tensor], None, None]
 Cast = Callable[[str, torch.dtype], torch.dtype]
+"""Maps a weight's name and its own dtype to the dtype in which it is streamed."""
 
 
 class _Stack(NamedTuple):
@@ -48,7 +50,7 @@ class _Stack(NamedTuple):
 
 
 class _BufferPool:
-    """Clearing fresh host memory takes about as long as filling it, so a bucket that no tensor views is used again."""
+    """Hands out buckets, and reuses one that no tensor views: clearing fresh memory takes as long as filling it."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -74,7 +76,7 @@ class _BufferPool:
 
 
 def vote(ranks: Coordinator, stopping: bool) -> None:
-    """Between two steps of a stream. Leaving it early is an error unless all ranks do."""
+    """Tell the other ranks whether this one leaves the stream here. That is an error unless all ranks do."""
 
     def count(votes: list[bool]) -> None:
         if any(votes) and not all(votes):
@@ -98,7 +100,7 @@ class Gather:
         self._device = self._accelerator or torch.device("cpu")
 
     def own_parts(self) -> Iterator[tuple[str, Box, torch.Tensor]]:
-        """Of what this rank holds, the parts that no other rank gets from this call."""
+        """Yield this rank's part of what it holds, so that the ranks together cover each tensor exactly once."""
         holders = [dict(layout.holders) for layout in self._layouts]
         turns = [itertools.count() for _ in self._layouts]
         for key, number in self._layout_of.items():
@@ -107,8 +109,8 @@ class Gather:
                 for part in own_parts(box, holders[number][box], self._ranks.rank, turn):
                     yield key, part, data[part.slices(box)]
 
-    def run(self, cast: Cast, bucket_bytes: int) -> Generator[tuple[str, torch.Tensor], None, None]:
-        """A tensor's memory is not used again while the tensor lives, so the caller may keep it.
+    def run(self, cast: Cast, bucket_bytes: int) -> Stream:
+        """Yield each whole tensor. Its memory is not used again while it lives, so the caller may keep it.
 
         Three loads can be alive: one arriving, one being handed out, and the one of the caller's last tensor. With
         each at half a bucket, and another half for the exchange, that makes two buckets.

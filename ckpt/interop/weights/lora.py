@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Collection, Generator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from torch import nn
 
 from ckpt.core.box import Shape
 from ckpt.core.errors import CheckpointError
+from ckpt.interop.weights.gather import Cast, Stream
 from ckpt.state.handlers.modules import bare_namer
 
 _PEFT_PREFIX = "base_model.model."
@@ -37,7 +38,7 @@ class _Update(NamedTuple):
 
 
 class Lora:
-    """Only plain LoRA on linear layers is merged. Anything else keeps its names, by which it is then refused."""
+    """The plain LoRA adapters on a model's linear layers. Any other keeps its names, by which it is then refused."""
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self._updates: dict[str, list[_Update]] = {}
@@ -54,7 +55,7 @@ class Lora:
                     self._add(bare(f"{name}."), child)
 
     def in_order(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        """With each weight's factors just before it, and without the adapters that are switched off."""
+        """The state dict with each weight's factors just before it, and without the adapters that are switched off."""
         names = (
             part
             for name in state
@@ -73,12 +74,10 @@ class Lora:
         return renamed, {self.renamed(name): self.renamed(first) for name, first in ties.items()}
 
     def is_merged(self, name: str) -> bool:
-        """Such a tensor is sent as it is: casting it first would round a small update away."""
+        """Whether a tensor takes part in a merge. It is then not cast first, which would round a small update away."""
         return bool(self._updates) and (bool(self._updates.get(name)) or ".lora_" in name)
 
-    def merge(
-        self, stream: Generator[tuple[str, torch.Tensor], None, None], cast: Callable[[str, torch.dtype], torch.dtype]
-    ) -> Generator[tuple[str, torch.Tensor], None, None]:
+    def merge(self, stream: Stream, cast: Cast) -> Stream:
         if not self._updates:
             yield from stream
             return

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from ckpt.core.errors import CheckpointError
+from ckpt.core.box import Box
+from ckpt.core.errors import CheckpointError, Superseded
 from ckpt.core.hints import Hints
+from ckpt.core.shard import ShardedTensor
 from ckpt.distributed.context import DEFAULT_TIMEOUT, Timeout, context_for, seconds
 from ckpt.distributed.coordinator import Coordinator
 from ckpt.interop.weights.sources import WeightSource, check_dtype, open_weights
@@ -27,16 +30,22 @@ from ckpt.strategies.safetensors.baseline import Baseline
 
 
 class WeightPublisher:
-    """Publishes a source's weights for `WeightFollower`s. Every rank of `group` builds one, and makes the same calls.
+    """Publishes numbered versions of a model's weights, each with only what has changed, for `WeightFollower`s.
 
-    Each rank keeps a copy of its share in host memory, in the published dtype.
+    Every rank of `group` builds one, and makes the same calls. Each rank keeps a copy of its share of the weights in
+    host memory, in the published dtype.
 
     Args:
-        source: As for `stream_weights`, and so is `config`. It is read anew for each version.
+        source: A module, however it is sharded, its sharded state dict, the list of this rank's chunks, or the path of
+            a checkpoint. It is read anew for each version.
         root: A folder or URL for these weights alone. Version 7 is `root/step_00000007`.
         dtype: Floating-point weights are cast to it, unless the model keeps them in float32.
         full_every: One version in so many holds all the weights, for followers that join late.
         keep_last: Keep this many of the newest versions, and those that they build on. None keeps all.
+        config: The Hugging Face config, as an object or a dict. A Megatron model needs it.
+        group: The ranks that hold the source together. By default, all ranks.
+        timeout: How long a rank waits for the others or for storage, in seconds or as a timedelta.
+        storage_options: Options for the store, if `root` or `source` is a URL.
     """
 
     def __init__(
@@ -67,13 +76,26 @@ class WeightPublisher:
         self._wholes: list[int] = []
 
     def publish(self) -> int:
-        """Commit the source's present weights as the next version, and return its number.
+        """Write the source's present weights as the next version, and wait until that version is committed.
 
         A publisher's first version is whole, and so is the one after a failure.
 
+        Returns:
+            The version's number. The first under a root is 1.
+
         Raises:
             Superseded: If a newer publisher has taken the root over.
+            CheckpointError: On every rank, for any other failure. The earlier versions stay as they are.
         """
+        try:
+            return self._publish()
+        except Superseded as error:  # Its own message is for a manager.
+            raise Superseded(
+                f"A newer publisher has taken over {self._root.url}, so this one may no longer publish there. Let it "
+                "exit. If it is the one that should go on, stop the other, and build a new WeightPublisher."
+            ).agreed(error.rank, error.call_id) from None
+
+    def _publish(self) -> int:
         with self._context.turn():
             self._version = version = self._last_version() + 1
             self._session.claim(version)
@@ -94,7 +116,7 @@ class WeightPublisher:
     def _commit(self, version: int, has_base: bool, ranks: Coordinator) -> None:
         started, tier, lineage = time.perf_counter(), self._session.tier(), self._session.position.saving(version)
         weights = open_weights(self._source, self._config, ranks, self._options)
-        changes = self._mirror.advance(weights.share(self._dtype, PREFIX), has_base)
+        changes = self._mirror.advance(_own_shards(weights, self._dtype), has_base)
         is_due = not self._wholes or version - self._wholes[-1] >= self._full_every
         is_whole = ranks.decide(
             "comparing", is_due or not changes.has_base, lambda own: any(own) or self._has_gap(version)
@@ -120,6 +142,16 @@ class WeightPublisher:
     def _has_gap(self, version: int) -> bool:
         """Whether someone has deleted a version that this one would build on."""
         return not set(range(self._wholes[-1], version)) <= set(self._session.run.numbers())
+
+
+def _own_shards(weights: WeightSource, dtype: torch.dtype | None) -> Iterator[ShardedTensor]:
+    """The shards that this rank publishes. A shard's `dtype` is that to which its data is still to be cast."""
+    cast = weights.cast_to(dtype)
+    for name, box, data in weights.own_parts(cast):
+        yield ShardedTensor(PREFIX + name, data, cast(name, weights.dtypes[name]), weights.shapes[name], box)
+    for name, shape in weights.shapes.items():
+        if 0 in shape:
+            yield ShardedTensor(PREFIX + name, None, cast(name, weights.dtypes[name]), shape, Box.whole(shape))
 
 
 def _outline(weights: WeightSource) -> Outline:

@@ -11,7 +11,7 @@ _LARGE_NUMEL = 4 << 20
 
 
 def own_parts(box: Box, holders: Sequence[int], rank: int, turn: int) -> list[Box]:
-    """Of a box that several ranks hold, what falls to `rank`. They take turns at small ones, and split large ones."""
+    """The parts of a replicated box that fall to `rank`. Its holders take turns at small boxes and split large ones."""
     if box.numel >= _LARGE_NUMEL:
         place = holders.index(rank)
         return box.split(len(holders))[place : place + 1]

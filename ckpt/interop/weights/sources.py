@@ -6,7 +6,7 @@ import json
 import os
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -17,13 +17,12 @@ from ckpt.core.box import Box, Shape
 from ckpt.core.compat.tensors import without_wrappers
 from ckpt.core.errors import CheckpointError, CheckpointWarning, enumerate_some
 from ckpt.core.memory import TORCH_DTYPE
-from ckpt.core.shard import ShardedTensor
 from ckpt.distributed.coordinator import Coordinator
 from ckpt.interop.huggingface.architecture import Architecture
 from ckpt.interop.huggingface.conversions import Traits
 from ckpt.interop.huggingface.files import TRAITS, describe
 from ckpt.interop.huggingface.quantized import SCALES
-from ckpt.interop.weights.gather import BUCKET_BYTES, Gather, vote
+from ckpt.interop.weights.gather import BUCKET_BYTES, Cast, Gather, Stream, vote
 from ckpt.interop.weights.lora import Lora, refuse_adapters
 from ckpt.interop.weights.maps import WEIGHT_MAPPERS, chunks_of, with_huggingface_names
 from ckpt.interop.weights.share import own_parts
@@ -41,23 +40,20 @@ from ckpt.strategies.huggingface import FOLDER, GENERATION_CONFIG
 from ckpt.strategies.registry import open_checkpoint
 from ckpt.strategies.source import open_source
 
-Stream = Generator[tuple[str, torch.Tensor], None, None]
-Cast = Callable[[str, torch.dtype], torch.dtype]
-"""From a weight's name and its own dtype to the dtype in which it is streamed."""
-
+_CONFIG = f"{FOLDER}/config.json"
 _SMALLEST_BUCKET = 1 << 10
 _WRAPPERS = 8
 
 
 class WeightSource(ABC):
-    """A source that is open on all ranks."""
+    """The weights of a model or a checkpoint, under their final names. All ranks open and use it together."""
 
     shapes: dict[str, Shape]
     """The shape of each weight that will be streamed, the same on every rank."""
     aliases: dict[str, str]
     """The further names of tied weights, each with the name under which it is streamed."""
     dtypes: dict[str, torch.dtype]
-    """Before any cast."""
+    """The dtype of each weight, before any cast."""
     config: Mapping[str, Any] = {}
     """The source's own Hugging Face config, if it has one."""
     is_pretrained = False
@@ -72,19 +68,13 @@ class WeightSource(ABC):
     def stream(self, dtype: torch.dtype | None, bucket_bytes: int, unrounded: Collection[str] = ()) -> Stream:
         return self._stream(self.cast_to(dtype, bucket_bytes, unrounded), bucket_bytes)
 
-    def share(self, dtype: torch.dtype | None, prefix: str) -> Iterator[ShardedTensor]:
-        """This rank's part of a cover of all weights. A shard's `dtype` is that to which its data is to be cast."""
-        cast = self.cast_to(dtype)
-        for name, box, data in self._share(cast):
-            yield ShardedTensor(prefix + name, data, cast(name, self.dtypes[name]), self.shapes[name], box)
-        for name, shape in self.shapes.items():
-            if 0 in shape:
-                yield ShardedTensor(prefix + name, None, cast(name, self.dtypes[name]), shape, Box.whole(shape))
-
     def cast_to(
         self, dtype: torch.dtype | None, bucket_bytes: int = BUCKET_BYTES, unrounded: Collection[str] = ()
     ) -> Cast:
-        """A weight is not narrowed if any rank has it in `unrounded`, or if its model keeps it in float32."""
+        """Agree with the other ranks on the dtype in which each weight is sent.
+
+        A weight is not narrowed if any rank has it in `unrounded`, or if its model keeps it in float32.
+        """
         check_dtype(dtype)
         if not isinstance(bucket_bytes, int) or bucket_bytes < _SMALLEST_BUCKET:
             raise CheckpointError(f"bucket_bytes must be an int of {_SMALLEST_BUCKET} or more, not {bucket_bytes!r}.")
@@ -95,21 +85,21 @@ class WeightSource(ABC):
             is_code = own.itemsize == 1 and any(f"{name}{end}" in self.shapes for end in SCALES)
             if dtype is None or not own.is_floating_point or is_code:
                 return own
-            return (
-                own if (name in kept or name.endswith("weight_scale_inv")) and own.itemsize > dtype.itemsize else dtype
-            )
+            is_kept = name in kept or name.endswith("weight_scale_inv")
+            return own if is_kept and own.itemsize > dtype.itemsize else dtype
 
         return cast
 
     @abstractmethod
     def files(self) -> dict[str, bytes]:
-        """Those that describe the model, by the names under which a checkpoint holds them."""
+        """The files that describe the model, by the names under which a checkpoint holds them."""
 
     def settings(self) -> dict[str, Any]:
         """The content of its config.json, or nothing."""
-        return dict(json.loads(self.files().get(f"{FOLDER}/config.json", b"{}")))
+        return dict(json.loads(self.files().get(_CONFIG, b"{}")))
 
-    def _share(self, cast: Cast) -> Iterator[tuple[str, Box, torch.Tensor]]:
+    def own_parts(self, cast: Cast) -> Iterator[tuple[str, Box, torch.Tensor]]:
+        """Yield this rank's boxes, so that the ranks together cover each weight once. They may not be cast yet."""
         ranks = self._ranks
         for turn, (name, tensor) in enumerate(self._stream(cast, BUCKET_BYTES)):
             whole = Box.whole(tensor.shape)
@@ -151,6 +141,8 @@ def open_weights(source: Any, config: Any, ranks: Coordinator, storage_options: 
 
 
 class _Live(WeightSource):
+    """The weights of a model in memory, of which this rank holds some boxes."""
+
     def __init__(
         self,
         held: dict[str, LocalTensor],
@@ -180,9 +172,10 @@ class _Live(WeightSource):
         pretrained = next((module for module in inside if hasattr(type(module), "_auto_class")), None)
         return _config_file(self._given_config) if pretrained is None else describe(pretrained)
 
-    def _share(self, cast: Cast) -> Iterator[tuple[str, Box, torch.Tensor]]:
+    def own_parts(self, cast: Cast) -> Iterator[tuple[str, Box, torch.Tensor]]:
         """Nothing travels, unless adapters have to be merged."""
-        return self._gather.own_parts() if self.shapes.keys() == self._gather.shapes.keys() else super()._share(cast)
+        is_merged = self.shapes.keys() != self._gather.shapes.keys()
+        return super().own_parts(cast) if is_merged else self._gather.own_parts()
 
     def _kept_in(self, dtype: torch.dtype) -> Collection[str]:
         traits = Traits() if self._owner is None else Traits.of(self._owner)
@@ -196,10 +189,12 @@ class _Live(WeightSource):
 
 
 class StoredWeights(WeightSource):
+    """The weights of the model in a checkpoint."""
+
     def __init__(self, checkpoint: Checkpoint, config: Any, ranks: Coordinator) -> None:
-        if (name := f"{FOLDER}/config.json") in checkpoint.manifest.attachments:
-            with parsing(checkpoint.storage.describe(name)):
-                self.config = dict(json.loads(checkpoint.attachment(name)))
+        if _CONFIG in checkpoint.manifest.attachments:
+            with parsing(checkpoint.storage.describe(_CONFIG)):
+                self.config = dict(json.loads(checkpoint.attachment(_CONFIG)))
         self._stored, self._given_config = checkpoint, config
         checkpoint, notes = with_huggingface_names(checkpoint, lambda: self.config if config is None else config)
         for note in notes:
@@ -220,7 +215,7 @@ class StoredWeights(WeightSource):
             raise CheckpointError(f"{checkpoint.storage.url} holds no tensors. Pass the checkpoint of a model.")
 
     def files(self) -> dict[str, bytes]:
-        names = {f"{FOLDER}/config.json", GENERATION_CONFIG, TRAITS}.intersection(self._stored.manifest.attachments)
+        names = {_CONFIG, GENERATION_CONFIG, TRAITS}.intersection(self._stored.manifest.attachments)
         return _config_file(self._given_config) | {name: self._stored.attachment(name) for name in sorted(names)}
 
     def _kept_in(self, dtype: torch.dtype) -> Collection[str]:
@@ -259,8 +254,8 @@ def check_dtype(dtype: object) -> None:
 
 def _config_file(config: Any) -> dict[str, bytes]:
     if hasattr(config, "to_json_string"):
-        return {f"{FOLDER}/config.json": config.to_json_string().encode()}
-    return {f"{FOLDER}/config.json": json.dumps(config, default=str).encode()} if isinstance(config, dict) else {}
+        return {_CONFIG: config.to_json_string().encode()}
+    return {_CONFIG: json.dumps(config, default=str).encode()} if isinstance(config, dict) else {}
 
 
 def _described(state: Mapping[str, Any], modules: Sequence[nn.Module] = ()) -> dict[str, LocalTensor]:

@@ -22,6 +22,8 @@ WHOLE = "whole"
 
 @dataclass(frozen=True, slots=True)
 class ChainRetention(Retention):
+    """Keeps, with each version that stays, the earlier ones back to a whole one."""
+
     def needed_by(self, kept: Collection[int], metrics_of: MetricsByStep) -> set[int]:
         needed = set(kept)
         for version in sorted(metrics_of, reverse=True):
@@ -37,7 +39,7 @@ class Versions:
         self.root, self._run, self._ledger = root, RunFolder(root), Ledger()
 
     def find(self, number: int | None = None) -> Step:
-        """That version, or the newest."""
+        """The committed version with this number, or by default the newest."""
         history = self._run.history()
         for candidate in reversed(self._run.numbers()) if number is None else [number]:
             step = self._run.inspect(candidate, history)

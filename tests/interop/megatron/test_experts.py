@@ -12,7 +12,9 @@ from torch import nn
 
 import ckpt
 from ckpt.interop.megatron import load_weights, stream_weights
+from ckpt.interop.vllm import sync_model_weights
 from ckpt.tools.main import main
+from tests.support.engines import RecordingEngine
 from tests.support.megatron_models import TOKENS, gpt_chunks, pipeline_logits, tiny_model, use_layout, weights_of
 from tests.support.megatron_training import assert_identical, save_with_megatron
 from tests.support.ranks import run_ranks
@@ -191,3 +193,15 @@ def test_fp8_weights_have_the_block_size_of_their_own_folder_and_other_settings_
     ((found, told),) = run_ranks(1, job)
     assert_identical(found, codes.float() * scales.repeat_interleave(8, 0).repeat_interleave(8, 1)[:12])
     assert "norm_topk_prob=False" in told and "moe_router_group_topk=2" in told
+
+
+def test_a_sync_knows_which_layers_of_the_engines_model_are_dense():
+    def job():
+        use_layout()
+        model_type, settings = MODELS["qwen2_moe"]
+        model = tiny_model(model_type, **settings)
+        chunks, llm = loaded(model.state_dict(), model.config), RecordingEngine(model)
+        sync_model_weights(llm, chunks)
+        assert_identical(llm.weights, streamed(chunks, model.config))
+
+    run_ranks(1, job)

@@ -124,10 +124,11 @@ def test_a_trainer_that_restarts_on_other_ranks_carries_on_and_fences_the_old_on
 
     run_ranks(3, lambda: Trainer(tmp_path, lambda w: distributed(w, mesh_of())).publish(3, 4))
 
-    with pytest.raises(ckpt.Superseded):
+    with pytest.raises(ckpt.Superseded, match="build a new WeightPublisher"):
         old.publish(3)
     assert follower.update(target) == 4
     assert_same(target, weights(4))
+    Trainer(tmp_path).publish(5)
 
 
 def test_the_version_after_a_failure_is_whole(tmp_path):
@@ -184,11 +185,26 @@ def test_damage_is_found_and_the_next_whole_version_repairs_it(tmp_path, entry):
     flip_bit(file, extents(file)[entry].start + 20) if "@" in entry else shutil.rmtree(file.parent)
 
     assert main(["verify", str(folder_of(tmp_path, 3))]) != 0
-    with pytest.raises(ckpt.CorruptCheckpointError):
+    with pytest.raises(ckpt.CorruptCheckpointError, match="after the next whole version") as raised:
         follower.update(target)
+    assert "Load an earlier" not in str(raised.value)
     trainer.publish(4)
     assert follower.update(target) == 4
     assert_same(target, weights(4))
+
+
+@pytest.mark.parametrize("damaged", ["data", "manifest"])
+def test_a_new_publisher_gets_followers_past_a_damaged_version(tmp_path, damaged):
+    Trainer(tmp_path).publish(1, 2)
+    [file] = data_files(folder := folder_of(tmp_path, 2))
+    flip_bit(*(file, extents(file)["patches@0"].start + 20) if damaged == "data" else (folder / "manifest.json", 200))
+    with pytest.raises(ckpt.CorruptCheckpointError, match="new WeightPublisher"):
+        WeightFollower(tmp_path).update(target := blank())
+
+    Trainer(tmp_path).publish(3)
+
+    assert WeightFollower(tmp_path).update(target) == 3
+    assert_same(target, weights(3))
 
 
 def test_a_bucket_is_followed_and_any_version_is_read_with_its_options(s3_url, monkeypatch):
@@ -281,6 +297,7 @@ def test_mistakes_are_named_and_change_nothing(tmp_path):
         ("a root of their own", lambda: Trainer(tmp_path / "run").publish(2)),
         ("model.other", lambda: WeightFollower(tmp_path / "w").update(target | {"other": noise(2)})),
         ("model.fixed", lambda: WeightFollower(tmp_path / "w").update(target | {"fixed": noise(2)})),
+        ("exactly the published names", lambda: WeightFollower(tmp_path / "w").update({"w": target["w"]})),
         ("a module or a dict", lambda: WeightFollower(tmp_path / "w").update("model")),
         ("a module or a dict", lambda: WeightFollower(tmp_path / "w").update({})),
         ("full_every", lambda: Trainer(tmp_path, full_every=0)),

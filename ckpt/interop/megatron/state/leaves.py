@@ -51,7 +51,14 @@ class LeafHandler:
 
 
 def plain_state_dict(sharded_state_dict: Any) -> Any:
-    """The same nesting with the data of each leaf, as Megatron's `load_state_dict` methods take it."""
+    """Turn a sharded state dict that a load has filled into what Megatron's `load_state_dict` methods take.
+
+    Args:
+        sharded_state_dict: Dicts and lists of Megatron's sharded tensors, factories and objects.
+
+    Returns:
+        The same nesting, with the data of each leaf in its place. Nothing is copied.
+    """
     tree = sharded_state_dict
     if isinstance(tree, dict):
         return {name: plain_state_dict(item) for name, item in tree.items()}

@@ -42,7 +42,7 @@ class Masters:
         return cls(chunks)
 
     def note_loaded(self, tensor: object) -> None:
-        """This tensor comes from the checkpoint itself, so if it is a master it does not follow its weight."""
+        """Note a tensor that the checkpoint itself fills. If it is a master, it then does not follow its weight."""
         self._loaded.add(id(tensor))
 
     def is_loaded(self, tensor: object) -> bool:

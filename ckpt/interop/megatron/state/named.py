@@ -11,11 +11,13 @@ from torch import nn
 
 from ckpt.core.errors import CheckpointError
 from ckpt.core.manifest import Path
-from ckpt.interop.megatron.state.pieces import Piece, pieces_like
+from ckpt.interop.megatron.state.pieces import PASS_ITS_DICT, Piece, pieces_like
 from ckpt.state.handlers.parameters import FlatRange
 
 
 class Named(NamedTuple):
+    """A parameter, with the leaves that give it its key and its place in the checkpoint."""
+
     parameter: torch.Tensor
     leaves: list[Any]
     """One for all of it, or one for each of the slices into which a fused or grouped parameter is cut."""
@@ -36,14 +38,14 @@ class Named(NamedTuple):
         return isinstance(replica := self.leaves[0].replica_id, tuple) and any(replica[:2])
 
     def pieces(self, tensor: torch.Tensor, held: FlatRange | None = None) -> Iterator[Piece]:
-        """Those of a tensor that is laid out like the parameter, or like a range of its flattened elements."""
+        """The pieces of a tensor that is laid out like the parameter, or like a range of its flattened elements."""
         if self.leaves[0].data.shape == self.parameter.shape:
             yield from pieces_like(self.leaves[0], tensor, held)
             return
         if sum(leaf.data.numel() for leaf in self.leaves if leaf.data.is_contiguous()) != self.parameter.numel():
             raise CheckpointError(
-                f"{self.key!r} rearranges its parameter, so the optimizer's state cannot be laid out like it. Pass "
-                "optimizer.sharded_state_dict(...) in place of the optimizer."
+                f"{self.key!r} rearranges its parameter, so the optimizer's state cannot be laid out like it. "
+                f"{PASS_ITS_DICT}"
             )
         _, first, size, _ = held or FlatRange(0, 0, self.parameter.numel())
         for leaf in self.leaves:

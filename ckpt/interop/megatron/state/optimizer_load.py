@@ -13,15 +13,12 @@ from ckpt.core.memory import TORCH_DTYPE
 from ckpt.interop.megatron.state.buckets import SavedBuckets, keys_in_buckets, other_layout, prefix_of
 from ckpt.interop.megatron.state.classes import is_a
 from ckpt.interop.megatron.state.leaves import saved_key
+from ckpt.interop.megatron.state.masters import Masters
 from ckpt.interop.megatron.state.named import Named
 from ckpt.interop.megatron.state.optimizers import Optimizers
 from ckpt.interop.megatron.state.own_state import joined_master, write_state
 from ckpt.interop.megatron.state.settings import SavedSettings
-from ckpt.interop.megatron.state.stepped import (
-    Stepped,
-    keeps_own_state,
-    set_state,
-)
+from ckpt.interop.megatron.state.stepped import Stepped, keeps_own_state, set_state
 from ckpt.state.handler import Restore
 from ckpt.state.load_context import LoadContext
 
@@ -32,6 +29,7 @@ _SAMPLES, _SAMPLE_SIZE = 8, 256
 class OptimizerLoad(Optimizers):
     def __init__(self, obj: Any, context: LoadContext) -> None:
         super().__init__(obj, context)
+        self._masters = context.shared(Masters.of_state)
         self._remainders: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def prepare(self, context: LoadContext) -> Restore | None:
@@ -120,7 +118,7 @@ class OptimizerLoad(Optimizers):
     def _want_remainders(
         self, context: LoadContext, stepped: Stepped, named: Named, buckets: SavedBuckets | None, key: str, first: str
     ) -> None:
-        """With `store_param_remainders`, Megatron saves only what a master's bits differ by from its bf16 weight's."""
+        """Load a master that `store_param_remainders` has saved as the difference from its bf16 weight's bits."""
         if not self._take_weight_as_master(context, stepped, named):
             raise CheckpointError(
                 f"{key!r} holds only the remainders of master weights, and the checkpoint lacks the weights. Load it "
@@ -159,7 +157,7 @@ def _want(
 
 
 def _check_split(context: LoadContext, buckets: SavedBuckets, held: list[tuple[Stepped, Named]]) -> None:
-    """Another layout may have buckets of the same sizes. So some saved masters are compared with the saved weights."""
+    """Refuse another layout whose buckets have the same sizes, by comparing some saved masters with their weights."""
     tensors = context.saved.manifest.tensors
     for stepped, named in held[:: max(len(held) // _SAMPLES, 1)]:
         key, size = buckets.keys(stepped).get("param"), min(stepped.tensor.numel(), _SAMPLE_SIZE)

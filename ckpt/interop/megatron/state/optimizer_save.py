@@ -14,16 +14,12 @@ from ckpt.interop.megatron.state.classes import is_a
 from ckpt.interop.megatron.state.named import Named
 from ckpt.interop.megatron.state.optimizers import Optimizers
 from ckpt.interop.megatron.state.own_state import read_state
+from ckpt.interop.megatron.state.pieces import PASS_ITS_DICT
 from ckpt.interop.megatron.state.settings import settings_of
-from ckpt.interop.megatron.state.stepped import (
-    fields_of,
-    keeps_own_state,
-)
+from ckpt.interop.megatron.state.stepped import fields_of, keeps_own_state
 from ckpt.interop.megatron.state.streams import has_stages
 from ckpt.state.live import StateContext
 from ckpt.state.tree import Placed, Whole
-
-_OWN_DICT = "Pass optimizer.sharded_state_dict(...) in place of the optimizer."
 
 _Kinds = dict[tuple[Path, str], dict[str, str]]
 """For a model's path and a key, the dtype of each field of the state."""
@@ -45,7 +41,9 @@ class OptimizerSave(Optimizers):
                 if tensor is None:
                     continue
                 if not isinstance(tensor, torch.Tensor) or tensor.shape != stepped.tensor.shape:
-                    raise CheckpointError(f"The {field!r} of {named.key!r} is not shaped like its weight. {_OWN_DICT}")
+                    raise CheckpointError(
+                        f"The {field!r} of {named.key!r} is not shaped like its weight. {PASS_ITS_DICT}"
+                    )
                 with_state.add(id(stepped.parameter))
                 if named.is_stacked:
                     kinds.setdefault((named.model, named.key), {})[field] = DTYPE_NAME[tensor.dtype]

@@ -7,15 +7,9 @@ from typing import Any
 
 from ckpt.core.errors import CheckpointError
 from ckpt.interop.megatron.state.classes import listed
-from ckpt.interop.megatron.state.masters import Masters
 from ckpt.interop.megatron.state.model import MegatronModels
 from ckpt.interop.megatron.state.named import Named, named_parameters
-from ckpt.interop.megatron.state.stepped import (
-    Stepped,
-    links_of,
-    stepped_by,
-    unchained,
-)
+from ckpt.interop.megatron.state.stepped import Stepped, links_of, stepped_by, unchained
 from ckpt.state.live import StateContext
 from ckpt.state.load_context import LoadContext
 
@@ -26,7 +20,7 @@ class Optimizers:
     def __init__(self, obj: Any, context: StateContext) -> None:
         self._links = [link for optimizer in listed(obj) for link in links_of(optimizer)]
         self.parts = [part for link in self._links for part in unchained(link)]
-        self._models, self._masters = context.shared(MegatronModels).by_path, context.shared(Masters.of_state)
+        self._models = context.shared(MegatronModels).by_path
 
     def _named(self, parameters: dict[int, Named]) -> Iterator[tuple[Stepped, Named]]:
         for stepped in (stepped for part in self.parts for stepped in stepped_by(part)):

@@ -39,7 +39,7 @@ def read_state(part: Any) -> dict[torch.Tensor, Fields]:
 
 @torch.no_grad()
 def write_state(part: Any, loaded: Mapping[torch.Tensor, Fields], step: int) -> None:
-    """What `loaded` lacks starts afresh: a master as its weight, and any other field as zeros."""
+    """Give an optimizer its loaded state. A master that is lacking starts as its weight, any other field as zeros."""
     if not any(part.optimizer.state.values()) and hasattr(part.optimizer, "dummy_step"):
         weights = [(stepped.tensor, stepped.tensor.to("cpu", copy=True)) for stepped in stepped_by(part)]
         random_state = get_rng_state()
@@ -65,7 +65,7 @@ def write_state(part: Any, loaded: Mapping[torch.Tensor, Fields], step: int) -> 
 
 
 def joined_master(weight: torch.Tensor, remainder: torch.Tensor) -> torch.Tensor:
-    """With `store_param_remainders`, a master's bits are those of its bf16 weight, shifted, plus a signed remainder."""
+    """The fp32 master under `store_param_remainders`: its bf16 weight's bits, shifted, plus a signed remainder."""
     return (weight.detach().float().view(torch.int32) + remainder).view(torch.float32)
 
 

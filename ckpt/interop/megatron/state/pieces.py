@@ -15,6 +15,8 @@ from ckpt.state.load_context import LoadContext
 from ckpt.state.tensors import LocalTensor, memory
 from ckpt.state.tree import items_of
 
+PASS_ITS_DICT = "Pass optimizer.sharded_state_dict(...) in place of the optimizer."
+
 
 class Piece(NamedTuple):
     """A box of the tensor that Megatron stores under `key`."""
@@ -100,7 +102,7 @@ def _box_within(parameter: torch.Tensor, shard: Any) -> Box:
     if not (is_view_of(data, parameter) and parameter.is_contiguous() and data.stride() == parameter.stride()):
         raise CheckpointError(
             f"The factory of {shard.key!r} rearranges its parameter, so the optimizer's state cannot be laid out like "
-            "it. Pass optimizer.sharded_state_dict(...) in place of the optimizer."
+            f"it. {PASS_ITS_DICT}"
         )
     position, offset = int(data.storage_offset() - parameter.storage_offset()), []
     for stride in parameter.stride():

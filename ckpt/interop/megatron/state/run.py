@@ -18,10 +18,15 @@ from ckpt.strategies.mapped import MappedCheckpoint
 from ckpt.strategies.megatron.load import OBJECT_KEY, is_of_megatron, saved_arguments, saved_progress
 
 _SAMPLES = "consumed_train_samples"
+_NO_KEYS = "no weights."
+"""A prefix that no key has. The view maps no weight, so with this prefix every tensor stays as it was saved."""
 
 
 class MegatronRun(MappedCheckpoint):
-    """It has `lr_scheduler`, `rng`, the counts of samples in `extra`, and `dataloader` for Megatron's samplers."""
+    """A checkpoint of Megatron's training loop, with further values under the names that a manager asks for.
+
+    Those are `lr_scheduler`, `rng`, the counts of samples in `extra`, and `dataloader` for Megatron's samplers.
+    """
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, live: LiveState) -> MegatronRun | None:
@@ -29,7 +34,7 @@ class MegatronRun(MappedCheckpoint):
         return cls(checkpoint, live) if is_managed and is_of_megatron(checkpoint.manifest) else None
 
     def __init__(self, source: Checkpoint, live: LiveState) -> None:
-        super().__init__(source, {}, prefix="no weights.", keeps_the_rest=True)
+        super().__init__(source, {}, prefix=_NO_KEYS, keeps_the_rest=True)
         state: Any = live.root
         meaning = meaning_in(saved_arguments(source))
         for chunk in chunks_in(state["model"])[:1]:
