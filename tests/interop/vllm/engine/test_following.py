@@ -23,7 +23,7 @@ from tests.support.ranks import on_ranks, run_ranks
 from tests.support.runs import folder_of
 from tests.support.s3 import free_port
 
-PAGE = "docs/vllm-servers.md"
+PAGE = "docs/vllm.md"
 FOLLOWING = {"weight_transfer_config": {"backend": "ckpt"}}
 
 
