@@ -10,7 +10,7 @@ from typing import Any
 
 @dataclass(frozen=True, slots=True)
 class Hints:
-    """One rank's, or in a manifest all ranks'. A checkpoint of an earlier release has none."""
+    """The notes of one rank, or in a manifest those of all ranks. A checkpoint of an earlier release has none."""
 
     orders: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """For each plain tensor that is not row-major, its dimensions from the outermost in memory to the innermost."""
@@ -29,6 +29,7 @@ class Hints:
 
 
 def merged(by_rank: Sequence[Hints | None]) -> Hints:
+    """The hints for the manifest, from those of each rank. None stands for a rank that has no hints."""
     present = [hints for hints in by_rank if hints is not None]
     if len(present) == 1:  # It may be another checkpoint's, which this process rewrites.
         (only,) = present
@@ -46,6 +47,7 @@ def merged(by_rank: Sequence[Hints | None]) -> Hints:
         like={key: name for hints in reversed(present) for key, name in hints.like.items()},
         kinds={key: kind for hints in reversed(present) for key, kind in hints.kinds.items()},
         frozen=present[0].frozen if present else {},
+        layouts={key: tool for hints in reversed(present) for key, tool in hints.layouts.items()},
     )
 
 
