@@ -28,7 +28,7 @@ def page_buffer(size: int, is_sparse: bool = False) -> mmap.mmap:
 
 
 def copy_bytes(target: memoryview, source: memoryview) -> None:
-    """A long copy lets other threads run meanwhile, which numpy does and memoryview does not."""
+    """Copy between buffers of one size. A long copy goes through NumPy, which lets other threads run meanwhile."""
     if len(source) < _LONG_COPY:
         target[:] = source
     else:

@@ -32,7 +32,7 @@ def device_of(tensors: Iterable[torch.Tensor]) -> torch.device | None:
 
 
 def devices_of(tensors: Iterable[torch.Tensor]) -> list[torch.device]:
-    """All their accelerators, in the order in which they first appear."""
+    """The accelerators that these tensors are on, in the order in which they first appear."""
     return list({tensor.device: None for tensor in tensors if not tensor.is_cpu and not tensor.is_meta})
 
 
@@ -104,7 +104,7 @@ def pinned(memory: torch.Tensor, device: torch.device | None) -> Iterator[bool]:
 
 
 def _forget_failure(device: torch.device | None) -> None:
-    """CUDA keeps a failed call's error for the thread's next kernel to raise. Torch has no other way to clear it."""
+    """Clear the error of a failed CUDA call, by running the kernel that raises it. Torch has no other way."""
     with contextlib.suppress(RuntimeError):
         torch.ones(1, device=device)
 

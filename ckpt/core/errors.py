@@ -9,12 +9,17 @@ LOAD_AN_EARLIER = "Load an earlier checkpoint, or restore the file from a copy."
 
 
 class CheckpointError(Exception):
-    """The base of every refusal and failure."""
+    """The base class of every refusal and failure of ckpt. Its message says what went wrong, where, and what to do.
+
+    A call that several ranks make raises the same error on all of them. A traceback may name a private subclass.
+
+    Attributes:
+        rank: The rank on which the failure happened, or None if the ranks have not agreed on one.
+    """
 
     rank: int | None = None
-    """The rank where it happened, once the ranks have agreed on it."""
     call_id = ""
-    """The call in which they first agreed on it."""
+    """The call in which the ranks first agreed on the failure."""
     advice = ""
     """What to do about it. It follows the problem in the message, and a caller that knows better replaces it."""
 
@@ -35,7 +40,10 @@ class CheckpointError(Exception):
 
 
 class CorruptCheckpointError(CheckpointError):
-    """Stored data is missing, cut short or fails its checksum."""
+    """A `CheckpointError` for damaged data: a stored file is missing, cut short, malformed or fails its checksum.
+
+    Data is verified as it is read, so a load that raises this may have overwritten a part of the state.
+    """
 
 
 class NoCheckpointError(CheckpointError):
@@ -59,15 +67,27 @@ class TransferError(CheckpointError):
 
 
 class Superseded(CheckpointError):
-    """A newer job owns this run, so this one may no longer save, upload or delete. It should exit."""
+    """A `CheckpointError` that says that a newer job has taken this run over.
+
+    The job that gets it may no longer save, upload or delete in the run's folder, and should exit.
+    """
 
 
 class CheckpointWarning(UserWarning):
-    """The call worked, but not in the way that the caller may assume."""
+    """The warning for a call that worked, but not in the way that the caller may assume.
+
+    Examples are keys that `strict=False` left out, and replicas that differ between ranks.
+    """
 
 
 class Preempted(SystemExit):
-    """The job was told to stop, and `step` is committed. Uncaught, it exits with status 75 and no traceback."""
+    """The `SystemExit` that a manager raises once the job has been told to stop and its last step is committed.
+
+    Uncaught, it ends the process with status 75 and no traceback. That status tells a job script to run the job again.
+
+    Attributes:
+        step: The step that was committed, from which the next job resumes.
+    """
 
     STATUS = 75  # EX_TEMPFAIL: not finished, so run it again.
 

@@ -12,6 +12,7 @@ from ckpt.core.errors import CheckpointError
 
 
 def import_extra(module: str, extra: str, purpose: str) -> Any:
+    """Import a module that needs an optional package, or raise an error that names the extra to install."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

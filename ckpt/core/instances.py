@@ -46,14 +46,14 @@ def find_class(name: str, base: type, fits: Callable[[type], bool] = lambda cls:
 
 
 def attributes_of(instance: Any) -> dict[str, Any]:
-    """Those in its `__dict__`, and a dataclass's fields even if they are slots."""
+    """An instance's attributes: those in its `__dict__`, and a dataclass's fields even if they are slots."""
     fields = dataclasses.fields(instance) if dataclasses.is_dataclass(instance) else ()
     slots = {field.name: getattr(instance, field.name) for field in fields if hasattr(instance, field.name)}
     return slots | getattr(instance, "__dict__", {})
 
 
 def take_apart(value: Any) -> list[Any] | None:
-    """Its kind, its class's name, its value as a built-in type, and its attributes. None for any other object."""
+    """A value as a list of its kind, class name, built-in value and attributes. None if it is of no such kind."""
     cls = type(value)
     if isinstance(value, enum.Enum):
         return ["enum", name_of(cls), value.value if isinstance(value, enum.Flag) else value.name, {}]
@@ -102,7 +102,7 @@ def put_together(kind: str, name: str, plain: Any, attributes: Any, known: dict[
 
 
 def set_attribute(instance: Any, name: str, value: object) -> None:
-    """Past any property or `__setattr__`, so it works on a frozen dataclass too."""
+    """Set an attribute without running a property or `__setattr__`, which works on a frozen dataclass too."""
     if isinstance(slot := getattr(type(instance), name, None), types.MemberDescriptorType):
         slot.__set__(instance, value)
     else:

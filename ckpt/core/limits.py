@@ -34,6 +34,7 @@ NAME_BYTES = 1024
 
 
 def check(count: int, limit: int, where: str, what: str) -> None:
+    """Raise a CorruptCheckpointError if `where` has more of `what` than the limit allows."""
     if count > limit:
         raise CorruptCheckpointError(f"{where} has {count:,} {what}, and ckpt's limit is {limit:,}.")
 

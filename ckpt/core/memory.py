@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from ckpt.core.box import Box
 from ckpt.core.buffers import page_buffer
 from ckpt.core.compat.tensors import foreach_copy, local_tensor
 from ckpt.core.dtypes import ITEMSIZE
@@ -77,6 +78,14 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
     return memoryview(memory).cast("B")[: tensor.nbytes]
 
 
+def block_views(tensor: torch.Tensor, max_numel: int) -> list[torch.Tensor]:
+    """Views of at most `max_numel` elements each, which follow each other in row-major order."""
+    if tensor.numel() <= max_numel:
+        return [tensor]
+    whole = Box.whole(tensor.shape)
+    return [tensor[block.slices(whole)] for block in whole.blocks(max_numel)]
+
+
 def is_freed(tensor: torch.Tensor) -> bool:
     """Whether the tensor reaches past its storage, as it does once an offloader has resized that."""
     size, start = tensor.untyped_storage().nbytes(), tensor.storage_offset()
@@ -97,7 +106,7 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def storage_address(tensor: torch.Tensor) -> int:
-    """Equal for all views of one allocation. 0 for a sparse tensor, or a subclass with no memory of its own."""
+    """The address of the allocation behind a tensor. 0 for a sparse one, or a subclass with no memory of its own."""
     local = local_of(tensor)
     try:
         return local.untyped_storage().data_ptr()
@@ -117,6 +126,7 @@ def host_bytes(size: int) -> torch.Tensor:
 
 
 def copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+    """`target.copy_(source)` for every dtype. It costs nothing if the two are the same dense memory."""
     if (
         target.data_ptr() == source.data_ptr()
         and target.dtype == source.dtype

@@ -36,13 +36,14 @@ Placement = tuple[BoxSeries, ...]
 
 
 def compress(owners: Iterable[tuple[Box, int]]) -> Placement:
-    """A regular grid becomes a few runs, if it is walked along its longer side."""
+    """Boxes and their ranks as series. They are walked by rows and by columns, and the shorter result is kept."""
     by_rows = sorted(owners, key=lambda owner: (owner[0].offset, owner[0].shape, owner[1]))
     by_columns = sorted(by_rows, key=lambda owner: owner[0].offset[::-1])
     return _runs(by_rows) if by_rows == by_columns else min(_runs(by_rows), _runs(by_columns), key=len)
 
 
 def expand(placement: Placement) -> Iterator[tuple[Box, int]]:
+    """Each box of a placement, with the rank that holds it."""
     for run in placement:
         for i in range(run.length):
             offset = tuple(start + i * step for start, step in zip(run.offset, run.offset_step, strict=True))

@@ -25,6 +25,8 @@ _BUILT_IN = {
 
 
 class Registry(Generic[T]):
+    """The parts that are plugged in at one seam. Asking for them first imports the built-in ones that apply."""
+
     def __init__(self, name: str) -> None:
         self._modules = _BUILT_IN[name]
         self._parts: list[T] = []

@@ -68,10 +68,20 @@ _BY_TAG: dict[str, _Codec] = {}
 def register_codec(
     cls: type[T], encode: Callable[[T], object], decode: Callable[[Any], T], name: str | None = None
 ) -> None:
-    """Let instances of `cls` be saved as plain values.
+    """Let instances of `cls` be saved as plain values, without pickle.
 
-    `encode` turns one into a value that can be saved, and `decode` turns that back. The program that loads must
-    register the same `name`, which is the class's module and name by default.
+    Call it on every rank, both in the program that saves and in the one that loads. A load replaces such a value with
+    a new instance, so keep no other reference to it. For an object that holds large tensors, use `register_handler`.
+
+    Args:
+        cls: The class. The codec does not apply to its subclasses.
+        encode: Turns an instance into a value that can be saved, such as a tuple of numbers.
+        decode: Turns that value back into an instance.
+        name: The name that the checkpoint records for the codec, by default the class's module and name. Give one if
+            the class may move or be renamed.
+
+    Raises:
+        CheckpointError: If `cls` is a type that is stored as it is, such as `int`, `list` or `dict`.
     """
     if cls in (type(None), bool, int, float, str, list, dict, memoryview):
         raise CheckpointError(f"{cls.__name__} is stored as it is, and cannot have a codec. Wrap it in your own type.")
@@ -87,6 +97,7 @@ def has_codec(cls: type) -> bool:
 
 
 def encode_value(value: object, key: str) -> Encoded:
+    """A plain value as typed JSON and raw bytes. `key` names it in the error if it cannot be saved."""
     raw: list[memoryview] = []
     position, culprit = 0, value
 
@@ -142,6 +153,7 @@ def _place_of(culprit: object, value: object, key: str) -> str:
 
 
 def decode_value(encoded: Encoded, key: str) -> Any:
+    """The inverse of `encode_value`. It trusts nothing in `encoded`, which comes from a file."""
     raw = memoryview(encoded.raw)
     unused, classes = len(raw), dict[object, Any]()
 
@@ -191,7 +203,7 @@ def decode_value(encoded: Encoded, key: str) -> Any:
 
 
 def _only(kind: type[T], payload: object) -> T:
-    """A range is a few bytes in a file, and would fill the memory of a container that is made from it."""
+    """The payload, if it is of this type. Without the check, a stored range of a few bytes could fill a huge list."""
     if not isinstance(payload, kind):
         raise ValueError(f"a {type(payload).__name__} stands in the place of a {kind.__name__}")
     return payload
@@ -277,12 +289,11 @@ def _decode_tensor(parts: list[Any]) -> torch.Tensor:
                 limits.checked_shape(shape),
             )
             return torch.sparse_coo_tensor(indices, values, shape, check_invariants=True).coalesce()
-        case ["dense", dtype, shape, memoryview() as data] if math.prod(limits.checked_shape(shape)) * TORCH_DTYPE[
-            dtype
-        ].itemsize == len(data):
-            tensor = torch.empty(shape, dtype=TORCH_DTYPE[dtype], device="cpu")
-            bytes_of(tensor)[:] = data
-            return tensor
+        case ["dense", dtype, shape, memoryview() as data]:
+            if math.prod(limits.checked_shape(shape)) * TORCH_DTYPE[dtype].itemsize == len(data):
+                tensor = torch.empty(shape, dtype=TORCH_DTYPE[dtype], device="cpu")
+                bytes_of(tensor)[:] = data
+                return tensor
     raise ValueError("a tensor does not match its bytes")
 
 

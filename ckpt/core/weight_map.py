@@ -54,6 +54,8 @@ class Segment(NamedTuple):
 
 
 class MappedWeight(NamedTuple):
+    """One weight under its new name, as the segments of other tensors that make it up."""
+
     dtype: str
     shape: Shape
     segments: Sequence[Segment]

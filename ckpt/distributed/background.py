@@ -39,11 +39,11 @@ class BackgroundTask(Future[None]):
         return self._thread is threading.current_thread()
 
     def note_progress(self) -> None:
-        """Work that calls this is waited for as long as it does."""
+        """Record that the work has got further. Whoever waits for it goes on waiting for as long as it does."""
         self._progress += 1
 
     def dismiss(self) -> None:
-        """Its failure has been raised, or will be, so nobody else has to report it."""
+        """Record that the caller has seen the failure, or will, so that no later call or exit hook reports it."""
         self._reported = True
         if self.done():
             _unfinished.discard(self)

@@ -76,7 +76,10 @@ class Context:
         return 0 if self.client is None else self.client.rank
 
     def turn(self) -> contextlib.AbstractContextManager[Turn]:
-        """Around a whole call. A background save gets no turn, since the thread that has it may wait for that save."""
+        """A context that keeps other threads' calls out for the length of a call.
+
+        A background save does not wait for a turn, since the thread that has the turn may be waiting for that save.
+        """
         return contextlib.nullcontext(Turn()) if self._is_in_background() else self._turns.take()
 
     def ranks(self, call: str, timeout: Timeout = DEFAULT_TIMEOUT) -> Coordinator:
@@ -88,7 +91,7 @@ class Context:
 
     @contextlib.contextmanager
     def preparing(self, call: str, timeout: Timeout) -> Iterator[float]:
-        """Around what a rank does just before it starts a call. A failure here fails that call on all ranks.
+        """A context for what a rank does just before it starts a call. A failure in it fails that call on all ranks.
 
         Yields the timeout in seconds.
         """
@@ -100,7 +103,10 @@ class Context:
                 raise
 
     def idle_stager(self, is_same_state: Callable[[Stager], bool]) -> Stager:
-        """A stager that no save is using. This waits for the last save of the same tensors, and for the fourth last."""
+        """A stager that no save is using.
+
+        This waits for the last save of the same tensors, and until fewer than four saves are pending.
+        """
         oldest = self._pending[: 1 - _MOST_PENDING]
         self.wait(lambda pending: pending in oldest or is_same_state(pending.stager))
         idle = [stager for stager in self._stagers if all(stager is not pending.stager for pending in self._pending)]
@@ -122,6 +128,7 @@ class Context:
     def in_background(
         self, ranks: Coordinator, url: str, is_of_a_run: bool, stager: Stager, work: Callable[[], object]
     ) -> BackgroundTask:
+        """Start the rest of a save on a thread, and list it as pending."""
         listed = threading.Event()
         task = BackgroundTask(ranks.call, ranks.timeout, lambda: listed.wait() and work())
         with self._listing:
@@ -136,7 +143,7 @@ class Context:
         return any(pending.task.has_failed() for pending in self._pending)
 
     def note_reported(self, call_id: str) -> None:
-        """Another rank has raised the failure of this save on all ranks, before this one had looked."""
+        """Dismiss the failure of a pending save, which another rank has already raised on all ranks."""
         for pending in self._pending:
             if pending.call_id == call_id and not pending.task.is_current():
                 pending.task.dismiss()
@@ -216,8 +223,15 @@ def context_for(group: dist.ProcessGroup | None = None) -> Context:
 
 
 def release(group: dist.ProcessGroup | None = None) -> None:
-    """Finish the group's pending saves, and free its staging buffers, cached plans and threads.
+    """Finish the group's pending saves, and free its staging buffers, cached plans, connections and threads.
 
-    After a call has timed out, the group works again once every rank has called this.
+    Later calls still work, and set up again what they need. After a call has timed out, ckpt refuses further calls on
+    the group until every rank has called this.
+
+    Args:
+        group: The process group that the calls were made with. By default all ranks, or this process alone.
+
+    Raises:
+        CheckpointError: If a pending save has failed. Everything is freed all the same.
     """
     context_for(group).release()

@@ -126,7 +126,7 @@ class Coordinator:
         self._ranks_may_be_late = True
 
     def note_progress(self) -> None:
-        """This rank has got further in a long phase. A transfer that fails later has used only the time from now."""
+        """Restart the clock of a long phase, so that a transfer that fails later has used only the time from now."""
         self._last_agreed = time.monotonic()
 
     def scatter(

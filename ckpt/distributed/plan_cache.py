@@ -16,6 +16,8 @@ _CAPACITY = 8
 
 
 class PlanCache:
+    """The plans that were used last, each under an id that all ranks share and with this rank's description."""
+
     def __init__(self) -> None:
         self._entries: OrderedDict[str, tuple[object, Any]] = OrderedDict()
 

@@ -11,10 +11,20 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import torch
 import xxhash
 
-from ckpt.core.box import Box, Shape
+from ckpt.core.box import Shape
 from ckpt.core.compat.threads import start_thread
 from ckpt.core.devices import device_of, devices_of, on_device, pinned
-from ckpt.core.memory import aligned, bytes_of, carve, copy_each, flat_bytes, host_bytes, is_dense, storage_address
+from ckpt.core.memory import (
+    aligned,
+    block_views,
+    bytes_of,
+    carve,
+    copy_each,
+    flat_bytes,
+    host_bytes,
+    is_dense,
+    storage_address,
+)
 from ckpt.core.shard import ShardedTensor, is_main_replica
 
 _Pairs = list[tuple[torch.Tensor, torch.Tensor]]
@@ -67,18 +77,20 @@ def _copy(pairs: _Pairs) -> None:
 
 
 def _in_small_parts(pairs: _Pairs) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """A device makes a strided tensor dense before it copies it, in memory that a side stream has to allocate anew."""
+    """The same copies, with large strided sources cut up.
+
+    A device makes a strided tensor dense before it copies it, in memory that a side stream has to allocate anew.
+    """
     for slot, source in pairs:
         if slot.nbytes <= _STRIDED_BYTES or is_dense(source):
             yield slot, source
             continue
-        whole = Box.whole(slot.shape)
-        for part in whole.blocks(_STRIDED_BYTES // slot.itemsize):
-            yield slot[part.slices(whole)], source[part.slices(whole)]
+        max_numel = _STRIDED_BYTES // slot.itemsize
+        yield from zip(block_views(slot, max_numel), block_views(source, max_numel), strict=True)
 
 
 def _tails(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
-    """The last bytes of each, which are copied last: a write that overtakes the copy gets there first."""
+    """The last bytes of each tensor. They are copied last, so a write that overtakes the copy shows in them."""
     return torch.cat([flat_bytes(tensor)[-_TAIL_BYTES:] for tensor in tensors])
 
 
@@ -89,7 +101,7 @@ def _wait_for(streams: Iterable[torch.Stream]) -> None:
 
 
 class Stager:
-    """One host buffer, reused from save to save: fresh pages would cost more than the copy itself."""
+    """The host buffer into which background saves copy. It is reused, since fresh pages cost more than the copy."""
 
     def __init__(self) -> None:
         self._buffer: torch.Tensor | None = None

@@ -130,9 +130,10 @@ class Connection:
 
 
 class StoreClient:
-    """Runs each call on a thread that the caller can abandon, since it blocks while the store's host is frozen.
+    """One rank's access to the key-value store, with a deadline on every request.
 
-    Each thread has a connection of its own, so one that waits holds up neither another call nor the training.
+    A request blocks while the store's host is frozen, so it runs on a thread that the caller can abandon. Each thread
+    has a connection of its own, so one that waits holds up neither another call nor the training.
     """
 
     def __init__(self, store: dist.Store, rank: int, size: int, session: str = "") -> None:
@@ -162,7 +163,7 @@ class StoreClient:
         return future
 
     def call(self, work: Callable[[Connection], T], timeout: float, waits: float = 0.0) -> T:
-        """`work` may wait for other ranks for `waits` seconds, after which the store has `timeout` to answer."""
+        """Run `work` and return its result. It has `waits` seconds to wait for other ranks, and `timeout` more."""
         patience = waits + max(timeout, 1.0)
         try:
             return self.submit(work).result(None if patience == math.inf else patience)
@@ -193,6 +194,7 @@ class StoreClient:
                 self.submit(lambda connection: connection.store.set("broken", "1"))
 
     def start_afresh_if_broken(self) -> bool:
+        """Forget the session if any rank has marked it broken, so that the next call opens a new one. True if so."""
         if self.session and self._broken_by is None:
             try:
                 if not self.call(lambda connection: connection.store.check(["broken"]), 10.0):

@@ -28,7 +28,7 @@ class Turn:
 
 
 class Turns:
-    """In one process, threads wait for each other. On several ranks, the calls of both are refused as well."""
+    """The lock on a group's calls. Threads wait for each other, and on several ranks their turns are contested too."""
 
     def __init__(self, has_other_ranks: bool) -> None:
         self._has_other_ranks = has_other_ranks

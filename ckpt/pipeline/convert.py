@@ -14,7 +14,10 @@ from ckpt.strategies.registry import save_strategy
 
 
 def convert(source: Checkpoint, destination: Storage, backend: str) -> int:
-    """Returns the new checkpoint's size. It keeps each rank's own values, so a resume from it is still exact."""
+    """Write a checkpoint anew with `backend`, and return its size.
+
+    Each rank's own values are kept, so a resume from the new checkpoint is still exact.
+    """
     manifest, strategy, cache = source.manifest, save_strategy(backend), SlabCache(source)
     tensors, values = manifest.tensors, manifest.values
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 import xxhash
 
-from ckpt.core.box import Box
 from ckpt.core.manifest import BLOCK_BYTES
-from ckpt.core.memory import as_integers, bytes_of, flat_bytes, is_dense
+from ckpt.core.memory import as_integers, block_views, bytes_of, flat_bytes, is_dense
 
 _BATCH_BYTES = 16 << 20
 """What is reduced at a time. The temporary memory is at most five times this."""
@@ -22,7 +21,7 @@ def hashed(tensor: torch.Tensor) -> bytes:
     if is_dense(tensor):
         return xxhash.xxh3_64_digest(bytes_of(tensor))
     digest = xxhash.xxh3_64()
-    for block in _blocks(tensor, BLOCK_BYTES):
+    for block in block_views(tensor, BLOCK_BYTES // tensor.itemsize):
         digest.update(bytes_of(block))
     return digest.digest()
 
@@ -38,7 +37,7 @@ def summed(tensors: Sequence[torch.Tensor]) -> list[bytes]:
         kind = tensor.device, _WIDE_ROW if tensor.nbytes >= 4 * _WIDE_ROW else _NARROW_ROW
         if kind not in batches:
             batches[kind] = _RowSums(*kind)
-        for block in _blocks(tensor, _BATCH_BYTES):
+        for block in block_views(tensor, _BATCH_BYTES // tensor.itemsize):
             batches[kind].add(number, block)
     digests = [xxhash.xxh3_64() for _ in tensors]
     for batch, sums in zip(batches.values(), on_host([batch.sums() for batch in batches.values()]), strict=True):
@@ -92,19 +91,12 @@ class _RowSums:
 
 
 def _weights(count: int, device: torch.device) -> torch.Tensor:
-    """Odd numbers without a pattern. They are computed on the device, since a copy to it would wait for it."""
+    """The weights of a row's words: odd numbers without a pattern, computed on the device since a copy would sync."""
     weights = torch.arange(1, count + 1, device=device)
     for _ in range(3):
         weights = weights * 0x2545F4914F6CDD1D
         weights = weights.bitwise_xor(weights // 2**29)
     return weights * 2 + 1
-
-
-def _blocks(tensor: torch.Tensor, nbytes: int) -> Iterator[torch.Tensor]:
-    if tensor.nbytes <= nbytes:
-        return iter([tensor])
-    box = Box.whole(tensor.shape)
-    return (tensor[block.slices(box)] for block in box.blocks(nbytes // tensor.itemsize))
 
 
 def _row(tensor: torch.Tensor) -> torch.Tensor:

@@ -8,8 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from ckpt.core.box import Box
-from ckpt.core.memory import DTYPE_NAME, TORCH_DTYPE, as_integers, sample
+from ckpt.core.memory import DTYPE_NAME, TORCH_DTYPE, as_integers, block_views, sample
 from ckpt.distributed.coordinator import Coordinator
 from ckpt.pipeline.digests import on_host, summed
 from ckpt.planning.replicas import Pair
@@ -24,6 +23,8 @@ _PHASE = "measuring replicas"
 
 
 class Difference(NamedTuple):
+    """How far apart the two copies of a pair are."""
+
     size: float
     """The largest absolute difference of two elements."""
     scale: float
@@ -41,7 +42,7 @@ def largest_difference(flat: FlatState, pairs: Sequence[Pair], ranks: Coordinato
         return ranks.decide(_PHASE, report, lambda reports: _worst(_by_pair(reports, _difference)))
 
     sampled = worst({pair: [sample(data)] for pair, data in mine.items()})
-    blocks = {pair: _blocks_of(mine[pair]) for _, _, pair in sampled if pair in mine}
+    blocks = {pair: block_views(mine[pair], _BLOCK_NUMEL) for _, _, pair in sampled if pair in mine}
     digests = iter(summed([block for own in blocks.values() for block in own]))
     report = {pair: [next(digests) for _ in own] for pair, own in blocks.items()}
     differing = ranks.decide(_PHASE, report, lambda reports: _by_pair(reports, _differing_blocks))
@@ -54,18 +55,13 @@ def _box_of(flat: FlatState, pair: Pair) -> torch.Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def _blocks_of(tensor: torch.Tensor) -> list[torch.Tensor]:
-    box = Box.whole(tensor.shape)
-    return [tensor[block.slices(box)] for block in box.blocks(_BLOCK_NUMEL)]
-
-
 def _by_pair(reports: Sequence[dict[Pair, T]], judge: Callable[[Pair, T, T], R]) -> dict[Pair, R]:
     pairs = dict.fromkeys(pair for report in reports for pair in report)
     return {pair: judge(pair, reports[pair.ranks[0]][pair], reports[pair.ranks[1]][pair]) for pair in pairs}
 
 
 def _worst(differences: dict[Pair, Difference]) -> list[Difference]:
-    """After the worst pair come those whose sample shows nothing, since their difference may be of any size."""
+    """The pairs that deserve a closer look: the worst, then those whose sample shows nothing, then the others."""
     ranked = sorted(differences.values(), key=lambda difference: -difference.size)
     unseen = [difference for difference in ranked[1:] if not difference.size]
     return list(dict.fromkeys([*ranked[:1], *unseen, *ranked]))[:_CLOSER_LOOKS]

@@ -18,23 +18,36 @@ _WORDS = {
 
 @dataclass(frozen=True, slots=True)
 class Event:
+    """The record of one save, load, upload or copy to other nodes, which a manager passes to its `on_event`.
+
+    `str(event)` is a line for a log.
+
+    Attributes:
+        kind: `"save"`, `"load"`, `"upload"`, or `"protected"` once other nodes have their copies of a step. With
+            `max_failures`, it may also be `"failed save"`, `"failed upload"` or `"failed peer copy"`.
+        step: The step, or None for a checkpoint that has no step.
+        path: The checkpoint's folder or URL.
+        nbytes: The size in bytes, over all ranks. It is 0 for a failure.
+        stall: The seconds for which training was held up on this rank.
+        seconds: The seconds from start to end, including the part in the background.
+        error: The cause of a failure, and otherwise None.
+    """
+
     kind: Literal["save", "load", "upload", "protected", "failed save", "failed upload", "failed peer copy"]
     step: int | None
     path: str
     nbytes: int
-    """Over all ranks."""
     stall: float
-    """The seconds for which training was held up on this rank."""
     seconds: float
     error: Exception | None = None
-    """Why it failed, if `max_failures` is set."""
 
     @property
     def throughput(self) -> float:
-        """In bytes per second."""
+        """The speed in bytes per second, which is `nbytes / seconds`."""
         return self.nbytes / self.seconds if self.nbytes else 0.0
 
     def logged(self, rank: int) -> Event:
+        """Write the event to the log if `rank` is 0, and return it."""
         if rank == 0:
             logging.getLogger("ckpt").info("%s", self)
         return self

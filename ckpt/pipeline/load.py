@@ -72,6 +72,7 @@ class Opener(NamedTuple):
 
 
 def load_state(state: object, where: Location | Opener, options: LoadOptions) -> tuple[LoadReport, Manifest, Event]:
+    """Load on all ranks. This is `ckpt.load`, which also gives the manager the manifest and the event."""
     with (context := options.context or context_for(options.group)).turn():
         return _load(state, where, options, context)
 

@@ -21,16 +21,19 @@ from ckpt.state.selection import Selection
 
 @dataclass(frozen=True, slots=True)
 class LoadReport:
-    """How the state and the checkpoint differed, over all ranks."""
+    """The result of a load: how the state and the checkpoint differed, over all ranks.
+
+    Attributes:
+        missing: The keys that are in the state but not in the checkpoint. They were left as they were.
+        unexpected: The keys that are in the checkpoint but not in the state. They were not loaded.
+        casts: For the key of each tensor that was converted, the names of its saved dtype and its dtype in the state.
+        resized: For the key of each tensor that `resize` loaded in part, its saved shape and its shape in the state.
+    """
 
     missing: tuple[str, ...] = ()
-    """In the state but not in the checkpoint, and so left as they were."""
     unexpected: tuple[str, ...] = ()
-    """In the checkpoint but not in the state, and so not loaded."""
     casts: Mapping[str, tuple[str, str]] = field(default_factory=dict)
-    """For each tensor that was converted, its saved dtype and its dtype in the state."""
     resized: Mapping[str, tuple[Shape, Shape]] = field(default_factory=dict)
-    """For each tensor of which `resize` loaded only the overlap, its saved shape and its shape in the state."""
 
 
 class _Findings(NamedTuple):
@@ -52,7 +55,10 @@ def match(
     caller_judges: bool,
     clues: Callable[[], list[str]],
 ) -> LoadReport:
-    """Raises, on all ranks and before anything has changed, if the state does not fit. `clues` add to that error."""
+    """Compare the keys and shapes of all ranks' states with the checkpoint's, and report how they differ.
+
+    Raises, on all ranks and before anything has changed, if the state does not fit. `clues` add to that error.
+    """
     url, selection = walk.checkpoint.storage.url, walk.selection
     # Ranks with other parts of a model may have other views, so they speak of the checkpoint's own keys.
     manifest = adapted.views[-1].source.manifest if adapted.views else walk.saved.manifest
@@ -102,7 +108,7 @@ def match(
 
 
 def check_selection(selection: Selection, keys: Sequence[str], url: str, found: Iterable[str] = ()) -> None:
-    """A name that matches nothing is a typing error, and would otherwise load nothing without a word."""
+    """Refuse a name in `select` that matches no key. It is a typing error, and would load nothing without a word."""
     for name in set(selection.names or ()) - set(found):
         if not any(name in selection.matching(key) for key in keys):
             top = dict.fromkeys(key.partition(".")[0] for key in keys)

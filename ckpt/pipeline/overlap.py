@@ -26,7 +26,7 @@ OPTIMIZER_WRAPPERS = Registry[Callable[[Any], Sequence[Any] | None]]("optimizer 
 
 
 class Overlap:
-    """Stands between one save's copies and the optimizers' next step."""
+    """The guard of one overlapped save. It holds the optimizers' next step back until the save's copies are made."""
 
     def __init__(self, model: Any, optimizer: Any, timeout: float) -> None:
         self._timeout = timeout
@@ -92,7 +92,10 @@ class Overlap:
         return [source.untyped_storage().data_ptr() for source in self._copies.sources]
 
     def _current_marks(self) -> tuple[list[int], list[bytes]]:
-        """Versions and first bytes. Torch counts no change through `.data`, and others only once they are done."""
+        """What shows a change of the sources: their version counters, and the first bytes of those on the CPU.
+
+        The counters alone miss a write through `.data`, and count any other only once it is done.
+        """
         watched = (*self._owners, *self._copies.sources)
         return versions(watched), [first_bytes(source) for source in self._copies.sources if source.is_cpu]
 

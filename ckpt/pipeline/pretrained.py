@@ -60,6 +60,7 @@ class Adapted(NamedTuple):
 
 
 def adapt(checkpoint: Checkpoint, live: LiveState) -> Adapted:
+    """Lay over the checkpoint the views that give its tensors the names and forms that the state's models expect."""
     views = [*filter(None, (view(checkpoint, live) for view in RUN_VIEWS.parts()))][:1]
     if not (libraries := MODEL_LIBRARIES.parts()):
         return Adapted(views)

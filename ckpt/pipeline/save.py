@@ -57,7 +57,6 @@ class SaveOptions:
     storage_options: StorageOptions = field(default=None, repr=False)
     is_last: bool = False
     """Not a keyword: the job is about to stop, so replicas that differ are no reason to refuse this save."""
-
     may_share: bool = False
     """Not a keyword: rather than wait for a running save whose snapshot has the same values, write from that."""
 
@@ -195,7 +194,7 @@ def save_state(
 
 
 def reserve_snapshot(state: object, context: Context, timeout: float) -> Stager | None:
-    """Plan a save on all ranks, only to begin setting up the buffer for this rank's share. Returns who has it."""
+    """Plan a save on all ranks, only to begin setting up the buffer for this rank's share. Returns its stager."""
     itemized: frozenset[Path] = frozenset()
     with (
         gc_paused(),

@@ -27,6 +27,7 @@ def model_prefix(manifest: Manifest) -> str:
 
 
 def unread(checkpoint: Checkpoint, key: str, box: Box | None = None) -> ShardedTensor:
+    """A shard without data for a stored tensor, or for a box of it."""
     entry = checkpoint.manifest.tensors[key]
     checkpoint.check_stored(entry.nbytes, repr(key))
     return ShardedTensor(key, None, TORCH_DTYPE[entry.dtype], entry.shape, box or Box.whole(entry.shape))
@@ -45,6 +46,7 @@ def batches(shards: Iterable[ShardedTensor]) -> Iterator[list[ShardedTensor]]:
 
 
 def slabs(checkpoint: Checkpoint, shards: Iterable[ShardedTensor]) -> Iterator[ShardedTensor]:
+    """Read the shards a batch at a time, and yield each slab with its data."""
     for batch in batches(shards):
         checkpoint.read(batch)
         yield from batch

@@ -108,7 +108,7 @@ def plan_broadcasts(wanted: Sequence[SharedRead], size: int, round_bytes: int) -
 
 
 def compact(ranks: Sequence[int]) -> Sequence[int]:
-    """Evenly spaced ranks as a range, which takes as long to hash, search and send however many they are."""
+    """The ranks as a tuple, or if evenly spaced as a range, which is cheap to hash, search and send at any size."""
     if len(ranks) > 2 and ranks[1] > ranks[0]:
         spaced = range(ranks[0], ranks[-1] + 1, ranks[1] - ranks[0])
         if len(spaced) == len(ranks) and tuple(spaced) == tuple(ranks):
@@ -117,7 +117,7 @@ def compact(ranks: Sequence[int]) -> Sequence[int]:
 
 
 class _Hosts:
-    """Hosts by number. Like tensors ask the same of it, so it remembers its answers."""
+    """The hosts of a job, numbered, and routes over them. Answers are cached, since like tensors ask the same."""
 
     def __init__(self, names: Sequence[Hashable]) -> None:
         numbers: dict[Hashable, int] = {}
@@ -171,7 +171,7 @@ def _are_small(reads: Sequence[SharedRead]) -> bool:
 
 
 def _in_rounds(reads: Sequence[SharedRead], hosts: _Hosts, round_bytes: int) -> list[SharedRead]:
-    """Each read goes into the next round in which all its hosts have room. Readers take turns, so that all are busy."""
+    """Give each read the next round in which all its hosts have room. Readers take turns, so that all are busy."""
     done: dict[int, int] = {}
     turns = []
     for number, read in enumerate(reads):

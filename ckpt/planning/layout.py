@@ -31,6 +31,8 @@ class Outline:
 
 @dataclass(frozen=True, slots=True)
 class Layout:
+    """What the manifest will say of the tensors, and how much each rank must have written before the commit."""
+
     outline: Outline
     tensors: dict[str, TensorEntry]
     regular: tuple[Placement, ...]
@@ -54,7 +56,10 @@ class Layout:
 def build_layout(
     placed: Sequence[tuple[Sequence[str], str, Shape, Owners]], size: int, outline: Outline | None
 ) -> Layout:
-    """From the keys, dtype, shape and owners of like tensors. Without an outline, each key is at the tree's top."""
+    """The layout of groups of like tensors, each given as its keys, dtype, shape and owners.
+
+    Without an outline, each key is at the top of the state's tree.
+    """
     counts, sizes = [0] * size, [0] * size
     for keys, dtype, _, owners in placed:
         for box, rank in owners:

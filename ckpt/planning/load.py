@@ -62,7 +62,11 @@ def plan_load(
     readers_of: Readers | None = None,
     topology: Topology = Topology(),  # noqa: B008
 ) -> tuple[ShardDistribution, list[LoadPlan], Exchange]:
-    """The distribution, each rank's share, and what all know of the exchange. A broadcast involves every rank."""
+    """Choose a reader for all that the ranks want, and plan how it reaches the others.
+
+    Returns the readers, each rank's own plan, and what all ranks know of the exchange. With `broadcast`, whatever is
+    shared goes to every rank.
+    """
     alone: list[Alone] = [[] for _ in reports]
     batches: list[ShardBatch] = []
     shared: dict[int, _Unit] = {}

@@ -56,7 +56,7 @@ class RankMetadata:
 
 
 def pack(value: object) -> bytes:
-    """Equal values give equal bytes, so rank 0 unpacks each distinct one only once."""
+    """A value as compressed JSON. Equal values give equal bytes, so rank 0 unpacks each distinct one only once."""
     return zlib.compress(json.dumps(value).encode(), 1)
 
 

@@ -31,6 +31,8 @@ class Copy(NamedTuple):
 
 
 class Report(NamedTuple):
+    """One rank's copies of what is in dispute, and whether it saves with `check_replicas` or for the last time."""
+
     copies: dict[Item, Copy]
     is_strict: bool
     is_last: bool
@@ -65,7 +67,10 @@ class Findings(NamedTuple):
 
 
 def judge(reports: Sequence[Report], reported: Container[object]) -> Findings:
-    """Raises if the save is to be refused. One rank's word is enough to make it strict, or the last."""
+    """Decide what becomes of each key whose copies differ, and raise if the save is to be refused.
+
+    The save counts as strict, or as the job's last, if any one rank says so.
+    """
     holders: dict[Item, dict[int, Copy]] = {}
     for rank, report in enumerate(reports):
         for item, copy in report.copies.items():

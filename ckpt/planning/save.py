@@ -116,7 +116,10 @@ class SavePlan:
 
 
 def plan_save(reports: Sequence[PackedDescription], balance: bool) -> tuple[GlobalPlan, list[RankShare]]:
-    """Raises on gaps, overlaps and conflicts. Without `balance`, each shard's main replica is the one written."""
+    """Choose how each key is stored and who writes each shard. Returns the answer for all ranks, and one for each.
+
+    Raises on gaps, overlaps and conflicts. Without `balance`, each shard's main replica is the one written.
+    """
     shares = [RankShare({}, []) for _ in reports]
     paths, tuples, containers = _merge_trees([packed for _, packed in reports])
     parents = {path[:depth] for path in paths.values() for depth in range(1, len(path))}
@@ -171,6 +174,7 @@ def plan_save(reports: Sequence[PackedDescription], balance: bool) -> tuple[Glob
 
 
 def own_plan(description: StateDescription, plan: GlobalPlan, share: RankShare) -> SavePlan:
+    """Expand rank 0's answer, which speaks of groups of keys, into this rank's list of shards and values."""
     number_of = {key: number for number, group in enumerate(plan.groups) for key in group.keys}
     elected = {(plan.groups[number].keys[i], part) for number, part, positions in share.elected for i in positions}
     items, values, own, ties = [], [], [], {}

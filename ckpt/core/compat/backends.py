@@ -26,7 +26,7 @@ _NEVER = timedelta(days=20)  # The owner keeps the deadlines. At one of its own,
 
 @private(_FEATURE)
 def new_gloo(store: dist.Store, rank: int, size: int) -> Backend:
-    """Two ranks connect at their first message, where gloo's default is to connect all pairs at once."""
+    """A gloo communicator in which two ranks connect at their first message, and not all pairs at the start."""
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     interfaces = filter(None, os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))

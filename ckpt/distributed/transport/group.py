@@ -59,7 +59,7 @@ class OwnGroup:
         start_thread("ckpt-connect", functools.partial(_serve, self._jobs, device))
 
     def connect(self, deadline: float) -> None:
-        """All ranks call this, once."""
+        """Create the communicator. All ranks call this, once."""
         name, rank, size, device = self._name, self.rank, self.size, self.device
 
         def create() -> Backend:
@@ -71,7 +71,7 @@ class OwnGroup:
         _backends[name] = self._abandonably(create, deadline, "the other ranks")
 
     def connect_collectives(self, deadline: float) -> None:
-        """NCCL connects a collective at its first launch. Gloo does that on its own threads."""
+        """Launch one small collective of each kind, since NCCL connects at the first. Gloo needs no such step."""
 
         def launch() -> None:
             rows = torch.zeros(self.size, 64, dtype=torch.uint8, device=self.device)

@@ -33,7 +33,7 @@ _CREDENTIALS = struct.Struct("iII")  # The process, the user and the group.
 
 
 def host_name() -> str:
-    """The same for processes that can expect to share memory: those of one user, kernel and network namespace."""
+    """A name that processes have in common if they can share memory: one user, kernel and network namespace."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         network = os.stat("/proc/self/ns/net").st_ino
@@ -133,7 +133,7 @@ class Host:
 
 
 def _anonymous_file() -> int:
-    """Through the C library, since conda's builds of Python have no `os.memfd_create`."""
+    """A new file in memory. This calls the C library, since conda's builds of Python have no `os.memfd_create`."""
     descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"ckpt", _CLOSE_ON_EXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -148,7 +148,7 @@ def _by_host(names: list[str]) -> tuple[None, list[list[int]]]:
 
 
 def _check_user(peer: socket.socket) -> None:
-    """A socket without a path has no permissions, so anyone on the host could be at the other end."""
+    """Refuse a peer of another user. A socket without a path has no permissions, so anyone could connect to it."""
     _, user, _ = _CREDENTIALS.unpack(peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
     if user != os.geteuid():
         raise PermissionError(f"a process of the user {user} is at the other end")

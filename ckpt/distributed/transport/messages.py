@@ -58,7 +58,10 @@ class Message(list[Transfer]):
 
 
 def messages(transfers: Iterable[Transfer], bucket_bytes: int, pack_all: bool = False) -> Iterator[Message]:
-    """Large transfers are cut to the size of a bucket, and small ones, or with `pack_all` all that fit, share one."""
+    """Pack transfers into messages of at most a bucket's size.
+
+    Large transfers are cut up. Small ones share a message, and with `pack_all` so do all that fit.
+    """
     small, size = Message(), 0
     for transfer in transfers:
         if transfer.nbytes >= (bucket_bytes if pack_all else min(_ALONE_BYTES, bucket_bytes)):
@@ -85,7 +88,7 @@ class Bucket:
         return self._used + size <= self._size
 
     def take(self, size: int) -> torch.Tensor:
-        """Only an empty bucket may be asked for more than it has room for."""
+        """The next `size` bytes. Only an empty bucket may be asked for more than it has room for."""
         if len(self._memory) < self._used + size:
             with torch.inference_mode(False):  # A stream's caller may be in that mode at one time and not the next.
                 self._memory = self._memory.new_empty(max(size, self._size))

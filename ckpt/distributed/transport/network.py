@@ -47,7 +47,7 @@ def sending_device(ranks: Coordinator, accelerator: torch.device | None, is_on_i
 def open_network(
     ranks: Coordinator, device: torch.device, *, bucket_bytes: int = 16 << 20, keep: bool = False
 ) -> Iterator[Network]:
-    """All ranks open it together, on their `sending_device`. With `keep`, its group serves the next one too.
+    """Connect the ranks, which all call this with their `sending_device`. With `keep`, the connection is reused.
 
     Otherwise the group is freed, so the block must end with a round: a peer may still be receiving until then.
     """
@@ -71,7 +71,10 @@ def open_network(
 
 
 class Network:
-    """Every wait ends at a deadline, with a TransferError. What is only started is there once `finish` returns."""
+    """Transfers between the ranks of one call. Every wait ends at a deadline, with a TransferError.
+
+    The data of a `start_` method has arrived once `finish` returns.
+    """
 
     def __init__(self, group: OwnGroup, timeout: float, bucket_bytes: int) -> None:
         self._group, self._patience, self._bucket_bytes = group, patience(timeout), bucket_bytes
@@ -80,7 +83,7 @@ class Network:
 
     @property
     def can_all_gather(self) -> bool:
-        """Gloo's all-gather goes through a buffer of its own, so broadcasts are faster there."""
+        """Whether all-gathers pay. Gloo's goes through a buffer of its own, so broadcasts are faster there."""
         return self._group.is_nccl
 
     def connect(self, peers: Iterable[int]) -> None:
@@ -140,14 +143,14 @@ class Network:
             self._group.all_gather(rows)
 
     def leave(self) -> None:
-        """Call this before other code runs with something started, and `finish` next."""
+        """Have a thread watch the transfers that were started, while the caller runs other code. Call `finish` next."""
         self._group.watch(self._deadline())
 
     def finish(self) -> None:
         self._settle(self._deadline(), "the other ranks")
 
     def _make_ready(self, has_room: bool) -> None:
-        """Before a collective."""
+        """Prepare for a collective: connect, and empty the bucket unless it has room."""
         self._group.connect_collectives(self._deadline())
         if not has_room:
             self.finish()

@@ -35,7 +35,7 @@ class Cut(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """For each rank."""
+        """The bytes that each rank contributes."""
         return self.full[0].nbytes
 
     def pack(self, rows: torch.Tensor, rank: int) -> None:
