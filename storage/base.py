@@ -17,30 +17,48 @@ TEMPORARY_SUFFIX = ".ckpt-tmp"
 
 
 class FileInfo(NamedTuple):
+    """What a store's listing says about one file.
+
+    Attributes:
+        size: The file's size in bytes.
+        modified: When the file was last written, in seconds since the epoch, by the store's clock.
+    """
+
     size: int
     modified: float
-    """Seconds since the epoch, by the store's clock."""
 
 
 class Writer(Protocol):
+    """A file that is being written as a stream. `Storage.create` yields one."""
+
     def write(self, data: memoryview, /) -> object:
-        """Append bytes. The caller may reuse `data` as soon as this returns."""
+        """Append bytes to the file. The caller may reuse `data` as soon as this returns."""
 
 
 def lender(writer: Writer) -> Callable[[memoryview], object]:
-    """`write` for bytes that stay as they are until the file is closed. A writer with a `lend` need not copy those."""
+    """The writer's method for bytes that stay unchanged until the file is closed.
+
+    That is `lend`, which need not copy the bytes, if the writer has it, and otherwise `write`.
+    """
     return getattr(writer, "lend", writer.write)
 
 
 class Storage(ABC):
-    """A folder of files, named by relative paths with forward slashes. Safe to use from several threads.
+    """One folder of a store, such as a directory on a disk or a prefix in a bucket.
 
-    A file that is not there raises FileNotFoundError, and a read past its end EOFError. Any other failure is an
-    OSError or a StorageError, and must not be taken to mean that data is absent or damaged.
+    Every call that takes a path takes a `Storage` too. To add a store, subclass this, set `url` and implement the
+    abstract methods. Files are named by relative paths with forward slashes. ckpt calls a store from several threads
+    at once.
+
+    Only a file that is known to be absent may raise `FileNotFoundError`, and only a read past a file's end `EOFError`,
+    because ckpt takes those two for damage. Any other failure, such as an outage, must be another `OSError` or a
+    `CheckpointError`.
+
+    Attributes:
+        url: The folder's name for messages and comparisons. It must hold no credentials.
     """
 
     url: str
-    """The folder's name for messages and comparisons. It holds no credentials."""
 
     is_local = False
     """Whether `url` is a path that other programs on this host can open."""
@@ -49,7 +67,7 @@ class Storage(ABC):
     """How many reads in flight keep the store busy."""
     read_bytes = 8 << 20
     """Up to which size neighbouring reads are merged."""
-    write_threads = 8
+    small_writes = 8
     """How many small files are best written at a time. Each waits for a sync or a request of its own."""
 
     backup: Storage | None = None
@@ -59,35 +77,69 @@ class Storage(ABC):
 
     @abstractmethod
     def child(self, name: str) -> Storage:
-        """A folder inside this one, which need not exist."""
+        """The folder `name` inside this one. It need not exist, and this call does not create it."""
 
     @abstractmethod
     def folders(self) -> list[str]:
-        """The folders directly inside this one, as they are now."""
+        """The sorted names of the folders directly inside this one. The listing must not come from a cache."""
 
     @abstractmethod
     def files(self) -> dict[str, FileInfo]:
-        """The files directly inside this one, as they are now. A folder that does not exist has none."""
+        """The files directly inside this folder, by name. The listing must not come from a cache.
+
+        A folder that does not exist has no files, which is not an error.
+        """
 
     @abstractmethod
     def get(self, name: str) -> bytes:
-        """The whole of a small file."""
+        """Read the whole of a small file, such as a manifest.
+
+        Raises:
+            FileNotFoundError: If there is no such file.
+        """
 
     @abstractmethod
     def read_into(self, name: str, offset: int, buffers: Sequence[memoryview]) -> None:
-        """Fill the buffers, in order, with the bytes from `offset` on."""
+        """Read a range of a file into the caller's memory.
+
+        Args:
+            name: The file.
+            offset: The position in the file of the first byte to read.
+            buffers: Each is filled completely, in order, with consecutive bytes of the file.
+
+        Raises:
+            FileNotFoundError: If there is no such file.
+            EOFError: If the file ends before the buffers are full.
+        """
 
     @abstractmethod
     def put(self, name: str, data: bytes, *, exclusive: bool = False) -> None:
-        """Write a small file atomically and durably. If `exclusive`, raise FileExistsError rather than replace one."""
+        """Write a small file, so that a reader sees all of it or none. It is durable when this returns.
+
+        Args:
+            name: The file. Any folders that it needs are created.
+            data: The file's whole content.
+            exclusive: Create the file only if it does not exist. Of two writers at once, only one may succeed.
+
+        Raises:
+            FileExistsError: If `exclusive` is set and the file exists.
+        """
 
     @abstractmethod
     def create(self, name: str, size: int) -> AbstractContextManager[Writer]:
-        """Write a file of `size` bytes as a stream. It is durable once the block ends without an exception."""
+        """Write a large file as a stream.
+
+        Args:
+            name: The file. Any folders that it needs are created.
+            size: Exactly how many bytes will be written.
+
+        Returns:
+            A context manager that yields a `Writer`. The file is durable once the block ends without an exception.
+        """
 
     @abstractmethod
     def delete(self, names: Iterable[str]) -> None:
-        """Durably delete those of the files that exist."""
+        """Delete these files durably. A file that does not exist is passed over."""
 
     def sibling(self, name: str) -> Storage:
         """A folder beside this one. By default it is opened by its URL, without any options."""
@@ -96,7 +148,11 @@ class Storage(ABC):
         return opened
 
     def publish(self, name: str, data: bytes) -> None:
-        """Write the file that commits a folder. It is `put`, but a retry must not undo a later commit."""
+        """Write the manifest, which commits the folder. By default this calls `put`.
+
+        Override it in a store that repeats failed requests: a repeated write must not replace a manifest that another
+        job has written since the first try.
+        """
         self.put(name, data)
 
     def skim(self, detailed: Collection[str] = ()) -> Mapping[str, FileInfo | None]:
@@ -116,7 +172,10 @@ class Storage(ABC):
         self.put(name, b"")
 
     def deferring_names(self) -> Storage:
-        """This folder for one of many writers. What it creates or clones may be durable only after `settle_names`."""
+        """A view of this folder for one of many writers, which leaves syncing the folders to `settle_names`.
+
+        The names of the files that the view creates or clones may be durable only after that call.
+        """
         return self
 
     def settle_names(self) -> None:  # noqa: B027
@@ -151,6 +210,7 @@ class Storage(ABC):
         return os.path.realpath(self.url) if self.is_local else self.url
 
     def describe(self, name: str) -> str:
+        """The full path or URL of a file in this folder, for messages."""
         return f"{self.url.rstrip('/')}/{name}"
 
     def walk(self) -> dict[str, FileInfo]:

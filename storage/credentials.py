@@ -34,12 +34,12 @@ def without_login(text: str) -> str:
 
 
 def public_url(url: str) -> str:
-    """Without a login, and without a query, which may be a signature."""
+    """The URL without its login, and without its query, which may be a signature."""
     return _QUERY.sub("", without_login(url))
 
 
 def redacted(message: str, options: Mapping[str, Any]) -> str:
-    """Another library's or a server's message, which may quote what it was given."""
+    """Another library's or a server's message, with any credentials that it quotes blanked out."""
     secrets = {*_secrets_in(options), *(os.environ.get(name, "") for name in _SECRET_VARIABLES)}
     message = public_url(message)
     for secret in sorted(filter(None, secrets), key=len, reverse=True):

@@ -21,7 +21,7 @@ def check_vacant(storage: Storage) -> None:
 
 @contextlib.contextmanager
 def new_folder(storage: Storage) -> Iterator[Storage]:
-    """Where to write. On a disk that is a folder beside the output, renamed at the end.
+    """Yield the folder to write an output in. On a disk it is a draft beside the output, and is renamed at the end.
 
     Object storage cannot rename a folder, even through a mount, so there the caller writes last the file that makes the
     folder usable.

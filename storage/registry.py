@@ -12,7 +12,9 @@ from ckpt.core.extras import import_extra, lazy
 from ckpt.storage.base import Storage
 
 Location = str | os.PathLike[str] | Storage
+"""Where a checkpoint or a run lies: a path, a URL or a `Storage`."""
 StorageOptions = Mapping[str, Any] | None
+"""A store's settings, such as its endpoint and credentials, as every `storage_options` argument takes them."""
 Factory = Callable[[str, Mapping[str, Any], float], Storage]
 
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+._-]*")
@@ -33,9 +35,19 @@ class StorageUrl(str):
 
 
 def open_storage(location: Location, options: StorageOptions = None, timeout: float = 600.0) -> Storage:
-    """The store for a location. This touches no file and opens no connection.
+    """Open the folder at a path or a URL as a `Storage`. This touches no file and opens no connection.
 
-    `options` are those of a disk or of the URL's fsspec file system. `timeout` is how long a failed request is retried.
+    Args:
+        location: A path or a URL. A `Storage` is returned as it is, and the other arguments are then ignored.
+        options: What other calls take as `storage_options`: the settings of a disk, or those of a bucket and the
+            arguments of its fsspec file system.
+        timeout: In seconds. S3, Cloud Storage and Azure retry a failed request for 80% of this time.
+
+    Returns:
+        The folder, which need not exist. Every call that takes a path takes it too.
+
+    Raises:
+        CheckpointError: If the location or an option is not valid, or the package for the URL's scheme is missing.
     """
     if isinstance(location, Storage):
         return location
@@ -60,9 +72,15 @@ def open_storage(location: Location, options: StorageOptions = None, timeout: fl
 
 
 def register_storage(scheme: str, factory: Factory) -> None:
-    """Open URLs that begin with `scheme://` with `factory(url, storage_options, timeout)`. Call it on every rank.
+    """Make URLs that begin with `scheme://` open in a store of your own. Call it on every rank.
 
-    The factory must not touch the store yet. It takes the place of whatever served that scheme before.
+    Args:
+        scheme: A name such as "mystore", in any case. The factory replaces whatever served that scheme before.
+        factory: Called as `factory(url, storage_options, timeout)`, and returns a `Storage`. It must not touch the
+            store yet.
+
+    Raises:
+        CheckpointError: If `scheme` is not a scheme's name or is "file", or if `factory` cannot be called.
     """
     if not isinstance(scheme, str) or not _SCHEME.fullmatch(scheme) or scheme.lower() == "file":
         raise CheckpointError(f"scheme must be a name such as 'mystore', without '://' and not 'file', not {scheme!r}.")

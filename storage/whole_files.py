@@ -1,4 +1,4 @@
-"""Checksums of files that have no index of their own."""
+"""Reads of the files that a manifest lists, and checksums for those that have no index of their own."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _READ_BYTES = 16 << 20
 
 @contextlib.contextmanager
 def missing_is_corrupt(storage: Storage, name: str) -> Iterator[None]:
-    """Around a read of a file that a manifest lists: there, absence is damage."""
+    """Report a missing or short file as damage. It goes around a read of a file that a manifest lists."""
     try:
         yield
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError):

@@ -71,7 +71,7 @@ class AzureBucket(Bucket[AzureClient]):
         await self._unless_absent(this, "DELETE", key)
 
     def prune(self, prefix: str) -> None:
-        """An account with a hierarchical namespace has real folders, and refuses to delete one that is not empty."""
+        """Remove an empty folder. Only an account with a hierarchical namespace has real folders."""
         key = prefix.rstrip("/")
         with contextlib.suppress(Refusal):
             headers = key and self.retry(key, partial(self._unless_absent, method="HEAD", key=key))
@@ -124,7 +124,7 @@ class AzureBucket(Bucket[AzureClient]):
 
 
 def _info(blob: ElementTree.Element) -> FileInfo:
-    """A blob that was never committed has no time."""
+    """A listed blob's size and time. One that was never committed has no time, and gets 0."""
     modified = blob.findtext("Properties/Last-Modified")
     size = int(blob.findtext("Properties/Content-Length") or 0)
     return FileInfo(size, parsedate_to_datetime(modified).timestamp() if modified else 0.0)
@@ -138,7 +138,7 @@ class _Blocks(Multipart[AzureClient]):
         await self._bucket.write(this, self._key, data, comp="block", blockid=self._id(number))
 
     def complete(self, count: int) -> None:
-        """`Latest` also finds blocks that are committed, so the request can be repeated."""
+        """Commit the blocks. `Latest` also finds blocks that are committed, so the request can be repeated."""
         listed = "".join(f"<Latest>{self._id(number)}</Latest>" for number in range(1, count + 1))
         body = memoryview(f'<?xml version="1.0" encoding="utf-8"?><BlockList>{listed}</BlockList>'.encode())
         self._bucket.retry(self._key, lambda this: self._bucket.write(this, self._key, [body], comp="blocklist"))
@@ -147,5 +147,5 @@ class _Blocks(Multipart[AzureClient]):
         self._bucket.abort_uploads(self._key, lambda key: key == self._key)
 
     def _id(self, number: int) -> str:
-        """All of a blob's must be of one length."""
+        """A block's id. All ids of one blob must have the same length."""
         return base64.b64encode(f"{self._upload}{number:08d}".encode()).decode()

@@ -168,7 +168,7 @@ class FsspecStorage(Storage):
         return fs.open(path, "wb")
 
     def _try_ranges(self) -> None:
-        """A save writes streams and a load reads ranges, so a save could commit what no load can read."""
+        """Raise unless ranges of a streamed file can be read back. A load needs that, and a save does not."""
         name, problem = f"ranges.{secrets.token_hex(4)}{TEMPORARY_SUFFIX}", None
         with self.create(name, len(_PROBE)) as writer:
             writer.write(memoryview(_PROBE))

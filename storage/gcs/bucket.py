@@ -98,7 +98,7 @@ class GcsBucket(Bucket[GcsClient]):
                 yield match[1], partial(self.remove, key=match[0])
 
     def compose(self, key: str, sources: Sequence[str]) -> None:
-        """The service deletes the sources, so that a bucket with soft delete does not keep and bill them."""
+        """Join objects into one. The service deletes the sources, so that soft delete does not keep and bill them."""
         mark = new_mark()
         described = {
             "sourceObjects": [{"name": source} for source in sources],
@@ -138,7 +138,7 @@ class GcsBucket(Bucket[GcsClient]):
         return Page(objects, page.get("prefixes", []), page.get("nextPageToken", ""))
 
     async def _confirm_absence(self, this: GcsTry, key: str) -> None:
-        """The service has one status for a missing object and a missing bucket, and no code. A listing tells which."""
+        """Raise unless a listing agrees that the object is absent. A 404 may also mean that the bucket is missing."""
         if key in (await self._listing(this, "", prefix=key, maxResults="1")).objects:
             raise ConnectionResetError("an object that is listed was not found")
 

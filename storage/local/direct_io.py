@@ -54,7 +54,7 @@ def stream_to(descriptor: int, size: int, direct_io: bool = True, threads: int =
 
 
 def stream_to_memory(descriptor: int, size: int) -> ChunkWriter:
-    """For a file system in memory, where a write is a copy, and neither threads nor buffers can speed it up."""
+    """A writer without threads or buffers, for a file system in memory, where a write is only a copy."""
     return ChunkWriter(
         lambda offset, data: _write_all(descriptor, data, offset), size, CHUNK_BYTES, 0, is_buffered=False
     )

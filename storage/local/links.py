@@ -46,7 +46,7 @@ def readable(folder: str, name: str) -> str:
 
 
 def check_unbroken(path: str) -> None:
-    """What lies behind a broken link, as on a volume that is not mounted, is not known to be absent."""
+    """Raise if the path passes through a broken link. Its target may be a volume that is just not mounted."""
     for part in (Path(path), *Path(path).parents):
         if part.is_symlink() and not part.exists():
             raise StorageError(f"{part} is a broken link to {os.readlink(part)}. Mount or restore that, or remove it.")

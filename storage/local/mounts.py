@@ -45,7 +45,7 @@ def is_of_one_host(kind: str | None) -> bool:
 
 
 def _device_of(path: Path) -> str | None:
-    """That of the path or of its nearest ancestor that exists, as the table spells it."""
+    """The device of the path or of its nearest ancestor that exists, as the mount table spells it."""
     for part in (path, *path.parents):
         with contextlib.suppress(OSError):
             device = os.stat(part).st_dev

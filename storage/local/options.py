@@ -11,14 +11,14 @@ _MOST_THREADS = 32
 
 
 class LocalOptions(NamedTuple):
-    """What is None is chosen by the type of the mount."""
+    """The settings of a folder on a file system. For one that is None, the type of the mount decides."""
 
     direct_io: bool | None = None
     write_threads: int | None = None
 
     @classmethod
     def checked(cls, options: object) -> LocalOptions:
-        """Other keys are ignored, so that one dict can serve a program whose location may also be a URL."""
+        """The settings in a user's dict. Other keys are ignored, so that one dict can serve a path and a URL."""
         given = options if isinstance(options, Mapping) else {}
         direct_io, threads = given.get("direct_io"), given.get("write_threads")
         if not isinstance(direct_io, bool | None):

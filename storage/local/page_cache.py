@@ -11,7 +11,7 @@ _libc = ctypes.CDLL(None)
 
 
 def is_cached(descriptor: int, offset: int, size: int) -> bool:
-    """Judged by a few pages, without reading any. True where the system does not say."""
+    """Whether a range of a file is in the page cache, judged by a few pages. True where the system does not say."""
     if sys.platform != "linux" or size <= 0:
         return True
     start = offset - offset % mmap.PAGESIZE

@@ -23,6 +23,8 @@ _MAX_BUFFERS = 1024  # IOV_MAX
 
 
 class RangeReader:
+    """Reads ranges of files for many threads, which share its open files and aligned buffers."""
+
     def __init__(self, direct_io: bool = True) -> None:
         self._direct_io = direct_io
         self._spare_buffers: deque[mmap.mmap] = deque()

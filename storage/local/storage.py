@@ -22,6 +22,8 @@ from ckpt.storage.parallel import in_parallel
 
 
 class LocalStorage(Storage):
+    """A directory. It syncs what it writes, and allows for the stale caches of an NFS client."""
+
     is_local = True
     read_threads = 6  # A thread spends a third of its time copying and hashing, with no read in flight.
 
@@ -137,13 +139,13 @@ class LocalStorage(Storage):
 
     def delete(self, names: Iterable[str]) -> None:
         def unlink(name: str) -> str | None:
-            """The file's folder, if that has changed, or may be left empty."""
+            """Delete one file. Returns its folder if that has changed, or may be left empty."""
             if is_behind_link[folder := os.path.dirname(name)]:
                 return None
             return folder if _unless_gone(os.unlink, self._path(name)) or folder else None
 
         def tidy(folder: str) -> str | None:
-            """The folder above, if this has changed it."""
+            """Remove a folder if it is empty, and otherwise sync it. Returns the parent of a removed folder."""
             if folder and _remove_if_empty(self._path(folder)):
                 return os.path.dirname(folder)
             _unless_gone(_sync_folder, self._path(folder))
@@ -215,7 +217,7 @@ class LinkedFile(LocalStorage):
 
 @contextlib.contextmanager
 def _naming(path: str) -> Iterator[None]:
-    """Errors from a descriptor, such as a full disk, do not say which file they are about."""
+    """Add the path to errors from a descriptor, such as a full disk, which do not name their file."""
     try:
         yield
     except OSError as error:
@@ -229,7 +231,7 @@ def _depth(name: str) -> int:
 
 
 def _unless_gone(call: Callable[[str], object], path: str) -> bool:
-    """Whether the path was there for the call."""
+    """Make the call on the path, and return False if the path does not exist."""
     try:
         lookups.afresh(path, partial(call, path))
     except FileNotFoundError:
@@ -240,8 +242,8 @@ def _unless_gone(call: Callable[[str], object], path: str) -> bool:
 def _make_folder(path: str, adopt: bool = False, is_deferred: bool = False) -> None:
     """Like `makedirs`, but a power loss cannot take the new folders away with the files in them.
 
-    With `adopt`, nor the innermost one that was there already: its maker, a user or a killed job, may not have synced.
-    With `is_deferred`, the name of the last folder is left for another to sync.
+    With `adopt`, the name of the innermost existing folder is synced too, since a user or a killed job may have made
+    it without a sync. With `is_deferred`, the name of the last folder is left for `settle_names` to sync.
     """
     if not os.path.isdir(path):
         parent = os.path.dirname(path)

@@ -72,7 +72,7 @@ async def receive(reply: aiohttp.ClientResponse, buffers: Pieces, on_progress: C
 
 
 def new_socket(address: tuple[Any, ...]) -> socket.socket:
-    """One that takes little more than it can send at once, so that a slow upload is seen to be slow."""
+    """A socket that accepts little more than it can send at once, so that a slow upload is seen to be slow."""
     made = socket.socket(*address[:3])
     with contextlib.suppress(OSError):
         made.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _SLICE_BYTES)

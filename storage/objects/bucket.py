@@ -39,7 +39,7 @@ class Page(NamedTuple):
 
 
 def new_mark() -> str:
-    """In an object's metadata, it tells our own write, whose reply was lost, from a rival's."""
+    """A random tag for an object's metadata. After a lost reply, it tells our own write from a rival's."""
     return secrets.token_hex(8)
 
 
@@ -48,7 +48,7 @@ class Multipart(ABC, Generic[C]):
 
     @abstractmethod
     async def send(self, this: Try[C], number: int, data: Pieces) -> None:
-        """The same part may be sent again, even at the same time."""
+        """Upload one part. The same part may be sent again, even at the same time."""
 
     @abstractmethod
     def complete(self, count: int) -> object: ...
@@ -58,6 +58,8 @@ class Multipart(ABC, Generic[C]):
 
 
 class Bucket(Requests[C], ABC):
+    """One bucket of a service. A subclass spells the requests, and gives the limits on an upload's parts."""
+
     most_parts: int
     largest_part: int
 
@@ -67,18 +69,18 @@ class Bucket(Requests[C], ABC):
 
     @abstractmethod
     async def head(self, this: Try[C], key: str) -> Head | None:
-        """None if there is no such object."""
+        """The object's version and marks, or None if there is no such object."""
 
     @abstractmethod
     async def put(self, this: Try[C], key: str, data: Pieces, version: str | None = None, mark: str = "") -> None:
-        """With a `version`, only if the object has that."""
+        """Write an object. With a `version`, the write succeeds only if the object has that version."""
 
     @abstractmethod
     async def page(self, this: Try[C], prefix: str, is_deep: bool, token: str) -> Page: ...
 
     @abstractmethod
     async def remove(self, this: Try[C], key: str) -> None:
-        """An object that is not there is no failure."""
+        """Delete an object. One that is not there is no failure."""
 
     @abstractmethod
     def begin_upload(self, key: str) -> Multipart[C]: ...
@@ -108,7 +110,7 @@ class Bucket(Requests[C], ABC):
         return (found := self.look(key)) is not None and mark in found.marks
 
     def abort_uploads(self, prefix: str, is_dead: Callable[[str], bool]) -> None:
-        """Best effort: listing uploads may take a permission of its own, and no checkpoint depends on it."""
+        """Free the unfinished uploads that `is_dead` picks, if the job may list them. No checkpoint depends on it."""
         try:
             dead = [(key, request) for key, request in self.unfinished(prefix) if is_dead(key)]
         except Refusal as refusal:

@@ -18,7 +18,7 @@ class Transfers(NamedTuple):
 
     @classmethod
     def split_off(cls, options: Mapping[str, Any]) -> tuple[Transfers, dict[str, Any]]:
-        """These, and the other options."""
+        """Split `storage_options` into these settings and the options for the fsspec file system."""
         own = {name: options[name] for name in _BOUNDS if options.get(name) is not None}
         for name, value in own.items():
             least, most = _BOUNDS[name]

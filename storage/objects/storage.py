@@ -22,12 +22,14 @@ _LEAST_RANGE_BYTES = 2 << 20
 
 
 class ObjectStorage(Storage):
+    """The objects under one prefix of a bucket, as a folder."""
+
     def __init__(self, bucket: Bucket[Any], folder: str, url: str | None = None) -> None:
         """`url` is the user's spelling, where a service has several."""
         self._bucket, self._prefix = bucket, _as_prefix(folder)
         self.url = (url or bucket.describe(self._prefix)).rstrip("/")
         self.read_bytes = max(self.read_bytes, bucket.transfers.part_size)
-        self.read_threads = self.write_threads = bucket.transfers.concurrency
+        self.read_threads = self.small_writes = bucket.transfers.concurrency
         self._being_read: dict[object, int] = {}
         """The size of each read that is under way, here or in a folder inside."""
 
@@ -65,7 +67,7 @@ class ObjectStorage(Storage):
             return self._bucket.retry(self._prefix + name, request)
 
     def read_into(self, name: str, offset: int, buffers: Sequence[memoryview]) -> None:
-        """A service caps each connection, so while few reads are under way, each is cut into several ranges."""
+        """Read a range, in several requests while few reads are under way, since a service caps each connection."""
         size = self._being_read[call := object()] = sum(map(len, buffers))
         try:
             even_share = max(sum(self._being_read.copy().values()) // self.read_threads, _LEAST_RANGE_BYTES)
@@ -126,7 +128,7 @@ class ObjectStorage(Storage):
 
     @contextlib.contextmanager
     def _reading(self, name: str) -> Iterator[None]:
-        """Only the service's own word for it counts as absence. A bare 404 may come from anything on the way."""
+        """Turn the service's own codes into FileNotFoundError and EOFError. A bare 404 may come from a proxy."""
         try:
             yield
         except Refusal as refusal:

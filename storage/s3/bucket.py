@@ -132,7 +132,7 @@ class S3Upload(Multipart[S3Client]):
         self._parts[number] = {"PartNumber": number} | {k: reply[k] for k in ("ETag", self._checksum) if k in reply}
 
     def complete(self, count: int) -> str | None:
-        """Returns the object's ETag, unless the reply was lost."""
+        """Join the parts. Returns the object's ETag, unless the reply was lost."""
         try:
             etag = self._join(count)
         except Refusal as refusal:

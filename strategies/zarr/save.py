@@ -85,7 +85,7 @@ class ZarrSaveStrategy(CommittingSaveStrategy):
         device = next(iter(devices), None)
         with (
             Scratch(BLOCK_BYTES, device) as scratch,
-            ThreadPool(storage.write_threads, thread_name_prefix="ckpt-write") as pool,
+            ThreadPool(storage.small_writes, thread_name_prefix="ckpt-write") as pool,
         ):
             index = {file.name: (file.size, file.checksum) for file in pool.map(write_chunk, tasks)}
             list(pool.map(write_metadata, described))
