@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import difflib
 import math
 import re
 from collections.abc import Sequence
@@ -84,9 +85,17 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     first = next((word for word in words if not word.startswith("-")), None)
     if first in commands.choices:
         words.insert(0, words.pop(words.index(first)))
-    elif words[:1] not in (["-h"], ["--help"]):
+    elif not words:
+        parser.error("pass a run or a checkpoint, or a command")
+    elif words[0] not in ("-h", "--help"):
         words.insert(0, "list")
-    return parser.parse_args(words)
+    arguments, unknown = parser.parse_known_args(words)
+    if unknown:
+        is_misspelled = first is not None and first not in commands.choices and not unknown[0].startswith("-")
+        near = difflib.get_close_matches(str(first), commands.choices, 1) if is_misspelled else []
+        unrecognized = f"unrecognized arguments: {' '.join(unknown)}"
+        parser.error(f"{first!r} is not a command, but {near[0]!r} is" if near else unrecognized)
+    return arguments
 
 
 def _step(text: str) -> int:

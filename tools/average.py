@@ -18,9 +18,8 @@ from ckpt.state.tensors import is_tensor
 from ckpt.state.tree import leaves_of
 from ckpt.strategies.checkpoint import Checkpoint
 from ckpt.strategies.torch_save import MODEL_NAMES
-from ckpt.tools.contents import matches
-from ckpt.tools.strip import optimizer_keys
-from ckpt.tools.subset import keys_of, matching
+from ckpt.tools.keys import keys_of, matches, optimizer_keys
+from ckpt.tools.subset import matching
 
 _BLOCK_ELEMENTS = 1 << 22
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.complex64, torch.complex128)
@@ -28,7 +27,7 @@ _COUNTS_AND_MASKS = (torch.int64, torch.bool)
 
 
 class Average(Checkpoint):
-    """What has no mean, such as the config or a count of batches, is the last source's."""
+    """The mean of the sources' weights. What has no mean, such as the config or a count, is the last source's."""
 
     def __init__(
         self, sources: Sequence[Checkpoint], factors: Sequence[float] | None, patterns: Sequence[str] | None
@@ -104,7 +103,7 @@ class Average(Checkpoint):
         return self._sources[-1].attachment(name)
 
     def check_stored(self, nbytes: int, what: str) -> None:
-        """Each source has been asked for each of its tensors."""
+        """Nothing is left to check, since `_form` has checked each tensor against its own source."""
 
     def _places(self, key: str) -> list[tuple[Checkpoint, str]]:
         return list(zip(self._sources, self._stored_as[key], strict=True))

@@ -1,31 +1,48 @@
-"""What a checkpoint holds, from its manifest alone."""
+"""What a checkpoint holds, from its manifest and its plain values. No tensor data is read."""
 
 from __future__ import annotations
 
-import json
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
+from rich.console import RenderableType
 from rich.filesize import decimal
 
 from ckpt.core.dtypes import ITEMSIZE
-from ckpt.core.manifest import Manifest, TensorEntry
+from ckpt.core.manifest import Manifest
 from ckpt.core.placement import expand
+from ckpt.storage import Storage
+from ckpt.tools.highlights import highlights_of, summary
+from ckpt.tools.keys import is_number, matches, optimizer_fields, spans
+from ckpt.tools.previews import Fetch, Previews
 from ckpt.tools.runs import timestamp
-from ckpt.tools.terminal import Report, line, table
+from ckpt.tools.sizes import shared_bytes
+from ckpt.tools.terminal import Report, counted, line, table
 
-_BAR, _MOST_BARS = 40, 64
-
-
-def matches(key: str, pattern: str | None) -> bool:
-    return pattern is None or fnmatchcase(key, pattern) or fnmatchcase(key, f"{pattern}.*")
+_BAR, _MOST_BARS, _PREVIEW_WIDTH = 30, 64, 44
 
 
-def describe_contents(manifest: Manifest, url: str, pattern: str | None) -> Report:
+class _Leaf(NamedTuple):
+    """A key's row in the tree. Numbered branches whose leaves are equal fold into one."""
+
+    contents: str | None
+    """None for a plain value, which is read only if it gets a row of its own."""
+    sharding: str
+    nbytes: int
+
+
+def describe_contents(
+    manifest: Manifest, storage: Storage, pattern: str | None, fetch: Fetch | None = None, notes: Sequence[str] = ()
+) -> Report:
+    """The highlights, the tree of keys and the bytes of each rank. With a `pattern`, only the keys that match.
+
+    Args:
+        fetch: Reads a plain value of another tool's format.
+        notes: Sentences to end with.
+    """
     chosen = {key: entry for key, entry in manifest.tensors.items() if matches(key, pattern)}
     grids = {number: _grid(manifest, number) for number in {entry.placement for entry in chosen.values()}}
     tensors = {
@@ -39,14 +56,19 @@ def describe_contents(manifest: Manifest, url: str, pattern: str | None) -> Repo
         for key, e in chosen.items()
     }
     values = {key: {"per_rank": entry.per_rank} for key, entry in manifest.values.items() if matches(key, pattern)}
-    per_rank = _bytes_per_rank(manifest)
+    previews = Previews(manifest, fetch, storage)
+    highlights = highlights_of(manifest, previews)
+    per_rank, shared = _bytes_per_rank(manifest), shared_bytes(storage, manifest)
     data = {
-        "path": url,
+        "path": storage.url,
         "backend": manifest.backend,
         "step": manifest.step,
         "time": timestamp(manifest.created),
         "ranks": manifest.world_size,
         "bytes": manifest.nbytes,
+        "shared_bytes": shared,
+        "learning_rates": highlights.learning_rates,
+        "data_position": highlights.data_position,
         "metrics": manifest.metrics,
         "metadata": manifest.metadata,
         "lineage": manifest.lineage and asdict(manifest.lineage),
@@ -55,33 +77,55 @@ def describe_contents(manifest: Manifest, url: str, pattern: str | None) -> Repo
         "attachments": manifest.attachments,
         "bytes_per_rank": per_rank,
     }
-    facts = [
-        manifest.backend,
-        decimal(manifest.nbytes),
-        f"{len(manifest.tensors)} tensors",
-        f"{manifest.world_size} ranks",
-    ]
-    facts += [f"{name} {data[name]}" for name in ("step", "time") if data[name] is not None]
-    facts += [f"{name}={value:.6g}" for name, value in manifest.metrics.items()]
     leaves = {
-        key: (e.dtype, str(list(e.shape)), _sharding(e, grids), 0 if e.tied_to else e.nbytes)
+        key: _Leaf(f"{e.dtype} {list(e.shape)}", *(("tied", 0) if e.tied_to else (grids[e.placement], e.nbytes)))
         for key, e in chosen.items()
     }
-    leaves |= {key: ("value", "", "per rank" if value["per_rank"] else "", 0) for key, value in values.items()}
-    view: list[Any] = [line(url, "bold"), line(", ".join(facts)), line("")]
-    view.append(
-        table(("key", "dtype", "shape", "sharding", "size"), _rows(_folded(leaves)))
-        if leaves
-        else line("No key matches.")
-    )
-    if manifest.metadata is not None:
-        text = json.dumps(manifest.metadata, indent=2, ensure_ascii=False)
-        view += [line(""), *map(line, f"Metadata: {text}".split("\n"))]
+    leaves |= {key: _Leaf(None, "per rank" if value["per_rank"] else "", 0) for key, value in values.items()}
+    parts: list[list[RenderableType]] = [[line(storage.url, "bold"), *map(line, _facts(manifest, shared))]]
+    if pattern is None:
+        if rows := list(highlights.rows(manifest)):
+            parts.append([table(("", ""), rows)])
+        leaves = _by_field({key: leaf for key, leaf in leaves.items() if key not in highlights.own}, manifest)
+    if leaves:
+        tree = _rows(_folded(leaves), previews)
+        parts.append([table(("key", "contents", "sharding", "size"), tree, spare=["sharding"])])
+    elif pattern is not None:
+        parts.append([line("No key matches.")])
     if manifest.attachments:
-        view += [line(""), line(f"Files: {', '.join(manifest.attachments)}")]
-    if any(per_rank):
-        view += [line(""), table(("rank", "bytes", ""), _bars(per_rank))]
-    return Report(data, view)
+        parts.append([line(f"Files: {', '.join(manifest.attachments)}")])
+    if len(per_rank) > 1 and any(per_rank):
+        parts.append([table(("rank", "bytes", ""), _bars(per_rank))])
+    parts += [[line(note, "yellow")] for note in notes]
+    return Report(data, [shown for part in parts for shown in (line(""), *part)][1:])
+
+
+def _facts(manifest: Manifest, shared: int) -> Iterator[str]:
+    time = timestamp(manifest.created)
+    saved = f"aved {f'{time} ' if time else ''}by {counted(manifest.world_size, 'rank')}"
+    yield f"S{saved}" if manifest.step is None else f"Step {manifest.step}, s{saved}"
+    size = decimal(manifest.nbytes) + (f" ({decimal(shared)} shared with other steps)" if shared else "")
+    yield f"{counted(len(manifest.tensors), 'tensor')}, {size}, {manifest.backend}"
+    if manifest.backend == "delta" and not manifest.metrics.get("whole"):
+        yield "It stores only what has changed, and needs the versions before it."
+
+
+def _by_field(leaves: dict[str, _Leaf], manifest: Manifest) -> dict[str, _Leaf]:
+    """The leaves with each field of an optimizer's state as one, over all parameters."""
+    fields = optimizer_fields(manifest)
+    members: dict[str, list[str]] = {}
+    for key in leaves:
+        members.setdefault(fields.get(key, key), []).append(key)
+
+    def joined(keys: list[str]) -> _Leaf:
+        kinds = Counter(manifest.tensors[key].dtype if key in manifest.tensors else "plain" for key in keys)
+        contents = ", ".join(
+            counted(count, "value" if kind == "plain" else f"{kind} tensor") for kind, count in kinds.items()
+        )
+        sharding, *others = {leaves[key].sharding for key in keys}
+        return _Leaf(contents, "mixed" if others else sharding, sum(leaves[key].nbytes for key in keys))
+
+    return {name: joined(keys) if keys != [name] else leaves[name] for name, keys in members.items()}
 
 
 def _grid(manifest: Manifest, number: int) -> str:
@@ -93,10 +137,6 @@ def _grid(manifest: Manifest, number: int) -> str:
     if len(offsets) <= 1:
         return "whole"
     return " x ".join(map(str, cuts)) if math.prod(cuts) == len(offsets) else f"{len(offsets)} pieces"
-
-
-def _sharding(entry: TensorEntry, grids: dict[int, str]) -> str:
-    return "tied" if entry.tied_to else grids[entry.placement]
 
 
 def _bytes_per_rank(manifest: Manifest) -> list[int]:
@@ -112,15 +152,18 @@ def _bytes_per_rank(manifest: Manifest) -> list[int]:
 
 
 def _bars(sizes: Sequence[int]) -> Iterator[tuple[str, str, str]]:
-    """With many ranks, a bar stands for the busiest of several."""
+    """A row with a bar for each rank. With many ranks, a row stands for the busiest of several."""
     width = -(-len(sizes) // _MOST_BARS)
     for first in range(0, len(sizes), width):
         size, last = max(sizes[first : first + width]), min(first + width, len(sizes)) - 1
         yield f"{first}-{last}" if last > first else str(first), decimal(size), "█" * round(_BAR * size / max(sizes))
 
 
-def _folded(leaves: dict[str, tuple[str, str, str, int]]) -> dict[Any, Any]:
-    """The keys as a tree, in which numbered siblings with equal contents are one branch."""
+def _folded(leaves: dict[str, _Leaf]) -> dict[Any, Any]:
+    """The keys as a tree, in which numbered siblings with equal contents are one branch.
+
+    A node maps (label, how many siblings it stands for) to a child, and None to its own leaf.
+    """
     root: dict[Any, Any] = {}
     for key, leaf in leaves.items():
         node = root
@@ -132,36 +175,34 @@ def _folded(leaves: dict[str, tuple[str, str, str, int]]) -> dict[Any, Any]:
         groups: dict[object, tuple[list[Any], Any]] = {}
         for name, child in node.items():
             child = child if name is None else fold(child)
-            numbered = name is not None and name.isascii() and name.isdigit() and len(name) < 10
+            numbered = name is not None and is_number(name)
             groups.setdefault((repr(child),) if numbered else name, ([], child))[0].append(name)
         return {
-            None if names == [None] else (_spans(names) if len(names) > 1 else names[0], len(names)): child
+            None if names == [None] else (spans(names) if len(names) > 1 else names[0], len(names)): child
             for names, child in groups.values()
         }
 
     return fold(root)
 
 
-def _spans(names: Sequence[str]) -> str:
-    spans: list[list[int]] = []
-    for number in sorted(map(int, names)):
-        if spans and spans[-1][1] == number - 1:
-            spans[-1][1] = number
-        else:
-            spans.append([number, number])
-    return "{" + ",".join(f"{a}..{b}" if b > a else str(a) for a, b in spans) + "}"
-
-
 def _size(node: dict[Any, Any]) -> int:
-    return sum(child[3] if name is None else name[1] * _size(child) for name, child in node.items())
+    return sum(child.nbytes if name is None else name[1] * _size(child) for name, child in node.items())
 
 
-def _rows(node: dict[Any, Any], depth: int = 0, copies: int = 1) -> Iterator[tuple[str, ...]]:
+def _rows(
+    node: dict[Any, Any], previews: Previews, above: tuple[str, ...] = (), copies: int = 1
+) -> Iterator[tuple[str, str, str, str]]:
     for (label, count), child in ((name, child) for name, child in node.items() if name is not None):
         count *= copies
         while len(child) == 1 and None not in child:  # A chain without branches is one name.
             (((inner, more), child),) = child.items()
             label, count = f"{label}.{inner}", count * more
+        contents, sharding, _ = child.get(None, _Leaf("", "", 0))
+        if contents is None and count > 1:
+            contents = counted(count, "value")
+        elif contents is None:
+            key = ".".join((*above, label))
+            contents = "random state" if key == "rng" else summary(previews[key], _PREVIEW_WIDTH)
         size = count * _size(child)
-        yield "  " * depth + label, *child.get(None, ("", "", ""))[:3], decimal(size) if size else ""
-        yield from _rows(child, depth + 1, count)
+        yield "  " * len(above) + label, contents, sharding, decimal(size) if size else ""
+        yield from _rows(child, previews, (*above, label), count)

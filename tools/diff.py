@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 import xxhash
+from rich.filesize import decimal
 
 from ckpt.core.box import Box
 from ckpt.core.errors import CheckpointError
+from ckpt.core.manifest import Manifest
 from ckpt.core.memory import as_integers
 from ckpt.core.shard import ShardedTensor
 from ckpt.core.values import Encoded, encode_value
@@ -19,11 +23,13 @@ from ckpt.pipeline.progress import progress_bar
 from ckpt.pipeline.slabs import batches, read_box, unread
 from ckpt.state.tree import items_of
 from ckpt.strategies.checkpoint import Checkpoint
-from ckpt.tools.contents import matches
+from ckpt.tools.keys import is_number, matches, optimizer_fields, spans
 from ckpt.tools.numbers import widened
-from ckpt.tools.terminal import Report, line, table
+from ckpt.tools.previews import brief, outline
+from ckpt.tools.show import value_at
+from ckpt.tools.terminal import Report, counted, line, table
 
-_MOST_ROWS = 40
+_MOST_ROWS, _VALUE_WIDTH = 40, 40
 
 
 def diff(a: Checkpoint, b: Checkpoint, pattern: str | None) -> Report:
@@ -48,21 +54,84 @@ def diff(a: Checkpoint, b: Checkpoint, pattern: str | None) -> Report:
             key for key in common.difference(tensors) if _digests(a, values_a, key) != _digests(b, values_b, key)
         ),
     }
-    rows = [(key, "only in A") for key in data["only_in_a"]] + [(key, "only in B") for key in data["only_in_b"]]
-    rows += [(key, f"shape {list(x)} against {list(y)}") for key, (x, y) in shapes.items()]
-    rows += [(key, f"dtype {x} against {y}") for key, (x, y) in data["dtypes"].items()]
-    rows += [(key, "another value") for key in data["values"]]
-    largest = [(key, f"{difference:.6g}") for key, difference in data["tensors"].items()]
-    view: list[Any] = []
-    for heading, listed in (("difference", rows), ("largest difference", largest)):
-        view += [table(("key", heading), listed[:_MOST_ROWS])] if listed else []
-        view += [line(f"and {len(listed) - _MOST_ROWS} more; --json lists all")] if len(listed) > _MOST_ROWS else []
-    same = not view
-    return Report({"same": same, **data}, view or [line(f"The same: {len(common)} keys.")], same)
+    same = not any(data.values())
+    if same:
+        return Report({"same": same, **data}, [line(f"The same: {counted(len(common), 'key')}.")])
+    forms = {key: f"shape {list(x)} against {list(y)}" for key, (x, y) in shapes.items()}
+    for key, (x, y) in data["dtypes"].items():
+        forms[key] = ", ".join(filter(None, (forms.get(key), f"dtype {x} against {y}")))
+    values = [(key, _two_values(a, b, key) if i < _MOST_ROWS else "") for i, key in enumerate(data["values"])]
+    gaps: dict[str, float] = {}
+    fields = optimizer_fields(a.manifest) if pattern is None else {}
+    for key, gap in data["tensors"].items():  # They come with the largest first.
+        gaps.setdefault(fields.get(key, key), gap)
+    sections = {
+        ("only in A", ""): _branches(data["only_in_a"], a.manifest, in_b),
+        ("only in B", ""): _branches(data["only_in_b"], b.manifest, in_a),
+        ("another shape or dtype", ""): [(name, forms[keys[0]]) for name, keys in _by_number(forms).items()],
+        ("another value", ""): values,
+        ("other elements", "largest difference"): [(name, f"{gap:.6g}") for name, gap in gaps.items()],
+    }
+    view: list[Any] = [line(f"A: {a.storage.url}"), line(f"B: {b.storage.url}"), line("")]
+    for headings, rows in ((headings, rows) for headings, rows in sections.items() if rows):
+        more = [line(f"and {len(rows) - _MOST_ROWS} more; --json lists all")] if len(rows) > _MOST_ROWS else []
+        view += [table(headings, rows[:_MOST_ROWS]), *more, line("")]
+    differing = len({*forms, *data["tensors"], *data["values"]})
+    both = f"They have {counted(len(common), 'key')} in common, and differ in {differing or 'none'} of them."
+    return Report({"same": same, **data}, [*view, line(both if common else "They have no key in common.")], same)
+
+
+def _branches(keys: Sequence[str], manifest: Manifest, others: Sequence[str]) -> list[tuple[str, str]]:
+    """A row for each largest branch that the other side has nothing of, with what is in that branch."""
+    theirs = {start for key in others for start in _starts(key)} if keys else set()
+    fields = optimizer_fields(manifest)
+    members: dict[str, list[str]] = {}
+    for key in keys:
+        branch = next((start for start in _starts(key) if start not in theirs), key)
+        members.setdefault(fields.get(key, key) if branch == key else branch, []).append(key)
+    rows = []
+    for label, names in _by_number(dict.fromkeys(members, "")).items():
+        inside = [key for name in names for key in members[name]]
+        tensors = [manifest.tensors[key] for key in inside if key in manifest.tensors]
+        counts = {"tensor": len(tensors), "value": len(inside) - len(tensors)}
+        contents = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
+        size = sum(entry.nbytes for entry in tensors if not entry.tied_to)
+        rows.append((label if inside[1:] else inside[0], f"{contents}, {decimal(size)}" if size else contents))
+    return rows
+
+
+def _starts(key: str) -> Iterator[str]:
+    """The branches that a key is in, from the top down, and then the key."""
+    yield from (key[: dot.start()] for dot in itertools.islice(re.finditer(r"\.", key), 100))
+    yield key
+
+
+def _by_number(remarks: dict[str, str]) -> dict[str, list[str]]:
+    """Groups the names that have one remark and differ only in their first number, as `layers.{0..11}.bias`."""
+    groups: dict[tuple[str, ...], dict[str, str]] = {}
+    for name, remark in remarks.items():
+        parts = name.split(".")
+        if (at := next((index for index, part in enumerate(parts) if is_number(part)), None)) is None:
+            groups[name,] = {"": name}
+        else:
+            around = "".join(f"{part}." for part in parts[:at]), "".join(f".{part}" for part in parts[at + 1 :])
+            groups.setdefault((*around, remark), {})[parts[at]] = name
+    labelled = ((group, numbers, list(numbers.values())) for group, numbers in groups.items())
+    return {f"{g[0]}{spans(numbers)}{g[1]}" if names[1:] else names[0]: names for g, numbers, names in labelled}
+
+
+def _two_values(a: Checkpoint, b: Checkpoint, key: str) -> str:
+    """Both sides' values in short, if that shows how they differ."""
+    with contextlib.suppress(CheckpointError):
+        encoded = (encode_value(value_at(side, key, 0), key) for side in (a, b))
+        ours, theirs = (brief(outline(one.tree, one.raw), _VALUE_WIDTH) for one in encoded)
+        if ours != theirs:
+            return f"{ours} against {theirs}"
+    return "differs"
 
 
 def _is_implied(checkpoint: Checkpoint, other: Checkpoint, key: str, keys: set[str]) -> bool:
-    """Hugging Face files leave out the second name of a tied tensor, which is no difference."""
+    """Whether the key is the second name of a tied tensor, which the other side's Hugging Face files leave out."""
     entry = checkpoint.manifest.tensors.get(key)
     return entry is not None and entry.tied_to in keys and other.manifest.backend == "huggingface"
 
@@ -83,7 +152,7 @@ def _values(checkpoint: Checkpoint, pattern: str | None) -> dict[str, dict[int, 
 
 
 def _digests(checkpoint: Checkpoint, values: dict[str, dict[int, bytes]], key: str) -> dict[int, bytes]:
-    """What one format stores as a tensor, another may have inside a value."""
+    """A key's digests as a value. What one format stores as a tensor, another may have inside a value."""
     if key in values:
         return values[key]
     tensor = read_box(checkpoint, key, Box.whole(checkpoint.manifest.tensors[key].shape))
@@ -98,7 +167,7 @@ def _encoded_leaves(checkpoint: Checkpoint, stored: str, rank: int) -> list[tupl
 
 
 def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """One format stores a dict whole and another item by item, so they are compared item by item."""
+    """The items at the ends of a value's dicts, since one format stores a dict whole and another item by item."""
     holds_dicts = isinstance(value, list) and any(isinstance(item, dict) for item in value)
     if holds_dicts or (isinstance(value, dict) and value):
         for index, item in items_of(value):
@@ -122,7 +191,7 @@ def _largest_differences(a: Checkpoint, b: Checkpoint, keys: list[str]) -> dict[
 
 
 def _difference(x: ShardedTensor, y: ShardedTensor) -> float | None:
-    """None if equal. A NaN against a number counts as infinite."""
+    """The largest difference between two blocks, or None if they are equal. A NaN against a number is infinite."""
     if x.dtype == y.dtype and torch.equal(as_integers(x.view()), as_integers(y.view())):
         return None
     largest = 0.0 if x.dtype != y.dtype or x.dtype.is_floating_point or x.dtype.is_complex else 1.0  # Beyond 2**53.

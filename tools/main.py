@@ -7,6 +7,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from rich.filesize import decimal
@@ -20,6 +21,9 @@ from ckpt.strategies.folder import STEP, read_manifest
 from ckpt.strategies.source import Source, open_source
 from ckpt.tools.arguments import parse
 from ckpt.tools.contents import describe_contents
+from ckpt.tools.folders import Wanted, is_run, local_dir_note, newest_of, refusal
+from ckpt.tools.keys import optimizer_keys
+from ckpt.tools.previews import outline
 from ckpt.tools.runs import collect_garbage, list_steps, roll_back, set_pin
 from ckpt.tools.terminal import DAMAGED_OR_DIFFERENT, GOOD, WRONG_CALL, QuietExit, Report, complain, line
 
@@ -30,6 +34,7 @@ _RETRY_SECONDS = 60.0  # Somebody is watching, unlike in a training job.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run `ckpt-inspect` with these arguments, or with those of the process, and return its exit status."""
     words = sys.argv[1:] if argv is None else [str(word) for word in argv]
     try:
         arguments = parse(words)
@@ -56,36 +61,51 @@ def _source(path: str) -> Source:
     return open_source(path, None, _RETRY_SECONDS)
 
 
-def _open(path: str, arguments: argparse.Namespace) -> Checkpoint:
+def _open(path: str, arguments: argparse.Namespace, wanted: Wanted = "checkpoint") -> Checkpoint:
     from ckpt.strategies.registry import open_checkpoint
 
-    return open_checkpoint(_source(path), None, arguments.allow_pickle)
+    source = _source(path)
+    try:
+        return open_checkpoint(source, None, arguments.allow_pickle)
+    except NoCheckpointError as error:
+        raise refusal(source.storage, wanted, error) from None
 
 
-def _run_at(source: Source, lists_others: bool = False) -> RunFolder | None:
+def _run_at(source: Source) -> RunFolder | None:
+    """The run at that place, if it has any steps."""
     run = RunFolder(source.storage)
     try:
-        if MANIFEST in (files := source.storage.files()):
-            return None
-        holds_others = lists_others and not kind_of(files) and run.foreign_steps([])
-        return run if run.numbers() or holds_others or (lists_others and run.journal.read()) else None
+        return run if MANIFEST not in source.storage.files() and run.numbers() else None
     except NotADirectoryError:
         return None
 
 
 def _list(arguments: argparse.Namespace) -> Report:
     source = _source(arguments.path)
-    if run := _run_at(source, lists_others=True):
-        if arguments.match is not None:
-            raise CheckpointError(
-                f"--match is for a checkpoint, and {run.storage.url} is a run. Pass one of its steps."
-            )
-        return list_steps(run)
+    storage = source.storage
     try:
-        manifest = read_manifest(source.storage)
-    except NoCheckpointError:
-        manifest = _open(arguments.path, arguments).manifest  # Another tool's format, which takes torch.
-    return describe_contents(manifest, source.storage.url, arguments.match)
+        files = storage.files()
+        others = [] if MANIFEST in files or is_run(storage) else RunFolder(storage).foreign_steps([])
+    except NotADirectoryError:
+        files, others = {}, []
+    if is_run(storage) or (others and not kind_of(files)):
+        if arguments.match is not None:
+            raise CheckpointError(f"--match is for a checkpoint, and {storage.url} is a run. Pass one of its steps.")
+        return list_steps(storage)
+    try:
+        return describe_contents(read_manifest(storage), storage, arguments.match)
+    except NoCheckpointError as error:
+        if not files and source.parent is None:  # No format could claim it, which spares the import of torch.
+            raise refusal(storage, "checkpoint or run", error) from None
+    checkpoint = _open(arguments.path, arguments, "checkpoint or run")  # Another tool's format.
+
+    def fetch(key: str) -> object:
+        encoded = checkpoint.encoded(key)
+        return outline(encoded.tree, encoded.raw)
+
+    numbered = [step for step in others if step.number is not None]
+    notes = [f"The folder also holds steps, such as {newest_of(storage, numbered)}"] if numbered else []
+    return describe_contents(checkpoint.manifest, storage, arguments.match, fetch, notes)
 
 
 def _show(arguments: argparse.Namespace) -> Report:
@@ -99,8 +119,11 @@ def _verify(arguments: argparse.Namespace) -> Report:
 
     source = _source(arguments.path)
     if run := _run_at(source):
-        return verify_run(run, arguments.finite, arguments.allow_pickle)
-    return verify_checkpoint(source.storage.url, lambda: _open(arguments.path, arguments), arguments.finite)
+        report = verify_run(run, arguments.finite, arguments.allow_pickle)
+        note = None if report.good else local_dir_note(run.storage)
+        return replace(report, view=[*report.view, line(note, "yellow")]) if note else report
+    url = source.storage.url
+    return verify_checkpoint(url, lambda: _open(arguments.path, arguments, "checkpoint or run"), arguments.finite)
 
 
 def _diff(arguments: argparse.Namespace) -> Report:
@@ -117,7 +140,7 @@ def _export(arguments: argparse.Namespace) -> Report:
             if not (steps := [step.number for step in run.steps() if step.state == "committed"]):
                 raise NoCheckpointError(f"{run.storage.url} is a run with no committed step.")
             path = run.folder(steps[-1]).url
-        return _open(path, arguments)
+        return _open(path, arguments, "checkpoint or run")
 
     return export(newest(arguments.path), open_storage(arguments.output, None, _RETRY_SECONDS), arguments, newest)
 
@@ -130,7 +153,7 @@ def _convert(arguments: argparse.Namespace) -> Report:
 
 
 def _strip(arguments: argparse.Namespace) -> Report:
-    from ckpt.tools.strip import optimizer_keys, stripped
+    from ckpt.tools.strip import stripped
 
     source = _open(arguments.path, arguments)
     url = source.storage.url
@@ -181,7 +204,7 @@ _COMMANDS: dict[str, Callable[[argparse.Namespace], Report]] = {
     "average": _average,
     "gc": _gc,
     "doctor": _doctor,
-    "rollback": lambda arguments: roll_back(RunFolder(_source(arguments.path).storage), arguments.step),
+    "rollback": lambda arguments: roll_back(_source(arguments.path).storage, arguments.step),
     "pin": lambda arguments: set_pin(_source(arguments.path).storage, arguments.step, True),
     "unpin": lambda arguments: set_pin(_source(arguments.path).storage, arguments.step, False),
 }

@@ -9,6 +9,7 @@ import pprint
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 
 from ckpt.core.box import Box, Shape
@@ -18,10 +19,11 @@ from ckpt.pipeline.progress import progress_bar
 from ckpt.pipeline.slabs import read_box, slabs, unread
 from ckpt.state.tree import is_container, items_of
 from ckpt.strategies.checkpoint import Checkpoint
+from ckpt.tools.keys import keys_of
 from ckpt.tools.numbers import widened
-from ckpt.tools.terminal import Report, inert, line, table
+from ckpt.tools.terminal import Report, inert, line, table, terminal_width
 
-_PREVIEW = 256
+_PREVIEW, _MOST_KEYS = 256, 100
 
 
 def show(checkpoint: Checkpoint, key: str, index: str | None, rank: int) -> Report:
@@ -36,7 +38,7 @@ def show(checkpoint: Checkpoint, key: str, index: str | None, rank: int) -> Repo
         with progress_bar(checkpoint, inert(key), box.numel * unread(checkpoint, key).dtype.itemsize):
             statistics = _statistics(slab.view() for slab in slabs(checkpoint, [unread(checkpoint, key, box)]))
         return _tensor_report(key, entry.dtype, entry.shape, box, statistics, read_box(checkpoint, key, _corner(box)))
-    value = _value(checkpoint, key, rank)
+    value = value_at(checkpoint, key, rank)
     if isinstance(value, torch.Tensor) and value.dtype in DTYPE_NAME and not value.is_sparse:
         whole, box = Box.whole(value.shape), _box(index, tuple(value.shape))
         statistics = _statistics([value[box.slices(whole)]])
@@ -49,24 +51,35 @@ def show(checkpoint: Checkpoint, key: str, index: str | None, rank: int) -> Repo
         as_json = json.loads(json.dumps(value))
     except (TypeError, ValueError):
         as_json = repr(value)
-    return Report(
-        {"key": key, "value": as_json}, [line(text) for text in pprint.pformat(value, sort_dicts=False).split("\n")]
-    )
+    text = pprint.pformat(value, width=min(terminal_width(), 100), sort_dicts=False)
+    return Report({"key": key, "value": as_json}, [line(row) for row in text.split("\n")])
 
 
-def _value(checkpoint: Checkpoint, key: str, rank: int) -> Any:
-    """The value of that key, which may lie inside a stored dict or list."""
+def value_at(checkpoint: Checkpoint, key: str, rank: int) -> Any:
+    """The value of that key. It may lie inside a stored dict or list, or be a small branch such as `extra`."""
+    manifest = checkpoint.manifest
 
     def within(value: Any, at: str) -> list[Any]:
         if at == key or not (key.startswith(f"{at}.") and is_container(value)):
             return [value] if at == key else []
         return [found for index, item in items_of(value) for found in within(item, f"{at}.{index}")]
 
-    for stored in checkpoint.manifest.values:
+    for stored in manifest.values:
         if f"{key}.".startswith(f"{stored}.") and (found := within(checkpoint.value(stored, rank), stored)):
             return found[0]
-    keys = [*checkpoint.manifest.tensors, *checkpoint.manifest.values]
-    near = [name for name in keys if name.startswith(f"{key}.")][:1] or difflib.get_close_matches(key, keys[:5000], 1)
+    keys = keys_of(manifest)
+    if len(below := [name for name in keys if name.startswith(f"{key}.")]) > _MOST_KEYS:
+        raise CheckpointError(
+            f"{key!r} is a branch of {len(below)} keys. Pass one of them, such as {below[0]!r}, or list them with "
+            f"`ckpt-inspect CHECKPOINT --match {key}`."
+        )
+    if below:
+        forms = {name: f"<{e.dtype} {list(e.shape)}>" for name in below if (e := manifest.tensors.get(name))}
+        return {name[len(key) + 1 :]: forms.get(name) or checkpoint.value(name, rank) for name in below}
+    if key.partition(".")[0] == "metadata" and manifest.metadata is not None:
+        for value in within(manifest.metadata, "metadata"):
+            return value
+    near = difflib.get_close_matches(key, keys[:5000], 1)
     advice = f"Did you mean {near[0]!r}?" if near else "ckpt-inspect CHECKPOINT lists the keys."
     raise CheckpointError(f"{checkpoint.storage.url} has no key {key!r}. {advice}")
 
@@ -98,7 +111,7 @@ def _corner(box: Box) -> Box:
 
 
 def _statistics(tensors: Iterable[torch.Tensor]) -> dict[str, float | None]:
-    """Over the elements that are not NaN, and for complex ones over their magnitudes."""
+    """The count of NaNs, and the min, max and mean of the other elements. Complex ones count by magnitude."""
     low, high, total, count, nans = math.inf, -math.inf, 0.0, 0, 0
     for part in (part for tensor in tensors for part in widened(tensor)):
         numbers = part.abs() if part.is_complex() else part
@@ -131,6 +144,6 @@ def _tensor_report(
         line(f"{key}{box if shape else ''}: {dtype} {list(shape)}", "bold"),
         table(("min", "max", "mean", "NaN"), [["" if x is None else f"{x:.8g}" for x in statistics.values()]]),
         *([] if shown == box else [line(f"The start, {shown}:")]),
-        *map(line, str(start.numpy()).split("\n")),
+        *map(line, np.array2string(start.numpy(), min(terminal_width(), 120)).split("\n")),
     ]
     return Report(data, view)

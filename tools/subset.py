@@ -7,15 +7,15 @@ from dataclasses import replace
 from typing import Any
 
 from ckpt.core.errors import CheckpointError, enumerate_some
-from ckpt.core.manifest import Manifest, TensorEntry
+from ckpt.core.manifest import TensorEntry
 from ckpt.core.shard import ShardedTensor
 from ckpt.core.values import Encoded
 from ckpt.strategies.checkpoint import Checkpoint
-from ckpt.tools.contents import matches
+from ckpt.tools.keys import keys_of, matches
 
 
 class Subset(Checkpoint):
-    """Holds only these keys. A tensor that is tied to one that is left out takes over its data."""
+    """A checkpoint that has only some keys of another. A tensor that is tied to one left out takes over its data."""
 
     def __init__(self, whole: Checkpoint, keys: Collection[str], metrics: Mapping[str, float] | None = None) -> None:
         self._whole = whole
@@ -51,10 +51,6 @@ class Subset(Checkpoint):
 
     def check_stored(self, nbytes: int, what: str) -> None:
         self._whole.check_stored(nbytes, what)
-
-
-def keys_of(manifest: Manifest) -> list[str]:
-    return [*manifest.tensors, *manifest.values]
 
 
 def matching(checkpoint: Checkpoint, patterns: Sequence[str] | None) -> list[str]:

@@ -78,6 +78,8 @@ def verify_checkpoint(url: str, open_it: Callable[[], Checkpoint], finite: bool)
 
 
 class _Problems:
+    """What is wrong with one checkpoint: its damage by key, and the NaNs and infinities of each tensor."""
+
     def __init__(self) -> None:
         self.problems: dict[tuple[str | None, str], None] = {}
         self.nonfinite: dict[str, tuple[int, int]] = {}
@@ -149,7 +151,7 @@ def _scan_tensors(checkpoint: Checkpoint, findings: _Problems, finite: bool) -> 
     stored = {key: entry for key, entry in checkpoint.manifest.tensors.items() if not entry.tied_to}
 
     def blocks() -> Iterator[ShardedTensor]:
-        """As stored, so that each is read once, and a bad one hides no other."""
+        """The blocks as they are stored, so that each is read once, and a bad one hides no other."""
         for key in stored:
             with findings.noting(key):
                 whole = unread(checkpoint, key)

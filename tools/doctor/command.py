@@ -15,7 +15,7 @@ from ckpt.tools.terminal import DAMAGED_OR_DIFFERENT, GOOD, WRONG_CALL, QuietExi
 
 
 def doctor(path: str, size: int | None, timeout: float) -> Report:
-    """Returns on rank 0. The other ranks raise QuietExit, as all do after a signal."""
+    """Run the checks, and return the report on rank 0. The other ranks raise QuietExit, as all do after a signal."""
     launched = is_launched()
     # Longer than the ranks wait for each other, since their errors say more.
     supervisor = Supervisor(patience=2 * timeout + 10)

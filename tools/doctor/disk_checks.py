@@ -24,7 +24,7 @@ def file_system(team: Team, folder: Storage) -> Verdict:
 
 
 def fsync(team: Team, folder: Storage) -> Verdict:
-    """Only a power cut could show whether the disk honours it."""
+    """Checks that files and folders take fsync. Only a power cut could show whether the disk honours it."""
 
     def sync() -> Verdict:
         seconds = seconds_of(lambda: folder.put("synced", b"synced"))
@@ -56,7 +56,7 @@ def direct_io(team: Team, folder: Storage) -> Verdict:
 
 
 def has_direct_io(path: str) -> bool:
-    """Found by writing a page to a new file at `path`."""
+    """Whether direct I/O works, which is found by writing a page to a new file at `path`."""
     if not hasattr(os, "O_DIRECT"):
         return False
     try:

@@ -45,7 +45,7 @@ class _Ended(Exception):
 
 
 def examine(team: Team, supervisor: Supervisor, path: str, size: int | None) -> Findings:
-    """Raises a CheckpointError, on all ranks, if the call is wrong or nothing can be written at `path`."""
+    """Run all checks. All ranks raise a CheckpointError if the call is wrong or nothing can be written at `path`."""
     device = team.own("the devices", take_device)
     root = team.own("the path", lambda: open_storage(path, None, team.timeout))
     hosts, ranks_on_host = count_hosts(team)
@@ -86,7 +86,7 @@ def examine(team: Team, supervisor: Supervisor, path: str, size: int | None) -> 
 
 
 def _check(findings: Findings, name: str, run: Callable[[], Verdict], is_vital: bool = False) -> None:
-    """An error ends the examination, since the later checks would each wait for the same rank or store."""
+    """Run one check. An error ends the examination, since the later checks would wait for the same rank or store."""
     try:
         verdict = run()
     except CheckpointError as error:

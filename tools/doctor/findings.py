@@ -75,7 +75,8 @@ class Findings:
         rows = [(name, verdict.status, verdict.detail) for name, verdict in self.checks.items()]
         view: list[RenderableType] = [line(self.setup, "bold"), line(""), table(["check", "result", ""], rows)]
         if self.speeds:
-            view += [line(""), table(["speed", "size", "time", "throughput", ""], map(self._row, self.speeds))]
+            headings = "speed", "size", "time", "throughput", ""
+            view += [line(""), table(headings, map(self._row, self.speeds), spare=["size"])]
         if advice := [line(f"- {name}: {self.checks[name].advice}") for name in (*failed, *warned)]:
             view += [line(""), line("What to change", "bold"), *advice]
         if failed:

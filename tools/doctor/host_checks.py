@@ -15,7 +15,7 @@ from ckpt.tools.doctor.team import Team
 
 
 def open_files(ranks: int) -> Verdict:
-    """The host of the key-value store has a connection of torch's and up to three of ckpt's from each rank."""
+    """Checks the limit on open files. The store's host has a socket of torch's and up to three of ckpt's per rank."""
     limit, needed = resource.getrlimit(resource.RLIMIT_NOFILE)[0], 4 * ranks + 256
     if limit == resource.RLIM_INFINITY or limit >= needed:
         return Verdict("ok", f"rank 0's host allows the {needed} that a job of this size may need")

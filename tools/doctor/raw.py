@@ -19,7 +19,7 @@ _STORE_REQUEST = 8 << 20
 
 
 class RawFile:
-    """Uses direct I/O on a disk that has it, and else the store's own stream. Sizes are whole pages."""
+    """One rank's test file, of whole pages. It uses direct I/O on a disk that has it, and else the store's stream."""
 
     def __init__(self, folder: Storage, name: str) -> None:
         self._folder, self._name, self._path = folder, name, folder.describe(name)

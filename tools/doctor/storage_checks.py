@@ -44,7 +44,7 @@ def shared(team: Team, folder: Storage) -> Verdict:
 
 
 def listing(team: Team, folder: Storage) -> Verdict:
-    """A commit looks for its own marker in a listing, and a job for the history that another host has written."""
+    """Checks that listings are fresh. A commit looks for its marker in one, and a job for another host's history."""
     name = "listed"
 
     def is_listed() -> bool:
@@ -149,7 +149,7 @@ def exclusive_create(team: Team, folder: Storage) -> Verdict:
 
 
 def links(team: Team, folder: Storage) -> Verdict:
-    """What `reuse_unchanged` does with a file that has not changed."""
+    """Links or copies a file, as `reuse_unchanged` does with one that has not changed."""
     data = b"linked"
 
     def link() -> Verdict:
@@ -169,7 +169,7 @@ def links(team: Team, folder: Storage) -> Verdict:
 
 
 def clocks(team: Team, folder: Storage) -> Verdict:
-    """A clean-up tells a dead save from a running one by the age of its marker."""
+    """Compares each rank's clock with the store's. A clean-up tells a dead save by the age of its marker."""
 
     def skew() -> float:
         own = folder.child(f"clock{team.rank}")

@@ -38,7 +38,7 @@ def within(seconds: float, work: Callable[[], T]) -> T:
 
 
 class Supervisor:
-    """`patience` is how long one phase of the work may take before it counts as stuck."""
+    """Watches the work from the main thread. A phase that takes longer than `patience` seconds counts as stuck."""
 
     def __init__(self, patience: float) -> None:
         self.signal = 0
@@ -49,7 +49,7 @@ class Supervisor:
         self._has_given_up = False
 
     def begin(self, phase: str) -> None:
-        """The work has got further."""
+        """Note that the work has reached this phase, which gives it a new deadline."""
         if self._has_given_up:  # It must not write behind the clean-up.
             threading.Event().wait()
         self._phase = phase

@@ -22,7 +22,7 @@ from ckpt.tools.doctor.team import Team, seconds_of, synchronize
 
 
 class Trials:
-    """The loads read what `save` has written, so that comes first."""
+    """The doctor's saves and loads, one method for each check. `save` comes first, since the loads read its files."""
 
     def __init__(self, team: Team, folder: Storage, device: torch.device, share: int) -> None:
         self._team, self._folder, self._device, self._share = team, folder, device, share
@@ -100,7 +100,7 @@ class Trials:
         return self._team.most("a background save", lambda: stall)
 
     def _plain_copy(self, sample: Sample) -> float:
-        """Into host memory that is already there, which is the least that a background save has to do."""
+        """The seconds of a copy into host memory that is already there, the least that a background save has to do."""
 
         def copy() -> float:
             memory = host_bytes(self._share).zero_()
