@@ -1,5 +1,6 @@
 """transformers' Trainer keeps its settings. The stock Trainer is the oracle."""
 
+import fnmatch
 import os
 import shutil
 
@@ -11,6 +12,7 @@ from transformers.trainer_utils import get_last_checkpoint
 
 import ckpt
 from ckpt.interop.huggingface import Trainer, TrainerMixin
+from ckpt.storage import open_storage
 from ckpt.tools.main import main
 from tests.hosts.jobs import Job, sigkill_before_commit_of, sigterm_at
 from tests.hosts.jobs.trainer import Texts, model_of, texts
@@ -118,6 +120,13 @@ def test_the_usual_search_for_the_last_checkpoint_and_an_earlier_path_work(job):
     assert job.but(resume=str(job.folder / "checkpoint-3"), steps=6).run(1).steps == [4, 5, 6]
     assert names_in(job) == ["checkpoint-3", "checkpoint-6"]
     job.but(resume=get_last_checkpoint(job.folder)).run(1).assert_equals(unbroken)
+
+
+@pytest.mark.parametrize("steps", [3, 5], ids=["in an epoch", "at its end"])
+def test_a_finished_run_that_is_resumed_trains_no_further(job, steps):
+    finished, again = (job.but(steps=steps).run(1) for _ in range(2))
+    assert again.steps == [] and ckpt.Run(job.folder).steps()[-1] == steps
+    again.assert_equals(finished)
 
 
 def test_training_again_without_resuming_loses_nothing(job, s3_url):
@@ -264,3 +273,29 @@ def test_a_subclass_is_told_of_what_has_no_effect(tmp_path):
     own = type("Own", (Trainer,), {"_save_optimizer_and_scheduler": lambda self, folder: None})
     with pytest.warns(ckpt.CheckpointWarning, match=r"Own\._save_optimizer_and_scheduler"):
         own(model_of(), transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[]))
+
+
+def test_a_push_leaves_out_every_folder_of_checkpoints(tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.Trainer, "push_to_hub", lambda self: None)
+    (ignored := tmp_path / ".gitignore").write_text("mine\n/step_*/")
+    trainer = Trainer(model_of(), transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[]))
+    for _ in range(2):
+        trainer.push_to_hub()
+    patterns = ignored.read_text().split()
+    assert len(patterns) == len(set(patterns)) and "mine" in patterns
+    for name in ("step_00000003", "earlier-1", "replaced-1-checkpoint-3"):
+        assert any(fnmatch.fnmatch(f"/{name}/", pattern) for pattern in patterns)
+
+
+def as_a_trial(base):
+    class Trial(base):
+        def _get_output_dir(self, trial):
+            return os.path.join(self.args.output_dir, "run-7")
+
+    return Trial
+
+
+@pytest.mark.parametrize("kind", [str, open_storage], ids=["path", "storage"])
+def test_a_trial_of_a_search_gets_a_run_of_its_own_inside_the_root(job, tmp_path, kind):
+    job.but(steps=3, checkpointing={"root": kind(tmp_path / "root")}, options={"subclass": as_a_trial}).run(1)
+    assert ckpt.Run(tmp_path / "root" / "run-7").steps() == [3]

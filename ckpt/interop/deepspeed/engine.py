@@ -49,7 +49,7 @@ class Place(NamedTuple):
 
 
 class Engine:
-    """Building one raises if the engine runs in a mode that ckpt cannot save."""
+    """A view of one DeepSpeed engine. Building it raises if the engine runs in a mode that ckpt cannot save."""
 
     def __init__(self, engine: Any) -> None:
         self._engine, self._outer = engine, engine.optimizer
@@ -81,7 +81,7 @@ class Engine:
         return None if self._kind == _NO_OPTIMIZER else self._outer, self._engine.lr_scheduler
 
     def masters(self) -> dict[torch.Tensor, Place]:
-        """For each parameter that trains through a master copy."""
+        """Where the master copy lies, for each parameter that trains through one."""
         return dict(self._masters())
 
     def drop_gathered(self) -> None:
@@ -92,7 +92,7 @@ class Engine:
 
     @torch.no_grad()
     def follow_masters(self) -> None:
-        """What the end of an optimizer's step does. All ranks call it together."""
+        """Copy the masters into the weights, as the end of an optimizer's step does. All ranks call it together."""
         if self._kind in _IN_A_ROW:
             self._outer.update_lp_params()
             return
@@ -200,7 +200,7 @@ def shape_of(parameter: torch.Tensor) -> tuple[int, ...]:
 
 
 def _trains(engine: Any, parameter: Any) -> bool:
-    """An engine that has been replaced may live on, and still holds the model."""
+    """Whether this engine trains the parameter. One that has been replaced may live on, and still hold the model."""
     optimizer = vars(engine).get("optimizer")
     if "_z3_optimizer" in vars(parameter):
         return parameter._z3_optimizer is optimizer

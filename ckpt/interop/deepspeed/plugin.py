@@ -1,4 +1,4 @@
-"""Importing this has saves and loads see an engine's model and optimizer as they would see them under FSDP."""
+"""Registers the handlers through which an engine's model and optimizer are stored as they would be under FSDP."""
 
 from __future__ import annotations
 
@@ -52,6 +52,8 @@ class ZeroModule:
 
 
 class DeepSpeed:
+    """Finds the modules that DeepSpeed trains or has partitioned, and an engine's optimizer and scheduler."""
+
     is_engine = staticmethod(is_engine)
 
     def view(self, module: nn.Module) -> ZeroModule | None:

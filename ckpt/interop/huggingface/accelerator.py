@@ -50,9 +50,16 @@ _ON_ALL_RANKS = "save_state waits for all ranks, since each writes a share. Remo
 class Accelerator(accelerate.Accelerator):
     """Accelerate's Accelerator, with checkpoints that are verified, atomic and resume on any number of ranks.
 
+    It takes the arguments of `accelerate.Accelerator`, and one more. All ranks must call `save_state` and `load_state`.
+
     Args:
-        checkpointing: The keyword arguments of a `CheckpointManager`, for the checkpoints that have no folder of their
-            own. By default `root` is `project_dir/checkpoints`, and `keep_last` the `total_limit`.
+        checkpointing: A dict of the keyword arguments of a `CheckpointManager`, other than `every`. Its run takes the
+            saves for which no folder is given. With `automatic_checkpoint_naming`, `root` is `project_dir/checkpoints`
+            by default. `keep_last` is the `total_limit` by default.
+
+    Raises:
+        CheckpointError: If `checkpointing` has an unknown name, or the installed Accelerate has changed a method that
+            this class relies on.
     """
 
     step: int
@@ -70,7 +77,18 @@ class Accelerator(accelerate.Accelerator):
         _HOST.require_attributes(self, (*_LISTS, *_HOOKS))
 
     def save_state(self, output_dir: Location | None = None, *_: Any, **__: Any) -> Path | str:
-        """With automatic naming or a `root`, save the next step in the background. A given folder is saved at once."""
+        """Save the prepared and registered objects, the loaders' positions and the random state.
+
+        Args:
+            output_dir: A folder or URL to save to. The call then returns after the commit. Without one, and always
+                with `automatic_checkpoint_naming`, the run's step `save_iteration` is saved in the background.
+
+        Returns:
+            The checkpoint's folder, or its URL.
+
+        Raises:
+            Preempted: After SIGTERM, SIGUSR1 or the `time_limit`, once this save is committed.
+        """
         reminder = threading.Timer(_PATIENCE, log.warning, [_ON_ALL_RANKS])
         reminder.daemon = True
         if self.is_main_process and self.num_processes > 1:
@@ -104,7 +122,14 @@ class Accelerator(accelerate.Accelerator):
         return Path(folder.url) if folder.is_local else folder.url
 
     def load_state(self, input_dir: Location | None = None, load_kwargs: object = None, **options: Any) -> None:
-        """Without a folder, go on from the newest checkpoint, and do nothing if there is none."""
+        """Restore what `save_state` has saved. A step of the run also sets `save_iteration` to the next number.
+
+        Args:
+            input_dir: A checkpoint of ckpt's or of Accelerate's own. By default it is the newest good one, and nothing
+                is loaded if there is none.
+            load_kwargs: Accepted for Accelerate's sake, and not used.
+            options: Only `strict` is used, which is that of `ckpt.load`.
+        """
         manager, loaded = self._managing(), list[Location]()
 
         def load(path: Location) -> Manifest:
@@ -123,6 +148,7 @@ class Accelerator(accelerate.Accelerator):
             self.project_configuration.iteration = manager.position + 1
 
     def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+        """Prepare a loader as Accelerate does, and begin to keep its position."""
         born = states_of(GLOBAL_GENERATORS)
         loader = super().prepare_data_loader(data_loader, *args, **kwargs)
         if id(loader) not in self._positions and (passes := Passes.of(loader, born)) is not None:
@@ -130,7 +156,7 @@ class Accelerator(accelerate.Accelerator):
         return loader
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
-        """A loader that `load_state` has put at this very batch is returned as it is."""
+        """Return a loader that begins after `num_batches`: the given one, if `load_state` has already put it there."""
         if (position := self._positions.get(id(dataloader))) is not None:
             if position.passes.resumed_at == num_batches:
                 return dataloader
@@ -138,16 +164,19 @@ class Accelerator(accelerate.Accelerator):
         return super().skip_first_batches(dataloader, num_batches)
 
     def backward(self, loss: Any, **kwargs: Any) -> None:
+        """Run Accelerate's backward pass, and note which loaders the training takes its batches from."""
         for position in self._positions.values():
             position.note_training()
         super().backward(loss, **kwargs)
 
     def free_memory(self, *objects: Any) -> Any:
+        """Wait for the save in progress, and then release the prepared objects as Accelerate does."""
         self._close()
         self._positions = {}
         return super().free_memory(*objects)
 
     def end_training(self) -> None:
+        """Wait for the save in progress, or raise its failure, and then end the training as Accelerate does."""
         self._close()
         super().end_training()
 
@@ -206,7 +235,7 @@ class Accelerator(accelerate.Accelerator):
         return manifest
 
     def _run_save_hooks(self, folder: Any) -> None:
-        """The models are saved in any case, also those that a hook takes out of its list."""
+        """Call the hooks of `save_state`. A model that a hook takes out of its list is saved all the same."""
         for hook in self._save_model_state_pre_hook.values():
             if not folder.is_local:
                 raise CheckpointError(
@@ -275,7 +304,7 @@ def _unwrapped(optimizer: Any) -> Any:
 
 
 def _prune_hooks(manager: HostedManager, newest: int) -> None:
-    """Retention deletes only ckpt's own files."""
+    """Delete what the hooks wrote into steps that are gone, since retention deletes only ckpt's own files."""
     for folder in (manager.run.folder(number) for number in manager.run.numbers() if number < newest):
         if MANIFEST not in folder.files():
             shutil.rmtree(folder.describe(_HOOKS_FOLDER), ignore_errors=True)

@@ -32,6 +32,8 @@ class UnknownArchitectureError(CheckpointError):
 
 @dataclass(frozen=True)
 class Architecture:
+    """The weights that a config calls for, learnt by building its model on the meta device."""
+
     name: str
     shapes: dict[str, Shape]
     first_names: dict[str, str]
@@ -41,7 +43,7 @@ class Architecture:
 
     @staticmethod
     def of(config: Mapping[str, Any], tensors: int | None = None) -> Architecture:
-        """A config is refused as soon as it calls for far more weights than there are `tensors`."""
+        """Build a config's architecture. It is refused if it calls for far more weights than there are `tensors`."""
         return _build(json.dumps(config, default=str), tensors)
 
     @cached_property
@@ -55,7 +57,7 @@ class Architecture:
 
     @cached_property
     def stored(self) -> Architecture:
-        """As it is in a file. For some models, such as those with experts, transformers has another layout there."""
+        """This architecture as a file holds it. Some models, such as those with experts, have another layout there."""
         weights = dict(self.file_map)
         first_of = {weight.segments[0].source: name for name, weight in weights.items() if weight.segments}
         first_names = {name: name for name in weights}
@@ -71,7 +73,7 @@ class Architecture:
         return {name for name, weight in self.file_map.items() if weight.origins() & names} if as_stored else names
 
     def float32_names(self, dtype: torch.dtype) -> set[str]:
-        """Those, and the ones that their module makes in float32. It sets torch's default dtype for a moment."""
+        """The weights of `kept_in`, and those that are built in float32. It sets torch's default dtype for a moment."""
         usual, config = torch.get_default_dtype(), with_dtype(self.model.config.to_dict(), DTYPE_NAME[dtype])
         torch.set_default_dtype(dtype)
         try:

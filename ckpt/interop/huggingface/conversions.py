@@ -28,7 +28,7 @@ _LEGACY = {
 
 @cache
 def has_tables() -> bool:
-    """transformers 4 has none. It only renames."""
+    """Whether transformers has tables of conversions. Release 4 has none, and only renames."""
     return importlib.util.find_spec("transformers.conversion_mapping") is not None
 
 
@@ -89,7 +89,7 @@ def may_be_absent(model: Any, name: str) -> bool:
 
 
 def initialize(model: Any) -> None:
-    """Also the modules that count as initialized."""
+    """Initialize a model's weights, also in the modules that count as initialized already."""
     for module in model.modules():
         module._is_hf_initialized = False
     model.initialize_weights()
@@ -179,7 +179,7 @@ def _label(conversion: Any) -> str:
 
 
 def _natural_order() -> Any:
-    """In this order a converter numbers the experts."""
+    """The key that sorts names in the order in which a converter numbers the experts."""
     if not has_tables():
         return None
     from transformers.core_model_loading import dot_natural_key

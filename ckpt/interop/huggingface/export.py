@@ -27,7 +27,10 @@ _EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "shared.weight", "word_embed
 
 
 class ModelExport:
-    """`model` holds a model's weights under their own names. `traits` are those that were stored with it."""
+    """Plans the export of one model.
+
+    `model` holds the weights under their own names, and `traits` are those that were stored with it.
+    """
 
     def __init__(self, model: Checkpoint, config: Mapping[str, Any], traits: Traits | None) -> None:
         self._model, self._config, self._notes = model, dict(config), list[str]()
@@ -44,7 +47,7 @@ class ModelExport:
         self._traits = traits or (self._architecture.traits if self._architecture else Traits(tied=[_HEAD]))
 
     def folder(self, files: Mapping[str, bytes], dtype: torch.dtype | None, max_shard_bytes: int) -> Folder:
-        """`files` are those that go beside the weights and the config."""
+        """What the exported folder is to hold. `files` go beside the weights and the config."""
         stored, parts = self._as_it_is() if self._model.manifest.hints.layouts else self._as_saved()
         kept = self._float32_names(dtype) if dtype and dtype.itemsize < 4 else set()
         kept |= scales_in(weights_of(self._model, ""))
@@ -73,7 +76,7 @@ class ModelExport:
         return MappedCheckpoint(self._model, weights, prefix=""), {n: w.origins() for n, w in weights.items()}
 
     def _as_it_is(self) -> tuple[Checkpoint, dict[str, set[str]]]:
-        """The same, for weights that are laid out as in a file already. They keep their names."""
+        """As `_as_saved`, for weights that are laid out as in a file already. They keep their names."""
         weights = weights_of(self._model, "")
         parts = {name: {name} for name in self._without_ties(weights)}
         if self._architecture is not None and not self._config.get("quantization_config"):
@@ -92,7 +95,7 @@ class ModelExport:
             )
 
     def _without_ties(self, weights: dict[str, MappedWeight]) -> dict[str, MappedWeight]:
-        """Of the names that the config ties, the one that `save_pretrained` keeps, unless they differ here."""
+        """The weights with one name for each tie, the one that `save_pretrained` keeps. Those that differ all stay."""
         weights = dict(weights)
         groups = [(names, held) for names in self._ties(weights) if (held := [n for n in names if n in weights])]
         if apart := [n for _, held in groups for n in held[1:] if not same_tensor(self._model, held[0], n)]:
@@ -118,7 +121,7 @@ class ModelExport:
         return [group for group in groups.values() if group[1:]]
 
     def _untie(self, apart: list[str]) -> None:
-        """Some classes tie whatever the config says, and read another meaning into it. Their config stays as it is."""
+        """Turn `tie_word_embeddings` off, except for a class that ties anyway and reads another meaning into it."""
         config = _untied(self._config)
         if self._architecture is not None:
             untied = Architecture.of(config, len(self._model.manifest.tensors))

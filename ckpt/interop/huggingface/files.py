@@ -15,7 +15,7 @@ import torch
 
 from ckpt.core.errors import CorruptCheckpointError
 from ckpt.interop.huggingface.conversions import Traits, used_conversions
-from ckpt.interop.huggingface.hub import CONFIG
+from ckpt.interop.huggingface.hub import CONFIG, GENERATION_CONFIG
 from ckpt.interop.huggingface.skeleton import class_of, is_stock
 from ckpt.strategies.checkpoint import Checkpoint
 from ckpt.strategies.huggingface import FOLDER
@@ -27,6 +27,7 @@ FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
 def describe(model: Any) -> dict[str, bytes]:
+    """The files to attach to a checkpoint of this model, by their names."""
     config, cls = copy.deepcopy(model.config), class_of(model)
     config.architectures = [cls.__name__]
     if dtype := bulk_dtype((p.dtype, p.numel()) for p in model.parameters()):
@@ -36,7 +37,7 @@ def describe(model: Any) -> dict[str, bytes]:
     files = {} if is_stock(model) else _code_of(cls, config)
     files[CONFIG] = config.to_json_string().encode()
     if (generation := getattr(model, "generation_config", None)) is not None:
-        files["generation_config.json"] = generation.to_json_string().encode()
+        files[GENERATION_CONFIG] = generation.to_json_string().encode()
     files = {f"{FOLDER}/{name}": content for name, content in files.items()}
     if not is_stock(model) or used_conversions(model):
         files[TRAITS] = json.dumps(asdict(Traits.of(model))).encode()

@@ -85,7 +85,7 @@ def as_json(content: Mapping[str, Any]) -> bytes:
 
 
 def write_weights(weights: Sequence[Weight], storage: Storage, name: str) -> None:
-    """The safetensors library wants a file's tensors in memory all at once, so this streams the format itself."""
+    """Stream weights into one safetensors file. The library's own writer wants them all in memory at once."""
     weights = sorted(weights, key=lambda weight: -weight.dtype.itemsize)
     header: dict[str, Mapping[str, object]] = {"__metadata__": {"format": "pt"}}
     size = 0

@@ -15,7 +15,7 @@ CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG = "config.json", "adapter_config.json"
 
 
 def newest_commit(name: str) -> str:
-    """Without a network, the newest that the cache has."""
+    """A repository's newest commit. Without a network, it is the newest that the cache has."""
     with _fetching(name):
         if (config := _fetch(name, CONFIG) or _fetch(name, ADAPTER_CONFIG)) is None:
             raise FileNotFoundError(f"it has no {CONFIG}")
@@ -23,7 +23,11 @@ def newest_commit(name: str) -> str:
 
 
 def download(name: str, commit: str, with_weights: bool = True, with_companions: bool = False) -> str:
-    """The folder in the cache. Of the formats of the weights, it gets only the one that `from_pretrained` prefers."""
+    """Download a commit, and return its folder in the cache.
+
+    Of the formats of the weights, it gets only the one that `from_pretrained` prefers. The companions are the small
+    files beside them, such as the tokenizer's.
+    """
     with _fetching(name):
         config = _fetch(name, CONFIG, commit)
         kinds = (SAFETENSORS, PICKLED)
@@ -43,7 +47,7 @@ def download(name: str, commit: str, with_weights: bool = True, with_companions:
 
 
 def _fetch(name: str, file: str, commit: str | None = None) -> Path | None:
-    """None if the repository has no such file."""
+    """Download one file and return its path, or None if the repository has no such file."""
     hub = import_extra("huggingface_hub", "hf", "A Hub id")
     try:
         return Path(hub.hf_hub_download(name, file, revision=commit))

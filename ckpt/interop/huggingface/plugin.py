@@ -1,4 +1,4 @@
-"""Importing this has loads and saves know the models of transformers and PEFT."""
+"""Registers transformers and PEFT as a model library, when it is imported."""
 
 from __future__ import annotations
 
@@ -29,6 +29,8 @@ from ckpt.strategies.mapped import weights_of
 
 
 class HuggingFace:
+    """Answers what loads and saves ask about a model of transformers or PEFT."""
+
     def adapt(self, model: Model, checkpoint: Checkpoint, prefix: str, has_optimizer: bool) -> Adaptation | None:
         adapters, is_pretrained = Adapters.of(model), bool(checkpoint.manifest.hints.layouts)
         if adapters and adapters.are_in(checkpoint, prefix):

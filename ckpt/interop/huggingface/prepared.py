@@ -34,7 +34,7 @@ class _Resumed(NamedTuple):
 
 
 class Passes:
-    """The passes over one prepared loader, which is given to each method. A copy of the loader has none."""
+    """Follows the passes over one prepared loader, which holds this object and is given to each method."""
 
     def __init__(self, loader: Any, born: list[Any] | None) -> None:
         self.taken, self.is_over = 0, True
@@ -95,7 +95,7 @@ class Passes:
         }
 
     def prepare(self, loader: Any, saved: dict[str, Any], context: LoadContext) -> Restore:
-        """If the position cannot be restored exactly, only the epoch is, and `go_on_after` is left to the caller."""
+        """What restores a position. If it cannot be exact, it sets only the epoch, and leaves out `go_on_after`."""
         base = loader.base_dataloader
         restore_base = loaders.exact_restore(base, saved["tracked"], context) if self._is_tracked else None
         is_alike = context.same_ranks and saved["layout"] == _layout(loader)
@@ -131,7 +131,7 @@ class Passes:
         self._resumed = None
 
     def iterate(self, loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
-        """`batches` is Accelerate's own generator, which has not begun."""
+        """Make one pass, from the restored position if there is one. `batches` is Accelerate's unstarted generator."""
         if self._resumed and self._resumed.saved and self._resumed.saved["iteration"] != loader.iteration:
             self.forget_restored(loader)
         resumed, self._resumed = self._resumed, None
@@ -158,6 +158,7 @@ class Passes:
         return batch
 
     def _catch_up(self, loader: Any, batches: Iterator[Any], resumed: _Resumed) -> None:
+        """Bring a new pass to the restored position, reading as few batches as the kind of loader allows."""
         base, (taken, saved, is_exact) = loader.base_dataloader, resumed
         loader.set_epoch(loader.iteration)
         if saved and saved["start"] and len(saved["start"]) == len(generators := self._generators(loader)):

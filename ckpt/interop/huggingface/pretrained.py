@@ -24,8 +24,9 @@ _SPARE = re.compile(r"(^|\.)(pooler\.|masked_spec_embed$)")
 def as_pretrained(
     model: Any, weights: WeightMap, config: Mapping[str, Any] | None, names: Collection[str]
 ) -> Adaptation:
-    """`config` is the folder's, and `names` are those of this rank's part of `model`.
+    """Map a folder's weights to the names, shapes and values that `from_pretrained` would give `model`.
 
+    `config` is the folder's, and `names` are those of this rank's part of `model`.
     A tensor for which transformers has no place keeps its name, since `model` may have been given one.
     """
     if not any(name.endswith(("_scale_inv", "weight_scale", "_blocks")) for name in names):
@@ -60,6 +61,7 @@ def as_pretrained(
 
 
 def constant(tensor: torch.Tensor) -> MappedWeight:
+    """A weight whose values come from this tensor, and not from a file."""
     source = Piecewise({}, lambda read, box: tensor[box.slices(Box.whole(tensor.shape))])
     return MappedWeight.of(source, DTYPE_NAME[tensor.dtype], tuple(tensor.shape))
 

@@ -23,7 +23,7 @@ _GROUP = 32
 
 
 def block_size(settings: object) -> list[int] | None:
-    """From the `quantization_config` of a config."""
+    """The shape of the blocks that share a scale, from the `quantization_config` of a config."""
     size = settings.get("weight_block_size") if isinstance(settings, dict) else None
     return size if isinstance(size, list) and all(type(side) is int and side > 0 for side in size) else None
 
@@ -84,7 +84,7 @@ def _from_mxfp4(name: str, codes: MappedWeight, scales: MappedWeight) -> MappedW
 
 
 def _mxfp4_box(codes: MappedWeight, scales: MappedWeight, read: Read, box: Box) -> torch.Tensor:
-    """A column of the weight is a row of the codes, with the first of two values in a byte's low half."""
+    """Dequantize one box. A column of the weight is a row of the codes, and a byte's low half is its first value."""
     (expert, row, column), (experts, rows, columns) = box.offset, box.shape
     first, skipped = divmod(row, _GROUP)
     groups = Box((expert, column, first), (experts, columns, -(-(skipped + rows) // _GROUP)))
@@ -95,5 +95,5 @@ def _mxfp4_box(codes: MappedWeight, scales: MappedWeight, read: Read, box: Box) 
 
 
 def _factors(scales: torch.Tensor) -> torch.Tensor:
-    """A scale that is stored as a plain byte is an exponent."""
+    """The scales as float32 factors. A scale that is stored as a plain byte is an exponent."""
     return torch.exp2(scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()

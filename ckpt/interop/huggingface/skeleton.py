@@ -16,7 +16,7 @@ from ckpt.interop.huggingface.conversions import has_tables, initialize
 
 
 def class_of(model: nn.Module) -> Any:
-    """FSDP2 swaps a model's class for a subclass of its own making."""
+    """A model's own class, which FSDP2 hides behind a subclass of its making."""
     return next(cls for cls in type(model).__mro__ if not cls.__module__.startswith("torch."))
 
 
@@ -80,7 +80,7 @@ def _to_meta(parameter: nn.Parameter) -> nn.Parameter | None:
 
 @contextlib.contextmanager
 def _own_randomness() -> Iterator[None]:
-    """The same on every rank, and without a trace in the training's."""
+    """Draw random numbers that are the same on every rank, and leave the training's stream as it is."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         yield

@@ -20,7 +20,10 @@ _SAMPLE = 4096
 
 
 def untied(found: Adaptation, model: Model, checkpoint: Checkpoint, has_optimizer: bool) -> Adaptation:
-    """Weights that begin alike stay tied. The load then compares them whole, and raises if they differ."""
+    """The adaptation, with a change that unties each weight that differs from its twin in the folder.
+
+    Only their beginnings are compared here. The load compares the others whole, and raises if they differ.
+    """
     owners, firsts = dict(model.named_modules()), dict[int, str]()
     weights, notes, changes = dict(found.weights), list(found.notes), dict[str, Callable[[], None]]()
     for name, parameter in model.state_dict().items():

@@ -65,7 +65,10 @@ def _groups(needs: Mapping[str, frozenset[str]], wanted: Iterable[str]) -> Itera
 def _computed(
     convert: Convert, inputs: WeightMap, names: list[str], outputs: Mapping[str, torch.Tensor]
 ) -> dict[str, MappedWeight]:
-    """Results go by their order, since a renaming may depend on the other names that the function is given."""
+    """Weights that `convert` computes from `inputs` when they are read.
+
+    Its results are matched to `names` by order, since a renaming may depend on the other names that it is given.
+    """
     trial = convert({name: _meta(weight) for name, weight in inputs.items()})
     if [tensor.shape for tensor in trial.values()] != [outputs[name].shape for name in names]:
         raise CheckpointError(
@@ -95,7 +98,10 @@ class _Memory:
 
 
 class _Tracer(TorchFunctionMode):
-    """Follows storages and not tensors, so that every view is understood by its strides, whatever call made it."""
+    """Records where each tensor's values come from.
+
+    It follows storages and not tensors, so that every view is understood by its strides, whatever call made it.
+    """
 
     def __init__(self, inputs: Tensors, weights: WeightMap) -> None:
         super().__init__()

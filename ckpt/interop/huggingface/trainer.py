@@ -27,7 +27,7 @@ from ckpt.state.handler import Handled
 from ckpt.state.handlers.rng import get_rng_state, set_rng_state
 from ckpt.state.trainable import Trainable
 from ckpt.state.tree import PerRank
-from ckpt.storage import Location
+from ckpt.storage import Location, Storage
 from ckpt.strategies.folder import STEP
 from ckpt.strategies.trainers import TRAINER_STATE
 
@@ -50,6 +50,7 @@ _RELIED_ON = {
     "_push_from_checkpoint": "checkpoint_folder",
 }
 _PREFIX = "checkpoint-"
+_NOT_PUSHED = ("/step_*/", f"/{journal.FOLDER}/", "/earlier-*/", f"/replaced-*-{_PREFIX}*/")
 _BYPASSED = (
     "_save",
     "_save_optimizer_and_scheduler",
@@ -90,11 +91,18 @@ _Base: Any = object
 
 
 class TrainerMixin(_Base):
-    """Put it before a subclass of transformers' Trainer: `class MyTrainer(TrainerMixin, SFTTrainer)`.
+    """Gives ckpt's checkpoints to a subclass of transformers' Trainer, such as one of TRL's.
+
+    It must be the first base class: `class MyTrainer(TrainerMixin, SFTTrainer)`. All other arguments of the
+    constructor go to the Trainer.
 
     Args:
-        checkpointing: The keyword arguments of a `CheckpointManager`. By default `root` is the `output_dir`, and
-            `keep_last` the `save_total_limit`.
+        checkpointing: A dict of the keyword arguments of a `CheckpointManager`. By default `root` is the `output_dir`,
+            and `keep_last` the `save_total_limit`.
+
+    Raises:
+        CheckpointError: If the mixin comes after the Trainer, `checkpointing` has an unknown name, or the installed
+            transformers has changed a method that the mixin relies on.
     """
 
     state: Any
@@ -114,7 +122,16 @@ class TrainerMixin(_Base):
         super().__init__(*args, **kwargs)
 
     def train(self, resume_from_checkpoint: Location | bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        """`resume_from_checkpoint=True` goes on from the newest checkpoint, and starts at 0 if there is none."""
+        """Train as transformers' Trainer does, and return its result once all saves are committed.
+
+        Args:
+            resume_from_checkpoint: True goes on from the newest good checkpoint, and starts at step 0 if there is
+                none. A path or URL goes on from that checkpoint. None begins a new run, and moves a run that is
+                already in the root to `earlier-1`.
+
+        Raises:
+            Preempted: After SIGTERM, SIGUSR1 or the `time_limit`, once the current step is committed.
+        """
         self._resume_from = resume_from_checkpoint
         try:
             return super().train(None, *args, **kwargs)
@@ -122,6 +139,7 @@ class TrainerMixin(_Base):
             self._end_training()
 
     def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        """Upload `output_dir` as transformers' Trainer does, but without the run's steps."""
         self._keep_steps_off_the_hub()
         return super().push_to_hub(*args, **kwargs)
 
@@ -132,7 +150,7 @@ class TrainerMixin(_Base):
         return super().set_initial_training_values(args, dataloader)
 
     def _init_training_state(self, max_steps: int, steps_in_epoch: int, epochs: int, _: object, trial: Any) -> Any:
-        """Only a load shows which step is good, so the optimizer is made and loaded now, earlier than usual."""
+        """Resume. Only a load shows which step is good, so the optimizer is made and loaded earlier than usual."""
         self._end_training()
         super()._init_training_state(max_steps, steps_in_epoch, epochs, None, trial)
         prepared = super()._prepare_for_training(max_steps, self._train_loader, None)
@@ -163,7 +181,8 @@ class TrainerMixin(_Base):
         limit = args.save_total_limit if (args.save_total_limit or 0) > 0 else None
         settings: dict[str, Any] = {"root": output_dir, "keep_last": limit} | self._checkpointing
         if output_dir != args.output_dir and "root" in self._checkpointing:  # A trial of a search.
-            settings["root"] = f"{os.fspath(settings['root'])}/{os.path.basename(output_dir)}"
+            root, trial = settings["root"], os.path.basename(output_dir)
+            settings["root"] = root.child(trial) if isinstance(root, Storage) else f"{os.fspath(root)}/{trial}"
         objects = Objects(
             Trainable(model) if is_peft_model(self.accelerator.unwrap_model(model)) else model,
             _inside(self.optimizer, accelerate.optimizer.AcceleratedOptimizer, "optimizer"),
@@ -207,7 +226,7 @@ class TrainerMixin(_Base):
         return manifest
 
     def _find_best_of_another_run(self) -> None:
-        """A run that has started from another's step leaves the best one where it is."""
+        """If this run has started from another run's step, point `best_model_checkpoint` into that other run."""
         training = self._run()
         manager, best = training.manager, training.best
         if best is None or best in manager.on_rank_0("listing of the steps", manager.steps):
@@ -229,6 +248,9 @@ class TrainerMixin(_Base):
             self._tr_loss += loss
             self._total_loss_scalar -= loss
         try:
+            if self.state.global_step >= self.state.max_steps:  # The Trainer would notice only after one more step.
+                self.control.should_training_stop = True
+                return None
             return super()._run_epoch(**arguments | {"resume_from_checkpoint": True})
         finally:
             training.random_state = None
@@ -281,6 +303,7 @@ class TrainerMixin(_Base):
             self._push_from_checkpoint(self._path_of(self.state.global_step))
 
     def _count(self, is_due: bool) -> None:
+        """Give the manager the finished step, with the metrics that were logged for it."""
         training, step = self._run(), self.state.global_step
         logged = [entry for entry in self.state.log_history[-8:] if entry.get("step") == step]
         metrics = {name: x for entry in logged for name, x in entry.items() if isinstance(x, Real) and name != "step"}
@@ -290,6 +313,7 @@ class TrainerMixin(_Base):
         self._point_at_best(wait=False)
 
     def _complete(self, state: State, is_last: bool) -> State:
+        """Add the Trainer's own parts to the state that is about to be saved."""
         exported: Any = [
             one for one in (*self.callback_handler.callbacks, self.control) if isinstance(one, ExportableState)
         ]
@@ -307,7 +331,7 @@ class TrainerMixin(_Base):
         return state | {name: part for name, part in parts.items() if part is not None}
 
     def _point_at_best(self, wait: bool) -> None:
-        """`best_model_checkpoint` names a step only once that is committed."""
+        """Set `best_model_checkpoint` to the best step, but only once that step is committed."""
         training = self._run()
         if wait:
             training.manager.wait()
@@ -353,20 +377,28 @@ class TrainerMixin(_Base):
         return self._training
 
     def _keep_steps_off_the_hub(self) -> None:
-        """A push uploads all of `output_dir` but for the Trainer's own checkpoints, and what this file names."""
+        """List the run's folders in `.gitignore`. A push uploads all else but for the Trainer's own checkpoints."""
         if self.is_world_process_zero():
             with contextlib.suppress(FileNotFoundError), Path(self.args.output_dir, ".gitignore").open("a+") as file:
                 file.seek(0)
-                if "/step_*/" not in file.read():
-                    file.write(f"\n/step_*/\n/{journal.FOLDER}/\n/earlier-*/\n")
+                present = file.read().splitlines()
+                if lacking := [pattern for pattern in _NOT_PUSHED if pattern not in present]:
+                    file.write("\n".join(["", *lacking, ""]))
 
 
 class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
-    """transformers' Trainer, with checkpoints that are saved in the background and resume on any number of ranks."""
+    """transformers' Trainer, with checkpoints that are saved in the background and resume on any number of ranks.
+
+    It takes the arguments of `transformers.Trainer`, and one more. `train` is that of `TrainerMixin`.
+
+    Args:
+        checkpointing: A dict of the keyword arguments of a `CheckpointManager`. By default `root` is the `output_dir`,
+            and `keep_last` the `save_total_limit`.
+    """
 
 
 def _warn_of_overrides(kind: type) -> None:
-    """Of the methods that the Trainer writes and reads its own checkpoints with."""
+    """Warn if a subclass overrides a method for the Trainer's own checkpoints, since ckpt does not call those."""
     later = kind.__mro__[kind.__mro__.index(TrainerMixin) + 1 :]
     names = [
         f"{base.__name__}.{name}"

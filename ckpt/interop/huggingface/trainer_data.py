@@ -70,10 +70,12 @@ class TrainingData:
                 restore()
             self._is_exact = restore is not None and (self._passes is None or self._passes.resumed_at is not None)
             keeps_order = self._passes is not None and self._passes.keeps_order(self._loader, own)
-            is_same_step = saved["sizes"][0] * saved["sizes"][1] == self._batch * self._accumulation
-            is_kept = (context.same_ranks and is_same_size) or (is_same_step and (keeps_order or not saved["place"][1]))
-            if not is_kept or saved["sizes"][3] != self._sizes()[3]:
-                context.warn(loaders.inexact(saved["sizes"][0] * saved["sizes"][1], self._batch * self._accumulation))
+            batch, accumulation, _, samples = saved["sizes"]
+            before, now = batch * accumulation, self._batch * self._accumulation
+            has_same_samples = before == now and (keeps_order or not saved["place"][1])
+            is_kept = (context.same_ranks and is_same_size) or has_same_samples
+            if not is_kept or samples != self._sizes()[3]:
+                context.warn(loaders.inexact(before, now))
 
         return restore_all
 

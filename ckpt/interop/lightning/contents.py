@@ -46,7 +46,7 @@ class _Edited(ModuleHandler):
 
 
 def model_in(checkpoint: Mapping[str, Any], model: Any, given: Mapping[str, Any]) -> object:
-    """`given` is the state dict before the hooks had it."""
+    """What to store as the model: itself, unless a hook has edited its state dict, which was `given` before."""
     weights = checkpoint.get("state_dict", {})
     is_same = weights.keys() == given.keys() and all(weights[name] is item for name, item in given.items())
     return model if is_same else Handled(model, _Edited(weights))
@@ -61,7 +61,7 @@ def rest_of(checkpoint: Mapping[str, Any]) -> Handled:
 
 
 def _stored(item: Any) -> Any:
-    """One value, unless it holds large tensors. Ranks may then differ in its keys, as in the names of best models."""
+    """An item as one value, unless it holds large tensors. Ranks may differ in a value's keys, such as best paths."""
     if not any(is_tensor(leaf) and _is_large(leaf) for _, _, leaf in leaves_of(item)):
         return Whole(item)
     return Branch({name: _stored(inner) for name, inner in item.items()}) if type(item) is dict else item
@@ -72,7 +72,7 @@ def _is_large(tensor: Any) -> bool:
 
 
 def _as_value(hyperparameter: object) -> object:
-    """A resume does not need it, so one that only a pickle could hold stands as its fields or its text."""
+    """A hyperparameter as it is stored: its fields or its text, if only a pickle could hold it. No resume needs it."""
     try:
         encode_value(hyperparameter, "")
     except CheckpointError:

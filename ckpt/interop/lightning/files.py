@@ -31,7 +31,7 @@ class Candidate(NamedTuple):
 
 
 def candidates_in(directory: Storage, last: str, extension: str) -> list[Candidate]:
-    """Those that are named like the `last`. If there is none, all of ckpt's from which training can go on."""
+    """The checkpoints whose names begin with `last`, or else all of ckpt's from which training can go on."""
     named = [
         Candidate(info.modified, directory.describe(name))
         for name, info in directory.files().items()
@@ -53,7 +53,7 @@ def candidates_in(directory: Storage, last: str, extension: str) -> list[Candida
 
 
 def _folders(directory: Storage, extension: str, depth: int) -> Iterator[tuple[str, Storage]]:
-    """A metric such as `val/loss` in ModelCheckpoint's `filename` nests them."""
+    """The checkpoint folders, with their names. A metric such as `val/loss` in the `filename` nests them."""
     for name in directory.folders():
         if name.endswith(extension):
             yield name, directory.child(name)
@@ -71,7 +71,7 @@ def earlier_versions(directory: Storage, open_folder: Callable[[str], Storage]) 
 
 
 class Janitor:
-    """Deletes on a thread of rank 0's. `remove_other` deletes a checkpoint that Lightning itself has written."""
+    """Deletes old checkpoints on a thread of rank 0's. `remove_other` deletes one that Lightning has written."""
 
     def __init__(self, remove_other: Callable[[str], object]) -> None:
         self._remove_other, self._pool = remove_other, ThreadPoolExecutor(1, "ckpt-janitor")
@@ -79,7 +79,7 @@ class Janitor:
         self._removals: dict[str, Future[None]] = {}
 
     def make_room(self, target: Storage) -> str | None:
-        """Before a save. A file or link of that name is moved aside, and its new path returned."""
+        """Make the folder for a save. A file or link of that name is moved aside, and its new path returned."""
         if (removal := self._removals.pop(target.url, None)) is not None:
             removal.result()
         if not target.is_local:
@@ -95,7 +95,7 @@ class Janitor:
         self._saves = [*(save for save in self._saves if not save.done() or save.outcome()), task]
 
     def remove(self, checkpoint: Storage) -> None:
-        """Once the saves that have begun are committed. If one of them fails, it stays."""
+        """Delete a checkpoint once the saves that have begun are committed. If one of them fails, it stays."""
         self._removals = {url: removal for url, removal in self._removals.items() if not removal.done()}
         self._removals[checkpoint.url] = self._pool.submit(self._remove, checkpoint, list(self._saves))
 

@@ -44,7 +44,11 @@ class _Nothing(Checkpoint):
 
 
 class Fit:
-    """A run takes the saves that the manager decides on. Each of ModelCheckpoint's is a folder under its own name."""
+    """Saves and loads for one call of a Trainer.
+
+    The saves that the manager decides on, such as on a signal, are steps of a run. Each save that ModelCheckpoint asks
+    for is a folder under the name that ModelCheckpoint has chosen.
+    """
 
     def __init__(self, strategy: Any, settings: Mapping[str, Any], last_position: object) -> None:
         self._strategy, self._trainer = strategy, strategy.lightning_module.trainer
@@ -75,7 +79,7 @@ class Fit:
     # Loading.
 
     def load(self, path: Location, load_own: Callable[[Location], Checkpoint], is_new_version: bool) -> Checkpoint:
-        """`load_own` is the strategy's own way, for a file that Lightning has written."""
+        """Load a checkpoint, and return what Lightning is to restore. `load_own` reads a file that Lightning wrote."""
         self._is_last, self._source, self._loaded = (
             path == internals.LAST,
             None,
@@ -107,7 +111,7 @@ class Fit:
         return self._source is not None
 
     def load_optimizers(self) -> None:
-        """Lightning makes them after it has restored the rest. If they are damaged, it begins again with another."""
+        """Load the optimizers, which Lightning makes last. If those of "last" are damaged, restore all once more."""
         assert self._source is not None
         if self._has_optimizers:
             return
@@ -119,6 +123,7 @@ class Fit:
             internals.restore_again(self._trainer)
 
     def _candidates(self, is_new_version: bool) -> list[files.Candidate]:
+        """The checkpoints that `ckpt_path="last"` may stand for, the newest first."""
         manager = self._manager
 
         def look() -> list[files.Candidate]:
@@ -152,7 +157,7 @@ class Fit:
         manager.wait()
         has_run = manager.has_root and self._is_fitting
         if manager.has_root and manager.is_in_run(source):
-            manager.resume_from(source, self._load) if has_run else manager.start_from(source, self._load)
+            (manager.resume_from if has_run else manager.start_from)(source, self._load)
             self._is_placed = has_run
             return
         if not manager.on_rank_0(f"look at {url}", partial(files.is_folder, source)):
@@ -207,11 +212,12 @@ class Fit:
     # Training.
 
     def note_setup(self) -> None:
-        """The model has been wrapped, and the optimizers made."""
+        """Give the manager the wrapped model and the optimizers, which Lightning has just made."""
         self._is_set_up = True
         self._manager.model, self._manager.optimizer = self._strategy.model, list(self._strategy.optimizers) or None
 
     def begin(self) -> None:
+        """Restore the position and the random state, and begin to catch signals, as the training starts."""
         manager, trainer = self._manager, self._trainer
         if self._loops is not None:  # A tuner runs the loop several times.
             self._loops.close()
@@ -267,7 +273,7 @@ class Fit:
     # Saving.
 
     def save(self, checkpoint: Checkpoint, path: Location) -> None:
-        """In the background if ModelCheckpoint asks. Any other caller may use the checkpoint once this returns."""
+        """Save in the background if ModelCheckpoint asks. For any other caller, return only after the commit."""
         manager, trainer = self._manager, self._trainer
         is_callbacks = any(path in internals.paths_of(callback) for callback in self._callbacks)
         target = manager.open(self._strategy.broadcast(path))

@@ -94,7 +94,7 @@ class Loops:
         del self._epoch.watcher
 
     def moment(self) -> Moment | None:
-        """None at a point from which the loop cannot go on, such as in the middle of a batch."""
+        """Where the loop is, or None at a point from which it cannot go on, such as in the middle of a batch."""
         batches, epochs = self._epoch.batch_progress.total, self._fit.epoch_progress.total
         if self.phase == "after batch":
             return self.phase if batches.processed == batches.ready > batches.completed else None
@@ -234,7 +234,7 @@ def model_checkpoints(trainer: Any) -> list[Any]:
 
 
 def paths_of(callback: Any) -> set[str]:
-    """Those that a ModelCheckpoint has saved or is saving, and still keeps."""
+    """The paths that a ModelCheckpoint has saved or is saving, and still keeps."""
     return {callback.best_model_path, callback.last_model_path, *callback.best_k_models}
 
 

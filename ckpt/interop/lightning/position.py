@@ -20,7 +20,7 @@ from ckpt.state.tree import PerRank, is_stateful
 
 
 def position_of(loops: Loops, pass_starts: Mapping[int, list[Any]]) -> dict[str, Any] | None:
-    """This rank's. None at a moment from which only Lightning's own guess can go on.
+    """This rank's position, or None at a moment from which only Lightning's own guess can go on.
 
     `pass_starts` has, by the id of a stateful loader, the states of its samplers' generators as its pass began. The
     loader's own state lacks them if Lightning has wrapped its sampler.

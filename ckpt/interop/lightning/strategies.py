@@ -22,12 +22,7 @@ _Base: Any = object
 
 
 class _Checkpointing(_Base):
-    """What the four strategies add to Lightning's.
-
-    Args:
-        checkpointing: The keyword arguments of a `CheckpointManager`. Its run takes the saves on a signal and for
-            `every`, and lies beside ModelCheckpoint's checkpoints. A `root` also gets a step for each of those.
-    """
+    """What the four strategies add to Lightning's. Only Lightning and `Fit` call these methods."""
 
     def __init__(self, *args: Any, checkpointing: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         internals.check_host()
@@ -80,7 +75,7 @@ class _Checkpointing(_Base):
         return weights
 
     def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
-        """For the hooks to look at. The optimizer itself is what is saved."""
+        """An optimizer's state for the hooks to look at. The optimizer itself is what is saved."""
         return {} if hasattr(optimizer, "consolidate_state_dict") else dict(optimizer.state_dict())
 
     def take_given_weights(self) -> Mapping[str, Any]:
@@ -122,7 +117,7 @@ class _Checkpointing(_Base):
 
     @contextlib.contextmanager
     def _any_time(self) -> Iterator[Fit]:
-        """A program may also save after the Trainer has returned."""
+        """The current `Fit`, or one for this call alone, since a program may save after the Trainer has returned."""
         is_over = self._fit is None
         try:
             yield self._current()
@@ -140,16 +135,41 @@ class _Checkpointing(_Base):
 
 
 class DDPStrategy(_Checkpointing, strategies.DDPStrategy):
-    """Lightning's DDPStrategy, with ckpt's checkpoints. It also takes `checkpointing=`, a manager's settings."""
+    """Lightning's DDPStrategy, with checkpoints that are saved in the background and resume on any number of ranks.
+
+    Pass it as `lightning.Trainer(strategy=DDPStrategy())`, and resume with `fit(..., ckpt_path="last")`. It takes the
+    arguments of Lightning's class, and one more. `ModelCheckpoint` still decides what to save and keep.
+
+    Args:
+        checkpointing: A dict of the keyword arguments of a `CheckpointManager`. Its run takes the saves on a signal
+            and for `every`. By default the run lies in ModelCheckpoint's `dirpath/steps`, and keeps two steps. A `root`
+            that you give also gets a step for each checkpoint that `ModelCheckpoint` saves.
+
+    Raises:
+        CheckpointError: If `checkpointing` has an unknown name, or the installed Lightning has changed a method that
+            this class relies on.
+    """
 
 
 class FSDPStrategy(_Checkpointing, strategies.FSDPStrategy):
-    """Lightning's FSDPStrategy, with ckpt's checkpoints. It also takes `checkpointing=`, a manager's settings."""
+    """Lightning's FSDPStrategy, with ckpt's checkpoints. It takes the arguments of that class, and one more.
+
+    Args:
+        checkpointing: A dict of the keyword arguments of a `CheckpointManager`, as for `DDPStrategy`.
+    """
 
 
 class ModelParallelStrategy(_Checkpointing, strategies.ModelParallelStrategy):
-    """Lightning's ModelParallelStrategy, with ckpt's checkpoints. It also takes `checkpointing=`."""
+    """Lightning's ModelParallelStrategy, with ckpt's checkpoints. It takes the arguments of that class, and one more.
+
+    Args:
+        checkpointing: A dict of the keyword arguments of a `CheckpointManager`, as for `DDPStrategy`.
+    """
 
 
 class SingleDeviceStrategy(_Checkpointing, strategies.SingleDeviceStrategy):
-    """Lightning's SingleDeviceStrategy, with ckpt's checkpoints. It also takes `checkpointing=`."""
+    """Lightning's SingleDeviceStrategy, with ckpt's checkpoints. It takes the arguments of that class, and one more.
+
+    Args:
+        checkpointing: A dict of the keyword arguments of a `CheckpointManager`, as for `DDPStrategy`.
+    """

@@ -16,9 +16,8 @@ from ckpt.core.manifest import Manifest
 from ckpt.interop.trainers.host import Host
 from ckpt.interop.trainers.manager import HostedManager, Objects, State, checked_settings
 from ckpt.state.handler import Handled, Restore
-from ckpt.state.live import StateContext
+from ckpt.state.handlers.dataloader import OwnPosition
 from ckpt.state.load_context import LoadContext
-from ckpt.state.tree import PerRank
 from ckpt.storage import Location
 
 _HOST = Host("torchtitan", "0.4.0")
@@ -39,13 +38,31 @@ _RESTARTS = (
 
 
 class CheckpointManager(dcp.CheckpointManager):
-    """Set `config.checkpointer = CheckpointManager.Config(...)`, with the settings of torchtitan's own."""
+    """torchtitan's checkpoint manager, with checkpoints that are verified, atomic and saved on a signal.
+
+    torchtitan builds and calls it. In a recipe, set `config.checkpointer = CheckpointManager.Config(...)`.
+
+    Args:
+        config: A `CheckpointManager.Config`. It has the fields of torchtitan's own, and `checkpointing`.
+        parts: The model, the optimizers and the other objects, as torchtitan passes them.
+
+    Raises:
+        CheckpointError: If `checkpointing` has an unknown name, or the installed torchtitan has changed a method that
+            this class relies on.
+    """
 
     @dataclass(kw_only=True, slots=True)
     class Config(dcp.CheckpointManager.Config):
+        """The fields of torchtitan's own checkpoint config, and one more.
+
+        Attributes:
+            async_mode: "async" by default. With "disabled", the training waits for each commit.
+            checkpointing: The keyword arguments of a `ckpt.CheckpointManager`. By default `root` is the config's
+                `folder`, and `keep_last` is `keep_latest_k`.
+        """
+
         async_mode: Literal["disabled", "async", "async_with_pinned_mem"] = "async"
         checkpointing: dict[str, Any] = field(default_factory=dict)
-        """The settings of ckpt's manager. By default `root` is the folder, and `keep_last` is `keep_latest_k`."""
 
     def __init__(self, config: Any, **parts: Any) -> None:
         _HOST.require(dcp.CheckpointManager, _RELIED_ON)
@@ -63,7 +80,15 @@ class CheckpointManager(dcp.CheckpointManager):
 
     @torch.no_grad()
     def load(self, step: int = -1) -> bool:
-        """From the run, or else as torchtitan loads: its own steps, a seed checkpoint, or the initial weights."""
+        """Resume from the run, or else load as torchtitan does: its own steps, a seed checkpoint or initial weights.
+
+        Args:
+            step: The step to load, or -1 for the newest good one. Unless `load_only` is set, later steps of the run
+                become abandoned.
+
+        Returns:
+            Whether anything was loaded.
+        """
         manager, loaded = self._running(), list[bool]()
 
         def own(path: Location) -> Manifest:
@@ -127,6 +152,7 @@ class CheckpointManager(dcp.CheckpointManager):
         return bool(is_due)
 
     def maybe_wait_for_saving(self) -> None:
+        """Return once the save in progress is committed, or raise its failure."""
         if getattr(self, "_manager", None) is not None:
             self._running().wait()
 
@@ -147,16 +173,10 @@ class CheckpointManager(dcp.CheckpointManager):
         return self._manager
 
 
-class _Loader:
+class _Loader(OwnPosition):
     """Handles a loader whose state has an entry for each data-parallel rank, and their number."""
 
-    def export(self, loader: Any, context: StateContext) -> PerRank[Any]:
-        return PerRank(loader.state_dict())
-
-    def prepare(self, loader: Any, context: LoadContext) -> Restore | None:
-        if not context.has_value():
-            context.report_missing()
-            return None
+    def _prepare(self, loader: Any, context: LoadContext, nearest: Any) -> Restore:
         wanted = loader.state_dict().keys()
         for saved in map(context.value_of, context.savers()):
             if not _fits(saved, loader) or not (context.same_ranks or "dp_world_size" in saved):
@@ -164,7 +184,7 @@ class _Loader:
             if saved.keys() == wanted or "dp_world_size" not in saved:
                 return partial(loader.load_state_dict, saved)
         context.warn(_RESTARTS)
-        return None
+        return lambda: None
 
 
 def _fits(saved: dict[str, Any], loader: Any) -> bool:

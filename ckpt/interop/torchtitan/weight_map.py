@@ -39,6 +39,8 @@ _ROTATES_PAIRS = {"llama": True, "qwen3": False}
 
 
 class TorchtitanMapper:
+    """Gives a stored torchtitan model Hugging Face's names for an export. It maps no live model."""
+
     def map_live(self, chunks: Sequence[nn.Module], config: Any, ranks: Coordinator) -> None:
         return None
 
@@ -70,7 +72,7 @@ class TorchtitanMapper:
 
 
 def _translated(name: str, weight: MappedWeight, head: int, queries: int) -> Iterator[tuple[str, MappedWeight]]:
-    """`head` is the size of one, and `queries` their number for each key."""
+    """Hugging Face's weights for one of torchtitan's. `head` is a head's size, and `queries` the heads for each key."""
     if name in _OUTSIDE_LAYERS:
         yield _OUTSIDE_LAYERS[name], weight
     if not (match := re.fullmatch(r"layers\.(\d+)\.(.+)\.weight", name)):
@@ -95,6 +97,8 @@ def _translated(name: str, weight: MappedWeight, head: int, queries: int) -> Ite
 
 
 def _with_halves(weight: MappedWeight, head: int) -> MappedWeight:
+    """The weight with each head's rows reordered from neighbouring pairs into two halves."""
+
     def reorder(tensors: dict[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
         return {"weight": tensors["weight"].unflatten(0, (-1, head // 2, 2)).transpose(1, 2).flatten(0, 2)}
 

@@ -11,12 +11,14 @@ from ckpt.core.errors import CheckpointError
 
 
 class Host(NamedTuple):
+    """A training framework that a plug-in subclasses. Its checks raise an error that names the release to install."""
+
     package: str
     tested: str
     """The release that the plug-in is tested with."""
 
     def require(self, owner: type, methods: Mapping[str, str]) -> None:
-        """Each method must take these parameters, in this order, and need no others."""
+        """Check that each method takes the listed parameters, in that order, and needs no others."""
         for name, listed in methods.items():
             if not callable(method := getattr(owner, name, None)):
                 raise self._changed(f"{owner.__name__}.{name} is gone")

@@ -31,7 +31,7 @@ def can_track(loader: object) -> bool:
 
 
 def position(loader: Any, is_over: bool, taken: int | None = None) -> Position:
-    """The host knows whether the pass `is_over`, and how many of the fetched batches the training has `taken`."""
+    """A tracked loader's position, corrected by the host: whether the pass `is_over`, or the batches `taken`."""
 
     def adjust(progress: Progress) -> Progress:
         return replace(progress, is_over=True) if is_over else progress if taken is None else progress.back_to(taken)
@@ -40,7 +40,7 @@ def position(loader: Any, is_over: bool, taken: int | None = None) -> Position:
 
 
 def exact_restore(loader: Any, saved: Position | None, context: LoadContext) -> Restore | None:
-    """None unless the loader, the ranks and the batches are as they were."""
+    """What restores the saved position exactly, or None if the loader, the ranks or the batches have changed."""
     if saved is None or not tracked.is_alike(saved, loader, context):
         return None
     return tracked.TrackedPosition().prepare(loader, context.child("position", given=saved))
@@ -61,6 +61,7 @@ def has_same_order(loader: Any, saved: Position | None) -> bool:
 
 
 def inexact(saved_batch: int | None, batch: int | None) -> str:
+    """The warning for a position that could not be kept."""
     sizes = f"A batch had {saved_batch} samples over all ranks, and has {batch} now. " if saved_batch != batch else ""
     return (
         f"The dataloader cannot keep its position, since its ranks or settings have changed. {sizes}So some samples "

@@ -59,7 +59,7 @@ def checked_settings(settings: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def numbered(name: str, items: Iterable[object]) -> State:
-    """The first goes by the name itself, and later ones by `name_1` and so on. None stands for a gap."""
+    """A state with the items as `name`, `name_1`, `name_2` and so on. An item that is None leaves its name unused."""
     return {f"{name}_{index}" if index else name: item for index, item in enumerate(items) if item is not None}
 
 
@@ -86,10 +86,12 @@ class Slot:
 
 
 class HostedManager(CheckpointManager):
-    """All ranks make the same calls.
+    """A manager that a trainer drives, instead of the user's loop. All ranks make the same calls.
 
     Args:
-        complete: Makes the state to save of the manager's own. It is also told whether the job is about to stop.
+        settings: The keyword arguments of a `CheckpointManager`.
+        complete: Adds the host's parts to the manager's state before a save. It is also told whether the job is about
+            to stop.
         folder: The host's folder of checkpoints, its prefix for them, and the file that it writes last into each.
         is_exempt: Picks steps that retention must keep.
         may_share: The host saves one state under several names, which may then be written from one snapshot.
@@ -135,7 +137,7 @@ class HostedManager(CheckpointManager):
         return self._stored_step
 
     def open(self, location: Location) -> Storage:
-        """With the run's `storage_options`, which a local path does not take."""
+        """Open a location. A URL gets the run's `storage_options`, which a local path does not take."""
         is_local = not isinstance(location, Storage) and "://" not in os.fspath(location)
         return open_storage(location, None if is_local else self._save_options.storage_options, self._timeout)
 
@@ -143,7 +145,7 @@ class HostedManager(CheckpointManager):
         return self._state()
 
     def on_rank_0(self, what: str, work: Callable[[], Any]) -> Any:
-        """Its result, or its failure, on all ranks."""
+        """Run `work` on rank 0, and return its result, or raise its failure, on all ranks."""
         with self._context.ranks(what, self._timeout) as ranks:
             return ranks.finish("looking", None, lambda _: work())
 
@@ -159,12 +161,16 @@ class HostedManager(CheckpointManager):
         return set(self.on_rank_0(f"look into {source.storage.url}", names))
 
     def load(self, state: State, path: Location, **options: Any) -> Manifest:
-        """The parts of the checkpoint that `state` lacks are left out."""
+        """Load a checkpoint into `state`, leaving out the top-level parts that `state` lacks."""
         storage = self.open(path) if isinstance(path, Storage) or "://" in os.fspath(path) else path
         return self._load(state, storage, LoadOptions(**options), is_resume=True)[1]
 
     def resume_newest(self, load: Load, otherwise: Callable[[], int] | None = None) -> None:
-        """From the run's newest good step. If it has none, from what `otherwise` loads, or the host's own newest."""
+        """Resume from the run's newest good step.
+
+        If the run has none, `otherwise` loads something and returns its step. By default that is the newest checkpoint
+        that the host itself has written.
+        """
 
         def move_in() -> int:
             folder = self._folder
@@ -177,9 +183,8 @@ class HostedManager(CheckpointManager):
         self._link_all()
 
     def resume_from(self, location: Location, load: Load) -> None:
-        """From this very checkpoint. If it is a step of the run, later ones become abandoned."""
-        source = self.open(location)
-        number, is_newest = self.on_rank_0(f"look at {source.url}", partial(self._identify, source))
+        """Resume from the given checkpoint. If it is a step of the run, later ones become abandoned."""
+        number, is_newest = self._locate(location)
         if is_newest:
             self.resume_newest(load)
         elif number is None:
@@ -191,8 +196,7 @@ class HostedManager(CheckpointManager):
 
     def visit(self, location: Location, load: Load) -> None:
         """As `resume_from` for a step of the run, but later ones stay until the training goes on and saves."""
-        source = self.open(location)
-        number, is_newest = self.on_rank_0(f"look at {source.url}", partial(self._identify, source))
+        number, is_newest = self._locate(location)
         if is_newest or number is None:
             self.resume_newest(load)
         else:
@@ -208,9 +212,8 @@ class HostedManager(CheckpointManager):
 
     def is_in_run(self, location: Location) -> bool:
         """Whether a path is the run, or one of its steps under any name."""
-        source = self.open(location)
-        number, is_newest = self.on_rank_0(f"look at {source.url}", partial(self._identify, source))
-        return bool(is_newest or number is not None)
+        number, is_newest = self._locate(location)
+        return is_newest or number is not None
 
     def start_at(self, step: int) -> None:
         """Begin a new run with the state as it is. One that is in the root already is moved aside."""
@@ -218,7 +221,7 @@ class HostedManager(CheckpointManager):
         self.resume_newest(_no_load, lambda: step)
 
     def go_on_at(self, step: int) -> None:
-        """The state is that of this step of the run, and has come from elsewhere."""
+        """Go on with the run at this step, whose state was not loaded by a resume of the run."""
         self._session.note_state(step)
         self._moved(is_stored=False)
 
@@ -228,7 +231,7 @@ class HostedManager(CheckpointManager):
         return None if step is None else step.manifest.created if step.manifest else math.inf
 
     def count(self, step: int, is_due: bool, metrics: Metrics = None) -> None:
-        """The host has finished this step. It may have skipped numbers, and may ask again for one, to save it."""
+        """Count a finished step, and save it if due. The host may skip numbers, or repeat one to have it saved."""
         position = self._session.position
         if step > position.step:
             position.skip_to(step - 1)
@@ -237,7 +240,7 @@ class HostedManager(CheckpointManager):
             self._save(step, metrics)
 
     def save_in_background(self, state: State, path: Location, step: int) -> BackgroundTask | None:
-        """To a path outside the run."""
+        """Begin to save a state to a path outside the run."""
 
         def annotate() -> Annotations:
             files = self._attachments.collect() if self._context.rank == 0 else {}
@@ -294,6 +297,12 @@ class HostedManager(CheckpointManager):
         if self._folder and self._folder.storage.is_local and self.run.storage.is_local and self._context.rank == 0:
             self._folder.link(self.run, steps := self.steps(), steps)
 
+    def _locate(self, location: Location) -> tuple[int | None, bool]:
+        """Rank 0's answer to `_identify`, on all ranks."""
+        source = self.open(location)
+        number, is_newest = self.on_rank_0(f"look at {source.url}", partial(self._identify, source))
+        return number, is_newest
+
     def _identify(self, source: Storage) -> tuple[int | None, bool]:
         """The step of this run that a path stands for, and whether it stands for the newest, whichever that is."""
         parent, _, name = source.identity().rpartition("/")
@@ -306,6 +315,7 @@ class HostedManager(CheckpointManager):
         return int(match[1]) if parent == root and (match := STEP.fullmatch(name)) else None, False
 
     def _make_room(self) -> None:
+        """Move the run that is in the root to `earlier-N`, or raise if it cannot be moved."""
         places, root = self._root(), self.run.storage
         if not (steps := self.steps()) and not any(step.manifest for step in self.run.steps()):
             return

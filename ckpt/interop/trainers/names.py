@@ -19,6 +19,8 @@ log = logging.getLogger("ckpt")
 
 
 class HostFolder(NamedTuple):
+    """The folder in which a host expects its checkpoints, such as a Trainer's `output_dir`."""
+
     storage: Storage
     prefix: str
     """What comes before the number in a name, as in "checkpoint-500"."""
@@ -31,7 +33,7 @@ class HostFolder(NamedTuple):
         return next((folder for folder in folders if {self.marker, MANIFEST} & folder.files().keys()), None)
 
     def step_named(self, folder: Storage) -> int | None:
-        """The number in a name in this folder, unless a checkpoint outside the run has that name."""
+        """The step that a path such as "checkpoint-500" names, or None if it is elsewhere or no step of the run."""
         parent, _, name = folder.url.rstrip("/").rpartition("/")
         is_inside = self.storage.identity() == (os.path.realpath(parent) if folder.is_local else parent)
         return self._number(name) if is_inside and not self._is_own(folder) else None
@@ -62,7 +64,7 @@ class HostFolder(NamedTuple):
         return self.marker in files or (MANIFEST in files and not folder.is_link())
 
     def _move_aside(self, path: str) -> None:
-        """An earlier run's checkpoint has the name of a new step. The host would have overwritten it."""
+        """Rename an earlier run's checkpoint that has the name of a new step, where the host would overwrite it."""
         names = (self.storage.describe(f"replaced-{n}-{os.path.basename(path)}") for n in itertools.count(1))
         os.rename(path, aside := next(name for name in names if not os.path.lexists(name)))
         log.warning("%s is now a step of this run. The checkpoint that had this name is in %s.", path, aside)

@@ -13,7 +13,7 @@ BEST_STEP = "best_step"
 
 @dataclass(frozen=True, slots=True)
 class HostRetention(Retention):
-    """The best step stays, and counts as one of `keep_last`, as under transformers' `save_total_limit`."""
+    """Retention that also keeps the best step, as one of `keep_last`, like transformers' `save_total_limit`."""
 
     is_exempt: Callable[[int], bool] | None = None
 

@@ -37,9 +37,9 @@ def with_base(
     config: dict[str, Any],
     frozen: Mapping[str, str] | None,
 ) -> Merged:
-    """Both checkpoints hold weights under their own names. `frozen` has the fingerprints of what `model` lacks.
+    """Merge the adapters of `model` into its base. Both checkpoints hold weights under their own names.
 
-    It is None for an adapter's folder, which does not record them.
+    `frozen` has the fingerprints of what `model` lacks. It is None for an adapter's folder, which does not record them.
     """
     weights, notes = weights_of(model, ""), list[str]()
     is_quantized = bool(config.get("quantization_config"))

@@ -10,7 +10,7 @@ from ckpt.core.errors import CheckpointError
 from ckpt.interop.huggingface.adapters.names import AdapterNames, base_name
 from ckpt.interop.huggingface.adapters.record import AdapterRecord
 from ckpt.interop.huggingface.folder import Folder, Weight, as_json
-from ckpt.interop.huggingface.hub import ADAPTER_CONFIG, CONFIG
+from ckpt.interop.huggingface.hub import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG
 from ckpt.strategies.checkpoint import Checkpoint
 from ckpt.strategies.huggingface.load import SAFETENSORS
 from ckpt.strategies.mapped import MappedCheckpoint, weights_of
@@ -22,7 +22,7 @@ _EMBEDDINGS = ("embed_tokens", "lm_head")
 def adapter_folder(
     model: Checkpoint, record: AdapterRecord, files: Mapping[str, bytes], dtype: torch.dtype | None
 ) -> Folder:
-    """`model` holds weights under their own names. The active adapter is the folder's, and others lie in it."""
+    """The folder of the active adapter, with any others in subfolders. `model` holds weights under their own names."""
     names, weights = AdapterNames(record.markers), weights_of(model, "")
     if record.merged and model.manifest.hints.frozen:
         raise CheckpointError("The adapter was merged into the base when it was saved. Export it with --merge.")
@@ -47,7 +47,7 @@ def adapter_folder(
         )
     notes = [f"Another adapter is in the folder {name.partition('/')[0]!r}." for name in contents if "/" in name]
     # With the base's config beside it, transformers would look for the base's weights here.
-    kept = {name: content for name, content in files.items() if name not in (CONFIG, "generation_config.json")}
+    kept = {name: content for name, content in files.items() if name not in (CONFIG, GENERATION_CONFIG)}
     return Folder(contents, kept | configs, notes)
 
 

@@ -31,8 +31,9 @@ _LEAVE_THE_BASE = (True, False, "gaussian", "orthogonal", "eva")
 
 
 class Adapters:
+    """PEFT's adapters in one model. `owner` is the outermost module that has a `peft_config`."""
+
     def __init__(self, model: Model, owner: Any) -> None:
-        """`owner` is the outermost module that has a `peft_config`."""
         self._model, self._owner, self._peft = model, owner, sys.modules["peft"]
         self._configs: Mapping[str, Any] = owner.peft_config
         markers = self._peft.mapping.PEFT_TYPE_TO_PREFIX_MAPPING
@@ -130,7 +131,7 @@ class Adapters:
         return list(self._layers[0].active_adapters if self._layers else ()) or list(self._configs)[:1]
 
     def _settings(self, adapter: str) -> dict[str, Any]:
-        """As PEFT writes them to `adapter_config.json`."""
+        """An adapter's settings, as PEFT writes them to `adapter_config.json`."""
         settings = self._configs[adapter].to_dict() | {"inference_mode": True}
         if settings.get("task_type") is None:
             base = class_of(self._owner.get_base_model() if hasattr(self._owner, "get_base_model") else self._owner)
@@ -140,7 +141,7 @@ class Adapters:
         )
 
     def _upgraded(self, weights: WeightMap, adapter: str) -> Mapping[str, MappedWeight]:
-        """A folder from the time of transformers 4 has the modules' old names, and one adapter for each expert."""
+        """Convert a folder from the time of transformers 4, with its old names and one adapter for each expert."""
         if not has_tables():
             return weights
         from peft.utils.transformers_weight_conversion import (

@@ -11,8 +11,9 @@ _WRAPPER = re.compile(r"(?<![^.])(base_layer|original_module|token_adapter|modul
 
 
 class AdapterNames:
+    """Translates names. `markers` has, for each adapter, how its method's attributes begin, such as "lora_"."""
+
     def __init__(self, markers: Mapping[str, str]) -> None:
-        """`markers` has, for each adapter, how its method's attributes begin, such as "lora_"."""
         self._markers = markers
         self._patterns = {
             adapter: re.compile(
@@ -35,7 +36,7 @@ class AdapterNames:
         return PREFIX + re.sub(r"(?<=lora_magnitude_vector)\.weight$", "", name.removeprefix(PREFIX))
 
     def in_model(self, name: str, adapter: str) -> str:
-        """For a name in this adapter's folder. A module that it trains whole keeps the base's name."""
+        """The model's name for a tensor of this adapter's folder. A module that trains whole keeps the base's name."""
         name = re.sub(r"(?<=lora_magnitude_vector)$", ".weight", name)
         return re.sub(
             rf"(?<![^.])((?:trainable_tokens_|{re.escape(self._markers[adapter])})\w*)", rf"\1.{adapter}", name, count=1
