@@ -1,31 +1,12 @@
 """The code of the page on Hugging Face models runs as written, and does what it says."""
 
-import os
-import random
-import re
-import signal
-from datetime import timedelta
-from fractions import Fraction
-from pathlib import Path
-from unittest import mock
-
-import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
-import zarr
-from safetensors.torch import load_file
-from torch.distributed.checkpoint.state_dict import get_state_dict
-from torch.distributed.device_mesh import init_device_mesh
 
 import ckpt
-from ckpt import CheckpointManager
-from ckpt.core import values
-from tests.support.pages import PAGES, ROOT, Page, is_runnable, prose, snippets
-from tests.support.ranks import run_ranks
-from tests.support.states import assert_same, noise
-from tests.docs.given import Given, assert_resumes, language_model, runs, save_step_500
+from tests.docs.given import language_model, runs
+from tests.support.states import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -33,22 +14,25 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @runs("docs/huggingface.md")
 def test_hugging_face(page):
     import peft
-    from torch.distributed.fsdp import fully_shard
-    from transformers import AutoConfig, AutoModelForCausalLM
 
     (pretrained := language_model()).save_pretrained("models/base")
-    names = {"ckpt": ckpt, "torch": torch, "AutoConfig": AutoConfig, "AutoModelForCausalLM": AutoModelForCausalLM}
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
-        model = page.run("to_empty", **names, fully_shard=fully_shard, device="cpu")["model"]
-        assert_same(model.state_dict(), pretrained.state_dict())
+        names = page.run("to_empty", device="cpu")
+        assert_same(names["model"].state_dict(), pretrained.state_dict())
     finally:
         ckpt.release()
         dist.destroy_process_group()
 
-    save_step_500(pretrained)
+    steps = []
+    for seed in (1, 2):
+        given = {"model": language_model(seed), "total_steps": 501, "train_one_step": lambda: steps.append(None)}
+        page.run("start_from", ckpt=ckpt, torch=torch, **given)
+        assert_same(given["model"].state_dict(), pretrained.state_dict())
+    assert len(steps) == 502
+
     page.command("tuned")
-    page.run("LoraConfig", **names, peft=peft, config=pretrained.config)
+    page.run("LoraConfig", ckpt=ckpt, AutoModelForCausalLM=names["AutoModelForCausalLM"], config=pretrained.config)
     page.command("adapter")
     page.command("--merge")
     assert peft.PeftConfig.from_pretrained("models/adapter").peft_type == "LORA"

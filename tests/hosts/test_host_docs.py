@@ -1,15 +1,17 @@
 """The code on the trainers' pages runs as written, twice, and the second job goes on from the first."""
 
+import os
+import shutil
+from pathlib import Path
+
 import lightning
 import pytest
 import torch
-import transformers
 
 import ckpt
-from tests.hosts.jobs import Samples, loss_of, network
-from tests.hosts.jobs.deepspeed import engine_of
+from ckpt.interop.lightning import DDPStrategy
+from tests.hosts.jobs import Samples, cpu, loss_of, network
 from tests.hosts.jobs.lightning import Module
-from tests.hosts.jobs.trainer import model_of, texts
 from tests.support.pages import Page
 from tests.support.ranks import run_ranks
 
@@ -19,40 +21,66 @@ def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_the_trainer(s3_url):
-    def job(steps):
-        args = transformers.TrainingArguments("out", max_steps=steps, save_steps=2, use_cpu=True, report_to=[])
-        dataset = [row | {"labels": row["input_ids"]} for row in texts()]
-        Page("docs/trainer.md", s3_url).run("Trainer", model=model_of(), args=args, dataset=dataset)
+def assert_resumes(job, before_last, last):
+    """The job runs on two ranks, loses its last checkpoint, and makes the same one again from the one before."""
+    run_ranks(2, job)
+    kept, weights = Path(before_last, "manifest.json").read_bytes(), ckpt.read(last, select="model")
+    shutil.rmtree(last)
+    run_ranks(2, job)
+    assert Path(before_last, "manifest.json").read_bytes() == kept
+    torch.testing.assert_close(ckpt.read(last, select="model"), weights, rtol=0, atol=0)
 
-    for steps in (2, 4):
-        run_ranks(1, job, steps)
-    assert ckpt.Run(f"{s3_url}/run").steps() == [2, 4]
+
+def script(page, phrase):
+    """The names that a page's script ends with, on a rank that torchrun might have started."""
+    os.environ["LOCAL_WORLD_SIZE"] = os.environ["WORLD_SIZE"]
+    return Page(page).run(phrase)
 
 
-def test_accelerate(s3_url):
+def test_the_trainer():
     def job():
-        model, loader = network(False), torch.utils.data.DataLoader(Samples(False), 15)
-        given = {"model": model, "optimizer": torch.optim.AdamW(model.parameters()), "loader": loader}
-        Page("docs/accelerate.md", s3_url).run("Accelerator", **given, train_one_step=model)
+        script("docs/trainer.md", "TrainingArguments")
 
-    for _ in range(2):
-        run_ranks(1, job)
-    assert ckpt.Run(f"{s3_url}/run").steps() == [0, 1, 2, 3]
+    assert_resumes(job, "runs/a/checkpoint-20", "runs/a/step_00000030")
 
 
-def test_lightning(tmp_path):
+def test_the_trainer_with_a_bucket(s3_url):
+    def job():
+        names = script("docs/trainer.md", "TrainingArguments")
+        shutil.rmtree("runs")  # Or the new run would go on from there.
+        Page("docs/trainer.md", s3_url).run("checkpointing", **names)
+
+    run_ranks(1, job)
+    assert ckpt.Run(f"{s3_url}/run").steps() == [10, 20, 30]
+
+
+def test_accelerate():
+    def job():
+        assert script("docs/accelerate.md", "Accelerator")["progress"] == {"step": 30}
+
+    assert_resumes(job, "runs/a/step_00000001", "runs/a/step_00000002")
+    assert ckpt.Run("runs/a").steps() == [0, 1, 2]
+
+
+def test_lightning():
+    def job():
+        names = script("docs/lightning.md", "DDPStrategy")
+        loaded = Page("docs/lightning.md").run("settings", MyModule=names["MyModule"])["module"]
+        assert loaded.hparams.width == 4 and torch.equal(loaded.net.weight, names["module"].net.weight)
+
+    assert_resumes(job, "runs/a/epoch=1-step=20.ckpt", "runs/a/epoch=1-step=30.ckpt")
+    assert len(list(Path("runs/a").glob("*.ckpt"))) == 3  # A job that began again would have added others.
+
+
+def test_lightning_without_a_dirpath_finds_the_loggers_earlier_version():
     def job():
         module, steps = Module(is_random=False), []
         module.note_step, loader = steps.append, torch.utils.data.DataLoader(Samples(False), 6)
-        Page("docs/lightning.md").run("DDPStrategy", lightning=lightning, module=module, loader=loader)
-        return len(steps), module.net[0].bias.tolist()
+        lightning.Trainer(strategy=DDPStrategy(), max_steps=20).fit(module, loader, ckpt_path="last")
+        return len(steps)
 
-    ((first, bias),), ((second, _),) = run_ranks(1, job), run_ranks(1, job)
-    assert (first, second) == (20, 0)
-    (path,) = tmp_path.glob("lightning_logs/version_0/checkpoints/*.ckpt")
-    module = Page("docs/lightning.md").run("hyper_parameters", ckpt=ckpt, path=path, MyModule=Module)["module"]
-    assert module.net[0].bias.tolist() == bias and not module.hparams.is_random
+    assert (run_ranks(1, job), run_ranks(1, job)) == ([20], [0])
+    assert len(list(Path().glob("lightning_logs/version_0/checkpoints/*.ckpt"))) == 1
 
 
 def test_fabric():
@@ -74,17 +102,9 @@ def test_fabric():
 
 
 def test_deepspeed():
-    def job(steps):
-        engine = engine_of("zero3", network(False))
+    def job():
+        cpu.use_deepspeed_without_compiling()
+        assert script("docs/deepspeed.md", "engine")["engine"].global_steps == 30
 
-        def train_one_step():
-            engine.backward(loss_of(engine(torch.randn(3, 8))))
-            engine.step()
-
-        Page("docs/deepspeed.md").run(
-            "engine", ckpt=ckpt, engine=engine, total_steps=steps, train_one_step=train_one_step
-        )
-        return engine.global_steps
-
-    run_ranks(2, job, 2)
-    assert run_ranks(3, job, 5) == [5] * 3
+    assert_resumes(job, "runs/a/step_00000020", "runs/a/step_00000030")
+    run_ranks(3, job)
