@@ -1,4 +1,4 @@
-"""The public names and their signatures are those in `public_api.txt`, and docs/api.md lists the same names.
+"""The public names and their signatures are those in `public_api.txt`.
 
 After a deliberate addition, `python -m tests.test_public_api` writes that file again. No line may change in a way
 that breaks a program.
@@ -11,10 +11,8 @@ import re
 import typing
 from pathlib import Path
 
-import ckpt
-
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
-PAGE = Path(__file__).parents[1] / "docs" / "api.md"
+DOCS = Path(__file__).parents[1] / "docs"
 MODULES = ("ckpt", "ckpt.interop.megatron", "ckpt.interop.vllm", "ckpt.strategies", "ckpt.storage")
 PLUG_INS = ("ckpt.interop.huggingface", "ckpt.interop.lightning", "ckpt.interop.torchtitan", "ckpt.interop.verl")
 """Their classes have their hosts' signatures, and tests/hosts uses each."""
@@ -68,39 +66,13 @@ def optional_member(line):
     return match[1] if match and not line.endswith("(abstract)") else None
 
 
-def section(title):
-    return PAGE.read_text().partition(f"\n## {title}\n")[2].partition("\n## ")[0]
-
-
-def first_cells(text):
-    return "\n".join(re.findall(r"^\| (`.*?) \|", text, re.MULTILINE))
-
-
 def test_the_names_and_signatures_are_the_pinned_ones():
     actual, pinned = list(filter(None, describe())), list(filter(None, SNAPSHOT.read_text().splitlines()))
     assert [line for line in actual if line in pinned or not optional_member(line)] == pinned
 
 
-def test_the_page_lists_the_names_of_the_package():
-    names, _, _ = section("`ckpt`").partition("| Keyword |")
-    listed = re.findall(r"`(\w+)", first_cells(names))
-    assert sorted(listed) == sorted(ckpt.__all__)
-
-
-def test_the_page_lists_the_managers_methods():
-    methods = [name for name in dir(ckpt.CheckpointManager) if not name.startswith("_")]
-    assert sorted(re.findall(r"`(\w+)\(", first_cells(section("The manager's methods")))) == methods
-
-
-def test_the_page_lists_the_names_of_each_submodule():
-    listed = {}
-    for module, names in re.findall(r"^\| \[`([\w.]+)`.*? \| (.*) \|$", section("Submodules"), re.MULTILINE):
-        listed.setdefault(module, set()).update(re.findall(r"`(\w+)`", names))
-    assert listed == {module: set(importlib.import_module(module).__all__) for module in (*MODULES[1:], *PLUG_INS)}
-
-
 if __name__ == "__main__":
     # Of a class's members, the public ones are those that the docs name in code.
-    manual = "".join(page.read_text() for page in PAGE.parent.glob("*.md"))
+    manual = "".join(page.read_text() for page in DOCS.glob("*.md"))
     named = {None, *PROTOCOLS, *re.findall(r"\w+", " ".join(re.findall(r"(?s)```.*?```|`[^`]+`", manual)))}
     SNAPSHOT.write_text("\n".join(line for line in describe() if optional_member(line) in named))

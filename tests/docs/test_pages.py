@@ -1,32 +1,13 @@
 """All code in the manual is run by some test, and its links lead somewhere."""
 
-import os
-import random
-import re
-import signal
-from datetime import timedelta
-from fractions import Fraction
-from pathlib import Path
-from unittest import mock
-
-import numpy as np
-import pytest
-import torch
-import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
-import zarr
-from safetensors.torch import load_file
-from torch.distributed.checkpoint.state_dict import get_state_dict
-from torch.distributed.device_mesh import init_device_mesh
-
-import ckpt
-from ckpt import CheckpointManager
-from ckpt.core import values
-from tests.support.pages import PAGES, ROOT, Page, is_runnable, prose, snippets
-from tests.support.ranks import run_ranks
-from tests.support.states import assert_same, noise
+import ast
 import importlib
+import re
+from pathlib import Path
+
+from tests.docs import reference
 from tests.docs.given import TESTED
+from tests.support.pages import PAGES, ROOT, is_runnable, prose, snippets
 
 RUN_ELSEWHERE = {
     "docs/extending.md": "tests/strategies/test_extending.py",
@@ -34,7 +15,7 @@ RUN_ELSEWHERE = {
         f"docs/{host}.md": "tests/hosts/test_host_docs.py"
         for host in ("trainer", "accelerate", "lightning", "deepspeed")
     },
-    "docs/vllm-servers.md": "tests/interop/vllm/engine/test_following.py",
+    "docs/vllm.md": "tests/interop/vllm/engine/test_following.py",
     "docs/torchtitan.md": "tests/hosts/test_torchtitan.py",
 }
 NOT_RUN = {
@@ -42,6 +23,9 @@ NOT_RUN = {
     "make test": "it is this suite",
     "make bench": "it takes 30 minutes",
     ".venv/bin/python -m benchmarks.chart": "it needs the results of `make bench`",
+    "pip install": "tests/packaging/check_install.py installs ckpt as a user does",
+    "torchrun ": "the tutorial's test runs its own, and the other pages name the reader's script",
+    "python -m verl.trainer.main_ppo": "it needs GPUs",
     "VLLM_SERVER_DEV_MODE=1 vllm serve": "tests/interop/vllm/engine/test_following.py starts such a server",
     "#!/bin/bash\n#SBATCH": "it needs a Slurm cluster",
     "apiVersion: batch/v1": "it needs a Kubernetes cluster",
@@ -76,3 +60,19 @@ def test_links_lead_to_files_and_headings_that_exist():
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{name}: {link}")
     assert broken == []
+
+
+def test_every_page_can_be_reached_from_the_readme():
+    assert [name for name in PAGES[1:] if f"]({name})" not in prose("README.md")] == []
+
+
+def test_the_api_reference_is_what_the_docstrings_give():
+    assert reference.PAGE.read_text() == reference.text(), "run: python -m tests.docs.reference"
+
+
+def test_troubleshooting_quotes_real_messages():
+    files = [file for folder in ("ckpt", "storage", "strategies", "tools") for file in (ROOT / folder).rglob("*.py")]
+    nodes = (node for file in files for node in ast.walk(ast.parse(file.read_text())))
+    strings = "\n".join(node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
+    quoted = re.findall(r"^### `(.*)`$", prose("docs/troubleshooting.md"), re.MULTILINE)
+    assert quoted and [words for words in quoted if words not in strings] == []

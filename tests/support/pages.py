@@ -9,7 +9,7 @@ from pathlib import Path
 from ckpt.tools.main import main
 
 ROOT = Path(__file__).parents[2]
-PAGES = ["README.md", *sorted(f"docs/{file.name}" for file in (ROOT / "docs").glob("*.md"))]
+PAGES = ["README.md", "CONTRIBUTING.md", *sorted(f"docs/{file.name}" for file in (ROOT / "docs").glob("*.md"))]
 _FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.DOTALL | re.MULTILINE)
 
 
@@ -52,6 +52,10 @@ class Page:
         # With the blank lines, a traceback shows the page's own line.
         exec(compile("\n" * (line - 1) + text, str(ROOT / self.name), "exec"), names)
         return names
+
+    def text(self, phrase):
+        """A Python block that the test runs by itself."""
+        return self._take("python", phrase)[1]
 
     def command(self, phrase):
         """Run a `ckpt-inspect` line, which has to succeed, and return what it printed."""
