@@ -34,6 +34,11 @@ _TEMPORARY = re.compile(rf"(?s:.*){re.escape(TEMPORARY_SUFFIX)}|attempt-[0-9a-f]
 _MARKER = re.compile(r"attempt-([0-9a-f]{12})(\.claim)?\.json")
 
 
+def step_name(number: int) -> str:
+    """The name of a step's folder in its run."""
+    return f"step_{number:08d}"
+
+
 class Marker(BaseModel):
     """Says that an attempt's files may be deleted once the marker has expired, unless they were committed."""
 
@@ -140,7 +145,7 @@ def misnamed(storage: Storage, manifest: Manifest) -> str | None:
     if match is None or manifest.step in (None, int(match[1])):
         return None
     return (
-        f"{storage.url} holds step {manifest.step}: it is a renamed copy. Rename it to step_{manifest.step:08d}, "
+        f"{storage.url} holds step {manifest.step}: it is a renamed copy. Rename it to {step_name(manifest.step)}, "
         "or to a name that is not a step's."
     )
 

@@ -21,7 +21,7 @@ from ckpt.storage.local import links
 from ckpt.storage.parallel import in_parallel
 from ckpt.storage.whole_files import missing_is_corrupt
 from ckpt.strategies import folder
-from ckpt.strategies.folder import Leftovers
+from ckpt.strategies.folder import Leftovers, step_name
 
 IDENTITY = "local-tier.json"
 """The file by which a node's own folder names its node and its run."""
@@ -78,7 +78,7 @@ class RunFolder:
         """The steps that it has deleted and whose folders have remained, each with the folders that it had inside."""
 
     def folder(self, step: int) -> Storage:
-        return self.storage.child(f"step_{step:08d}")
+        return self.storage.child(step_name(step))
 
     def numbers(self) -> list[int]:
         """The steps that have a folder, ascending. Anything else under the root is not ours."""
@@ -166,7 +166,7 @@ class RunFolder:
 
     def foreign_steps(self, steps: Iterable[Step]) -> list[foreign.ForeignStep]:
         """The other tools' steps in the folder, beside these of its own."""
-        ours = [f"step_{step.number:08d}" for step in steps if step.state != "foreign"]
+        ours = [step_name(step.number) for step in steps if step.state != "foreign"]
         return foreign.foreign_steps(self.storage, [journal.FOLDER, *ours])
 
     def open(self, step: Step) -> Storage:

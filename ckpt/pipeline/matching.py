@@ -89,7 +89,8 @@ def match(
             shown = report if strict or objection else LoadReport()
             if not manifest.hints.frozen.keys().isdisjoint(report.missing):
                 objection = "It holds only what trained. Load the frozen base first, and pass ckpt.Trainable(model)."
-            raise CheckpointError("\n".join([_explain(url, shown, wrong_shapes, keys, objection), *clues()]))
+            problem = "\n".join([_explain(url, shown, wrong_shapes, keys), *clues()])
+            raise CheckpointError(problem).advising(_advise(shown, bool(wrong_shapes), objection))
         return report, [key for key in unclaimed if key in adoptable]
 
     loaded = adapted.origins(walk.claimed.intersection(seen)) if adapted.views else walk.claimed
@@ -144,16 +145,11 @@ def _objection(report: LoadReport, claimed: set[str], keys: list[str], adapted: 
     return ""
 
 
-def _explain(
-    url: str, report: LoadReport, wrong_shapes: Mapping[str, tuple[Shape, Shape]], keys: list[str], objection: str
-) -> str:
+def _explain(url: str, report: LoadReport, wrong_shapes: Mapping[str, tuple[Shape, Shape]], keys: list[str]) -> str:
     lines = [f"The state does not match {url}. Nothing was loaded."]
     if wrong_shapes:
         shown = [f"{key!r} is {saved} there and {here} here" for key, (saved, here) in list(wrong_shapes.items())[:8]]
-        lines.append(
-            f"Wrong shape ({len(wrong_shapes)}): {'; '.join(shown)}. "
-            "Check the model's configuration, or name them in resize=."
-        )
+        lines.append(f"Wrong shape ({len(wrong_shapes)}): {'; '.join(shown)}.")
     if report.missing:
         lines.append(f"Missing from the checkpoint ({len(report.missing)}): {enumerate_some(report.missing)}.")
         for key in report.missing[:3]:
@@ -163,6 +159,12 @@ def _explain(
                 lines.append(f"  For {key!r}, did you mean {near[0]!r}?")
     if report.unexpected:
         lines.append(f"Unexpected in the checkpoint ({len(report.unexpected)}): {enumerate_some(report.unexpected)}.")
+    return "\n".join(lines)
+
+
+def _advise(report: LoadReport, has_wrong_shapes: bool, objection: str) -> str:
+    """The way out, by the keywords of `load`. A caller that does not take those replaces it."""
+    lines = ["Check the model's configuration, or name the tensors of another shape in resize=."] * has_wrong_shapes
     if any(re.search(r"state\.\d+\.\w+$", key) for key in report.unexpected):
         lines.append("A new optimizer's state_dict() has no tensors to fill. Pass the optimizer itself, also to save.")
     elif objection:
@@ -173,4 +175,4 @@ def _explain(
         )
     elif report.missing or report.unexpected:
         lines.append("To load only a part, name it with select=, or pass strict=False.")
-    return "\n".join(lines)
+    return " ".join(lines)

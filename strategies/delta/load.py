@@ -21,7 +21,7 @@ from ckpt.storage import Storage
 from ckpt.strategies.data_file import DataFile, shard_name
 from ckpt.strategies.delta.index import BACKEND, Record, read_index
 from ckpt.strategies.delta.patch import apply_patch
-from ckpt.strategies.folder import read_manifest
+from ckpt.strategies.folder import read_manifest, step_name
 from ckpt.strategies.safetensors.load import SafetensorsCheckpoint
 
 _BATCH_BYTES = 32 << 20
@@ -87,7 +87,7 @@ class DeltaCheckpoint(SafetensorsCheckpoint):
         """Only with a `ledger` is a target's present content looked at. `folder_of` finds the other versions."""
         super().__init__(storage, manifest)
         self._ledger = ledger
-        self._folder_of = folder_of or (lambda version: storage.sibling(f"step_{version:08d}"))
+        self._folder_of = folder_of or (lambda version: storage.sibling(step_name(version)))
         self._indexes: dict[int, tuple[DataFile, dict[str, Record]]] = {}
 
     def check_stored(self, nbytes: int, what: str) -> None:

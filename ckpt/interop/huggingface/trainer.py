@@ -28,7 +28,7 @@ from ckpt.state.handlers.rng import get_rng_state, set_rng_state
 from ckpt.state.trainable import Trainable
 from ckpt.state.tree import PerRank
 from ckpt.storage import Location, Storage
-from ckpt.strategies.folder import STEP
+from ckpt.strategies.folder import STEP, step_name
 from ckpt.strategies.trainers import TRAINER_STATE
 
 _HOST = Host("transformers", "5.27")
@@ -235,7 +235,7 @@ class TrainerMixin(_Base):
         if best == self.state.global_step:
             self.state.best_model_checkpoint = training.source
         elif STEP.fullmatch((parts := training.source.rpartition("/"))[2]):
-            self.state.best_model_checkpoint = f"{parts[0]}/step_{best:08d}"
+            self.state.best_model_checkpoint = f"{parts[0]}/{step_name(best)}"
 
     def _run_epoch(self, **arguments: Any) -> Any:
         training = self._run()

@@ -104,7 +104,12 @@ class _WeightsHandler:
         # With a state dict the checkpoint does its own exchange.
         strategy = CheckpointLoadStrategy() if source is None or isinstance(source, Mapping) else None
         options = LoadOptions(strategy=strategy, timeout=timeout)
-        load_state({"model": Handled(None, self)}, Opener("Hugging Face weights", open_weights), options)
+        try:
+            load_state({"model": Handled(None, self)}, Opener("Hugging Face weights", open_weights), options)
+        except CheckpointError as error:
+            if type(error) is CheckpointError and error.advice:  # It names keywords that only `load` takes.
+                error.advising("Build the model from the config of these weights, and pass that config.")
+            raise
 
     def _meet(self, checkpoint: Checkpoint, notes: Sequence[str], ranks: Coordinator) -> Checkpoint:
         """Settle where the head comes from. This is inside the load, so that any refusal reaches all ranks."""

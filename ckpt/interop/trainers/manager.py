@@ -33,7 +33,7 @@ from ckpt.state.load_context import LoadContext
 from ckpt.state.tree import Whole
 from ckpt.storage import Location, Storage, open_storage
 from ckpt.strategies.commit import Annotations
-from ckpt.strategies.folder import STEP
+from ckpt.strategies.folder import STEP, step_name
 from ckpt.strategies.registry import open_checkpoint
 from ckpt.strategies.source import open_source
 
@@ -327,7 +327,7 @@ class HostedManager(CheckpointManager):
         aside = next(path for n in itertools.count(1) if not os.path.lexists(path := root.describe(f"earlier-{n}")))
         os.mkdir(aside)
         # The oldest go first, so that a crash in between leaves a run that resumes where it did.
-        for name in [*(f"step_{number:08d}" for number in self.run.numbers()), journal.FOLDER]:
+        for name in [*map(step_name, self.run.numbers()), journal.FOLDER]:
             if os.path.lexists(root.describe(name)):
                 os.rename(root.describe(name), os.path.join(aside, name))
         log.warning("A new run begins in %s. The one that was there is now in %s.", root.url, aside)

@@ -31,10 +31,7 @@ _IF_DAMAGED = (
     "The target may now hold a mix of versions. Update it again after the next whole version, such as the first of a "
     "new WeightPublisher."
 )
-_IF_UNFIT = (
-    "A follower takes none of ckpt.load's keywords, so its target needs exactly the published names and shapes. "
-    "`ckpt-inspect` on a version's folder lists them."
-)
+_IF_UNFIT = "The target needs exactly the published names and shapes. `ckpt-inspect` on a version's folder lists them."
 
 
 class WeightFollower:
@@ -97,7 +94,7 @@ class WeightFollower:
                         error.advising(_IF_DAMAGED)
                     raise
             except CheckpointError as error:
-                if type(error) is CheckpointError and tried and tried[-1] is not None:  # A version has been found.
+                if type(error) is CheckpointError and error.advice:  # It names keywords that only `load` takes.
                     error.advising(_IF_UNFIT)
                 raise
 

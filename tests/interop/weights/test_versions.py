@@ -297,7 +297,7 @@ def test_mistakes_are_named_and_change_nothing(tmp_path):
         ("a root of their own", lambda: Trainer(tmp_path / "run").publish(2)),
         ("model.other", lambda: WeightFollower(tmp_path / "w").update(target | {"other": noise(2)})),
         ("model.fixed", lambda: WeightFollower(tmp_path / "w").update(target | {"fixed": noise(2)})),
-        ("exactly the published names", lambda: WeightFollower(tmp_path / "w").update({"w": target["w"]})),
+        ("exactly the published names[^=]*$", lambda: WeightFollower(tmp_path / "w").update({"w": target["w"]})),
         ("a module or a dict", lambda: WeightFollower(tmp_path / "w").update("model")),
         ("a module or a dict", lambda: WeightFollower(tmp_path / "w").update({})),
         ("full_every", lambda: Trainer(tmp_path, full_every=0)),
