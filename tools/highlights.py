@@ -30,7 +30,9 @@ class Highlights(NamedTuple):
         if manifest.metrics:
             yield "metrics", named_numbers(manifest.metrics)
         for key, value in self.own.items():  # An `extra` without tensors is stored as one value.
-            yield from _items(key, value) if key == "extra" else [(key, summary(value, _WIDTH))]
+            whose = " (first rank)" if manifest.values[key].per_rank and manifest.world_size > 1 else ""
+            rows = _items(key, value) if key == "extra" else [(key, summary(value, _WIDTH))]
+            yield from ((name, text + whose) for name, text in rows)
         if manifest.metadata is not None:
             yield from _items("metadata", manifest.metadata)
 
