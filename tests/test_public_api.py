@@ -72,7 +72,8 @@ def test_the_names_and_signatures_are_the_pinned_ones():
 
 
 if __name__ == "__main__":
-    # Of a class's members, the public ones are those that the docs name in code.
-    manual = "".join(page.read_text() for page in DOCS.glob("*.md"))
+    # Of a class's members, the public ones are those that are pinned already, or that the docs name in code.
+    manual = "".join(page.read_text() for page in DOCS.glob("*.md") if page.name != "api.md")
     named = {None, *PROTOCOLS, *re.findall(r"\w+", " ".join(re.findall(r"(?s)```.*?```|`[^`]+`", manual)))}
-    SNAPSHOT.write_text("\n".join(line for line in describe() if optional_member(line) in named))
+    pinned = SNAPSHOT.read_text().splitlines()
+    SNAPSHOT.write_text("\n".join(line for line in describe() if line in pinned or optional_member(line) in named))
