@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ckpt.core.errors import CheckpointError
 from ckpt.storage import Storage
+from ckpt.strategies.trainers import ZERO_MODEL_FILE
 
 TRACKER = "latest_checkpointed_iteration.txt"
 _NUMBERED = re.compile(r"(?:checkpoint|ckpt|global_step|iter|step)[-_]?(\d{1,18})")
@@ -18,6 +19,8 @@ _KINDS = {
     r"\.metadata|.*\.distcp": "DCP",
     r"model_world_size_.*\.pt": "per-rank .pt files",
     r".*\.safetensors": "Hugging Face",
+    r"rng_state(_\d+)?\.pth": "transformers' Trainer",
+    ZERO_MODEL_FILE: "DeepSpeed",
     r".*\.(pt|pth|bin|ckpt)": "torch.save",
 }
 

@@ -144,6 +144,22 @@ def test_a_folder_is_named_for_what_it_seems_to_be(cli, path, make):
         assert cli("verify", advised(outcome.refusal())).code == 0
 
 
+@pytest.mark.parametrize(
+    ("step", "files", "kind"),
+    [
+        ("checkpoint-5", ["rng_state_0.pth", "scheduler.pt", "trainer_state.json"], "transformers' Trainer"),
+        ("global_step5", ["mp_rank_00_model_states.pt"], "DeepSpeed"),
+        ("global_step5", ["zero_pp_rank_0_mp_rank_00_model_states.pt"], "DeepSpeed"),
+        ("step_5", ["model.pt"], "torch.save"),
+    ],
+)
+def test_a_listing_names_the_tool_that_wrote_a_step(cli, path, step, files, kind):
+    (folder := path / step).mkdir(parents=True)
+    for name in files:
+        (folder / name).touch()
+    assert cli(path, "--json").json["foreign"] == [{"path": str(folder), "step": 5, "format": kind}]
+
+
 def test_a_stock_trainers_listing_says_how_to_go_on(cli, tmp_path):
     _, newest = stock_trainer(tmp_path / "out")
     assert f"resume(start_from={str(newest)!r})" in cli(tmp_path / "out").out
