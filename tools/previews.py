@@ -101,7 +101,7 @@ def outline(tree: Any, raw: bytes = b"") -> object:
             case "dict", dict():
                 return {name: visit(item, depth + 1) for name, item in payload.items()}
             case "pairs" | "OrderedDict", list():
-                return {str(visit(name, depth + 1)): visit(item, depth + 1) for name, item in payload}
+                return {_name(visit(name, depth + 1)): visit(item, depth + 1) for name, item in payload}
             case ("defaultdict", [_, items]) | ("deque", [items, _]):
                 return visit(items, depth + 1)
             case "instance", [_, _, value, attributes]:
@@ -124,8 +124,13 @@ def outline(tree: Any, raw: bytes = b"") -> object:
 
     try:
         return visit(tree, 0)
-    except (ValueError, TypeError, OverflowError, struct.error):
+    except (ValueError, TypeError, OverflowError, RecursionError, struct.error):
         return Remark("(malformed)")
+
+
+def _name(key: object) -> str:
+    """A dict's key as text. A container is cut short, since each level of nesting would double the escapes in it."""
+    return brief(key, 120) if isinstance(key, list | dict) else str(key)
 
 
 def brief(value: object, width: int) -> str:

@@ -176,6 +176,13 @@ def test_malformed_typed_json_is_only_a_remark(tree):
     assert outline(tree) == "(malformed)"
 
 
+def test_keys_inside_keys_do_not_multiply_the_size_of_an_outline():
+    tree = "\\" * 10
+    for _ in range(16):
+        tree = {"pairs": [[tree, 0]]}
+    assert len(str(outline(tree))) < 1000
+
+
 WORDS = st.sampled_from(
     [
         "int",

@@ -28,6 +28,7 @@ with atheris.instrument_imports(include=["ckpt"], enable_loader_override=False):
     import ckpt.strategies.torch_save.per_rank
     import ckpt.strategies.trainers.folders
     import ckpt.strategies.zarr.load
+    import ckpt.tools.highlights
 
 from tests.promises.fuzz.harnesses import HARNESSES
 

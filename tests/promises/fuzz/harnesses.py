@@ -26,6 +26,8 @@ from ckpt.storage import open_storage
 from ckpt.strategies.folder import Marker
 from ckpt.strategies.foreign import PlainFile
 from ckpt.strategies.torch_save.pickles import materialize, open_archive, restricted_loads
+from ckpt.tools.highlights import summary
+from ckpt.tools.previews import outline
 from tests.promises.fuzz import runs, trainers
 from tests.promises.fuzz.forgery import manifest_of, replace_file, seal, with_length
 from tests.promises.fuzz.reading import of_json, reading
@@ -108,6 +110,24 @@ def instances(folder):
     return _decoding([Settings(0.5), Table(a=1), {Label("a"): Phase.WARM}, Access.READ | Access.WRITE, Pair(1, 2)])
 
 
+def preview(folder):
+    """A listing reads values with a parser of its own, and puts the positions of loaders into words."""
+    positions = [
+        ckpt.ElasticSampler(range(8)).state_dict(),
+        {"place": [1, 2], "sizes": [2, 1, 1, 8]},
+        {"tracked_loader": 1, "taken": 2, "is_over": False, "epochs": [None, 1]},
+        {"_snapshot": {"_snapshot_step": 2}, "_steps_since_snapshot": 1, "_iterator_finished": False},
+    ]
+    good = encode_value([*PLAIN, torch.tensor(0.5), Settings(0.5), {(1, "a"): 2}, *positions], "value")
+
+    def run(tree):
+        shown = outline(tree, good.raw)
+        for item in (shown, *shown) if isinstance(shown, list) else (shown,):
+            summary(item, 160)
+
+    return of_json(good.tree, run)
+
+
 def data_file_index(folder):
     (file,) = (file for file in manifest_of(_saved(folder))["files"] if file["role"] == "tensors")
     whole = (folder / file["name"]).read_bytes()
@@ -179,7 +199,7 @@ def _torch_file(is_zip):
 
 HARNESSES = {
     **{f.__name__: f for f in (manifest, placements, marker, values, library_values, instances, data_file_index)},
-    **{f.__name__: f for f in (huggingface_header, dcp_metadata, unpickler, archive)},
+    **{f.__name__: f for f in (huggingface_header, dcp_metadata, unpickler, archive, preview)},
     "huggingface_index": _weight_index("model.safetensors", safetensors.torch.save_file),
     "pytorch_model_index": _weight_index("pytorch_model.bin", torch.save),
     "torch_file": _torch_file(True),
