@@ -1,8 +1,7 @@
-"""Draw the chart of the docs, and print their table of targets, from what `python -m benchmarks --json` wrote."""
+"""Draw the chart of the docs from what `python -m benchmarks --json` wrote."""
 
 import argparse
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -34,45 +33,13 @@ def draw(timings: list[dict[str, Any]], path: Path) -> None:
         figure.savefig(path, metadata={"Date": None})
 
 
-def table(suites: dict[str, Any]) -> Iterator[str]:
-    yield "| seconds, unless named | ckpt: median (range) | against | measured | target | |"
-    yield "|---|---|---|---|---|---|"
-    for suite in suites.values():
-        for target in suite["targets"]:
-            yield f"| {' | '.join(_cells(target, suite['timings']))} |"
-
-
-def _cells(target: dict[str, Any], timings: list[dict[str, Any]]) -> list[str]:
-    label = target["label"]
-    if target["ratio"] is None:
-        return [label, "", "", "", target["goal"], target["verdict"]]
-    ran = {
-        t["contender"]: t for t in timings if (t["workload"], t["measure"]) == (target["workload"], target["measure"])
-    }
-    own = ran[target["subject"]]
-    figure = _number(own["median"])
-    if len(own["seconds"]) > 1:
-        figure += f" ({_number(min(own['seconds']))} to {_number(max(own['seconds']))})"
-    if not target["peers"]:
-        return [label, figure, "", "", target["goal"], target["verdict"]]
-    best = min(target["peers"], key=lambda peer: ran[peer]["median"])
-    against = f"{best}: {_number(ran[best]['median'])}"
-    return [label, figure, against, f"{_number(target['ratio'])}x", target["goal"], target["verdict"]]
-
-
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.chart", description=__doc__)
-    parser.add_argument("json", type=Path, nargs="+", help="where several files hold a suite, the last counts")
+    parser.add_argument("json", type=Path, nargs="+", help="where several files hold the suite `disk`, the last counts")
     parser.add_argument("--svg", type=Path, default="docs/performance.svg", help="default: %(default)s")
     arguments = parser.parse_args()
     suites = {name: suite for path in arguments.json for name, suite in json.loads(path.read_text())["suites"].items()}
-    if "disk" in suites:
-        draw(suites["disk"]["timings"], arguments.svg)
-    print(*table(suites), sep="\n")
+    draw(suites["disk"]["timings"], arguments.svg)
 
 
 if __name__ == "__main__":
