@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import itertools
+import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from ckpt.core.box import Box
-from ckpt.core.errors import CheckpointError
+from ckpt.core.errors import CheckpointError, CheckpointWarning
 from ckpt.core.hints import Hints
 from ckpt.core.manifest import Path
 from ckpt.core.memory import as_integers, dim_order
@@ -23,6 +24,7 @@ from ckpt.core.values import MAX_DEPTH, Encoded, encode_value, has_codec
 from ckpt.planning import save as kinds
 from ckpt.planning.metadata import RankMetadata, TensorMetadata
 from ckpt.state.live import LiveState, StateContext
+from ckpt.state.refill import own_attributes
 from ckpt.state.tensors import (
     PLAIN_TENSORS,
     LocalTensor,
@@ -124,6 +126,7 @@ def flatten(live: LiveState, itemized: Collection[Path] = ()) -> FlatState:
                 flat.hints.lengths[key] = (len(value),)
             if type(value) not in (dict, list, tuple, Branch) and not is_module_state(value):
                 flat.hints.kinds.update(_kind_of(value, key))
+                _warn_of_attributes(value, key)
             visit_items(value, path, key)
         else:
             if not path:
@@ -197,6 +200,20 @@ def _kind_of(container: Any, key: str) -> dict[str, Any]:
         if not (encoded := encode_value(blank, key)).raw:
             return {key: encoded.tree}
     return {}
+
+
+def _warn_of_attributes(container: Any, key: str) -> None:
+    """A container that is stored item by item has no place for the attributes that its class adds."""
+    items = container if isinstance(container, dict) else ()
+    own = own_attributes(container)
+    if left := [name for name in own if own[name] is not None and not name.startswith("_") and name not in items]:
+        warnings.warn(
+            f"The items of {repr(key) if key else 'the state'} are saved, but not the attributes of this "
+            f"{type(container).__name__}: {', '.join(left)}. To keep them, make them items, or give the class "
+            "state_dict and load_state_dict.",
+            CheckpointWarning,
+            stacklevel=2,
+        )
 
 
 def _add_shard(flat: FlatState, shard: ShardedTensor, path: Path) -> None:

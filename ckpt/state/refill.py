@@ -82,8 +82,8 @@ class Refiller:
 
     def _fill_attributes(self, old: Any, new: Any) -> None:
         """Load the attributes that a subclass of a container has beside its items. One that was not saved stays."""
-        before = _own_attributes(old)
-        for name, item in _own_attributes(new).items():
+        before = own_attributes(old)
+        for name, item in own_attributes(new).items():
             # Some dicts show each item as an attribute too. The two must stay one object.
             is_item = isinstance(old, dict) and name in old and name in before and before[name] is old[name]
             if type(item) in SCALARS or not is_item:
@@ -98,7 +98,7 @@ class Refiller:
         return result
 
 
-def _own_attributes(container: object) -> dict[str, Any]:
+def own_attributes(container: object) -> dict[str, Any]:
     """The attributes in a container's `__dict__` and slots."""
     state: Any = object.__getstate__(container)
     parts = state if isinstance(state, tuple) else (state,)

@@ -185,3 +185,29 @@ def test_a_file_can_name_neither_an_import_nor_any_other_class(path, name):
 def test_a_refusal_says_where_in_a_value_the_object_is(path):
     with pytest.raises(ckpt.CheckpointError, match=r"at 'extra\.log\.1\.file'"):
         ckpt.save({"extra": {"log": [0, {"file": object()}]}}, path)
+
+
+@pytest.mark.parametrize("base", [dict, list])
+def test_the_attributes_of_a_container_of_tensors_are_named_as_unsaved_and_the_advice_keeps_them(path, base):
+    class Tally(base):
+        pass
+
+    class KeptTally(Tally):
+        def state_dict(self):
+            return {"items": base(self), "count": self.count}
+
+        def load_state_dict(self, state):
+            self[0], self.count = state["items"][0], state["count"]
+
+    def made(kind, count):
+        tensor = torch.full((2,), float(count))
+        tally = kind({0: tensor} if base is dict else [tensor])
+        tally.count = count
+        return {"tally": tally}
+
+    with pytest.warns(ckpt.CheckpointWarning, match=r"'tally' are saved, but not the attributes of this Tally: count"):
+        ckpt.save(made(Tally, 3), path)
+
+    ckpt.save(made(KeptTally, 3), path)
+    ckpt.load(state := made(KeptTally, 0), path)
+    assert (state["tally"].count, state["tally"][0].tolist()) == (3, [3, 3])
