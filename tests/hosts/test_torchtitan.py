@@ -68,6 +68,17 @@ def test_the_last_save_is_hugging_faces_an_export_equals_it_and_a_run_starts_fro
     assert not torch.equal(*(torch.from_numpy(one.weights["norm.weight"]) for one in (trained, stock)))
 
 
+@pytest.mark.parametrize("root", [None, "elsewhere"])
+def test_the_final_model_keeps_its_name_also_when_the_job_is_run_again(job, tmp_path, root):
+    job = job.but(steps=4, options={"last_save_model_only": True}, checkpointing=root and {"root": tmp_path / root})
+    job.stock().but(checkpointing=None).run()
+    job.run()
+    job.run()
+    final, stocks = (one.folder / "checkpoint" / "step-4" for one in (job, job.stock()))
+    assert not final.is_symlink() and not list(final.parent.glob("replaced-*"))
+    torch.testing.assert_close(ckpt.read(final), ckpt.read(stocks), rtol=0, atol=0)
+
+
 def test_the_page(s3_url):
     import tests.hosts.jobs.torchtitan  # noqa: F401  It makes torchtitan importable on a CPU.
 

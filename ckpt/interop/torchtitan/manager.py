@@ -18,7 +18,7 @@ from ckpt.interop.trainers.manager import HostedManager, Objects, State, checked
 from ckpt.state.handler import Handled, Restore
 from ckpt.state.handlers.dataloader import OwnPosition
 from ckpt.state.load_context import LoadContext
-from ckpt.storage import Location
+from ckpt.storage import Location, Storage
 
 _HOST = Host("torchtitan", "0.4.0")
 _RELIED_ON = {
@@ -31,6 +31,7 @@ _RELIED_ON = {
     "_save_last_step": "curr_step",
     "_close": "",
 }
+_METADATA = ".metadata"
 _RESTARTS = (
     "The dataloader cannot keep its position on another number of data-parallel ranks, so it starts again and repeats "
     "its data. To go on exactly, resume on as many."
@@ -75,7 +76,7 @@ class CheckpointManager(dcp.CheckpointManager):
         optimizers = getattr(parts["optimizers"], "optimizers", None)
         objects = Objects(list(parts["model_parts"]), optimizers and list(optimizers), parts["lr_schedulers"])
         self._manager = HostedManager(
-            objects, settings, self._complete, (self.folder, "step-", ".metadata"), self.purge_exempt
+            objects, settings, self._complete, (self.folder, "step-", _METADATA, _is_export), self.purge_exempt
         )
 
     @torch.no_grad()
@@ -185,6 +186,11 @@ class _Loader(OwnPosition):
                 return partial(loader.load_state_dict, saved)
         context.warn(_RESTARTS)
         return lambda: None
+
+
+def _is_export(folder: Storage) -> bool:
+    """Whether torchtitan has written only the model here. DCP's metadata spells out every key."""
+    return _METADATA in folder.files() and b"train_state" not in folder.get(_METADATA)
 
 
 def _fits(saved: dict[str, Any], loader: Any) -> bool:

@@ -92,7 +92,7 @@ class HostedManager(CheckpointManager):
         settings: The keyword arguments of a `CheckpointManager`.
         complete: Adds the host's parts to the manager's state before a save. It is also told whether the job is about
             to stop.
-        folder: The host's folder of checkpoints, its prefix for them, and the file that it writes last into each.
+        folder: The host's folder of checkpoints, followed by the other fields of its `HostFolder`.
         is_exempt: Picks steps that retention must keep.
         may_share: The host saves one state under several names, which may then be written from one snapshot.
     """
@@ -102,7 +102,7 @@ class HostedManager(CheckpointManager):
         objects: Objects,
         settings: Mapping[str, Any],
         complete: Callable[[State, bool], State],
-        folder: tuple[Location, str, str] | None = None,
+        folder: tuple[Location, str, str] | tuple[Location, str, str, Callable[[Storage], bool]] | None = None,
         is_exempt: Callable[[int], bool] | None = None,
         may_share: bool = False,
     ) -> None:

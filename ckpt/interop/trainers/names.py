@@ -7,7 +7,7 @@ import itertools
 import logging
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from ckpt.core.manifest import MANIFEST
@@ -26,6 +26,8 @@ class HostFolder(NamedTuple):
     """What comes before the number in a name, as in "checkpoint-500"."""
     marker: str
     """The file that the host writes last into a checkpoint of its own."""
+    is_export: Callable[[Storage], bool] | None = None
+    """Picks the folders that hold a final model and no training state. Those keep their names."""
 
     def newest_own(self) -> Storage | None:
         """The newest checkpoint that the host itself has finished, or that was copied here."""
@@ -52,7 +54,8 @@ class HostFolder(NamedTuple):
             for number in (number for number in added if _is_committed(run.folder(number).url)):
                 os.makedirs(self.storage.url, exist_ok=True)
                 target = os.path.relpath(run.folder(number).identity(), self.storage.identity())
-                if self._is_own(named := self.storage.child(f"{self.prefix}{number}")):
+                named = self.storage.child(f"{self.prefix}{number}")
+                if self._is_own(named) and not (self.is_export and self.is_export(named)):
                     self._move_aside(named.url)
                 with contextlib.suppress(FileExistsError):
                     os.symlink(target, named.url)
