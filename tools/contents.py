@@ -1,10 +1,10 @@
-"""What a checkpoint holds, from its manifest and its plain values. No tensor data is read."""
+"""What a checkpoint holds, from its manifest and its plain values. Of tensors, only the per-rank ones are read."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -12,12 +12,13 @@ from rich.console import RenderableType
 from rich.filesize import decimal
 
 from ckpt.core.dtypes import ITEMSIZE
+from ckpt.core.errors import enumerate_some
 from ckpt.core.manifest import Manifest
 from ckpt.core.placement import expand
 from ckpt.storage import Storage
 from ckpt.tools.highlights import highlights_of, summary
-from ckpt.tools.keys import is_number, matches, optimizer_fields, spans
-from ckpt.tools.previews import Fetch, Previews
+from ckpt.tools.keys import is_number, keys_of, matches, optimizer_fields, spans
+from ckpt.tools.previews import Fetch, Form, Previews
 from ckpt.tools.runs import timestamp
 from ckpt.tools.sizes import shared_bytes
 from ckpt.tools.terminal import Report, counted, line, table
@@ -55,9 +56,20 @@ def describe_contents(
         }
         for key, e in chosen.items()
     }
-    values = {key: {"per_rank": entry.per_rank} for key, entry in manifest.values.items() if matches(key, pattern)}
+    values: dict[str, dict[str, object]] = {
+        key: {"per_rank": entry.per_rank} for key, entry in manifest.values.items() if matches(key, pattern)
+    }
     previews = Previews(manifest, fetch, storage)
     highlights = highlights_of(manifest, previews)
+    forms, unread = previews.per_rank_tensors()
+    listed = {key: form for key, form in forms.items() if key in values}
+    for key, form in listed.items():
+        values[key] |= {"dtype": form.dtype, "shape": form.shape, "bytes": form.nbytes}
+    if unread:
+        notes = [*notes, f"The count and the sizes leave out any tensors among {counted(unread, 'more per-rank key')}."]
+    if pattern is not None and not tensors and not values:
+        top = enumerate_some(dict.fromkeys(key.partition(".")[0] for key in keys_of(manifest)))
+        notes = [*notes, f"No key matches {pattern!r}. The checkpoint holds {top or 'no keys'}."]
     per_rank, shared = _bytes_per_rank(manifest), shared_bytes(storage, manifest)
     data = {
         "path": storage.url,
@@ -76,22 +88,22 @@ def describe_contents(
         "values": values,
         "attachments": manifest.attachments,
         "bytes_per_rank": per_rank,
+        "notes": notes,
     }
     leaves = {
         key: _Leaf(f"{e.dtype} {list(e.shape)}", *(("tied", 0) if e.tied_to else (grids[e.placement], e.nbytes)))
         for key, e in chosen.items()
     }
     leaves |= {key: _Leaf(None, "per rank" if value["per_rank"] else "", 0) for key, value in values.items()}
-    parts: list[list[RenderableType]] = [[line(storage.url, "bold"), *map(line, _facts(manifest, shared))]]
+    leaves |= {key: _Leaf(f"{form.dtype} {form.shape}", "per rank", form.nbytes) for key, form in listed.items()}
+    parts: list[list[RenderableType]] = [[line(storage.url, "bold"), *map(line, _facts(manifest, shared, len(forms)))]]
     if pattern is None:
         if rows := list(highlights.rows(manifest)):
             parts.append([table(("", ""), rows)])
-        leaves = _by_field({key: leaf for key, leaf in leaves.items() if key not in highlights.own}, manifest)
+        leaves = _by_field({key: leaf for key, leaf in leaves.items() if key not in highlights.own}, manifest, forms)
     if leaves:
-        tree = _rows(_folded(leaves), previews)
+        tree = _rows(_folded(leaves), previews, highlights.labels)
         parts.append([table(("key", "contents", "sharding", "size"), tree, spare=["sharding"])])
-    elif pattern is not None:
-        parts.append([line("No key matches.")])
     if manifest.attachments:
         parts.append([line(f"Files: {', '.join(manifest.attachments)}")])
     if len(per_rank) > 1 and any(per_rank):
@@ -100,17 +112,18 @@ def describe_contents(
     return Report(data, [shown for part in parts for shown in (line(""), *part)][1:])
 
 
-def _facts(manifest: Manifest, shared: int) -> Iterator[str]:
+def _facts(manifest: Manifest, shared: int, per_rank: int) -> Iterator[str]:
     time = timestamp(manifest.created)
     saved = f"aved {f'{time} ' if time else ''}by {counted(manifest.world_size, 'rank')}"
     yield f"S{saved}" if manifest.step is None else f"Step {manifest.step}, s{saved}"
     size = decimal(manifest.nbytes) + (f" ({decimal(shared)} shared with other steps)" if shared else "")
-    yield f"{counted(len(manifest.tensors), 'tensor')}, {size}, {manifest.backend}"
+    differing = f" ({per_rank:,} differed between ranks)" if per_rank and manifest.world_size > 1 else ""
+    yield f"{counted(len(manifest.tensors) + per_rank, 'tensor')}{differing}, {size}, {manifest.backend}"
     if manifest.backend == "delta" and not manifest.metrics.get("whole"):
         yield "It stores only what has changed, and needs the versions before it."
 
 
-def _by_field(leaves: dict[str, _Leaf], manifest: Manifest) -> dict[str, _Leaf]:
+def _by_field(leaves: dict[str, _Leaf], manifest: Manifest, forms: Mapping[str, Form]) -> dict[str, _Leaf]:
     """The leaves with each field of an optimizer's state as one, over all parameters."""
     fields = optimizer_fields(manifest)
     members: dict[str, list[str]] = {}
@@ -118,11 +131,16 @@ def _by_field(leaves: dict[str, _Leaf], manifest: Manifest) -> dict[str, _Leaf]:
         members.setdefault(fields.get(key, key), []).append(key)
 
     def joined(keys: list[str]) -> _Leaf:
-        kinds = Counter(manifest.tensors[key].dtype if key in manifest.tensors else "plain" for key in keys)
+        kinds = Counter(
+            found.dtype if (found := manifest.tensors.get(key) or forms.get(key)) else "plain" for key in keys
+        )
         contents = ", ".join(
             counted(count, "value" if kind == "plain" else f"{kind} tensor") for kind, count in kinds.items()
         )
-        sharding, *others = {leaves[key].sharding for key in keys}
+        shardings = Counter(leaves[key].sharding for key in keys)
+        if len(shardings) > 1 and (tied := shardings.pop("tied", 0)):  # DeepSpeed has one `step` for a whole group.
+            contents += f" ({tied:,} tied)"
+        sharding, *others = shardings
         return _Leaf(contents, "mixed" if others else sharding, sum(leaves[key].nbytes for key in keys))
 
     return {name: joined(keys) if keys != [name] else leaves[name] for name, keys in members.items()}
@@ -190,7 +208,7 @@ def _size(node: dict[Any, Any]) -> int:
 
 
 def _rows(
-    node: dict[Any, Any], previews: Previews, above: tuple[str, ...] = (), copies: int = 1
+    node: dict[Any, Any], previews: Previews, labels: Mapping[str, str], above: tuple[str, ...] = (), copies: int = 1
 ) -> Iterator[tuple[str, str, str, str]]:
     for (label, count), child in ((name, child) for name, child in node.items() if name is not None):
         count *= copies
@@ -202,7 +220,7 @@ def _rows(
             contents = counted(count, "value")
         elif contents is None:
             key = ".".join((*above, label))
-            contents = "random state" if key == "rng" else summary(previews[key], _PREVIEW_WIDTH)
+            contents = labels.get(key) or summary(previews[key], _PREVIEW_WIDTH)
         size = count * _size(child)
         yield "  " * len(above) + label, contents, sharding, decimal(size) if size else ""
-        yield from _rows(child, previews, (*above, label), count)
+        yield from _rows(child, previews, labels, (*above, label), count)

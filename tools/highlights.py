@@ -12,6 +12,7 @@ from ckpt.tools.previews import Previews, brief
 from ckpt.tools.terminal import counted, named_numbers
 
 _WIDTH, _MOST_ROWS, _MOST_RATES = 160, 16, 48
+_HOSTS_PARTS = re.compile(r"(trainer|scaler|dataloader|lr_scheduler)(_\d+)?")
 _HOLDS_RATES = re.compile(rf"(.*\.)?{GROUPS}(\.\d+|\..*\.lr)?")
 
 
@@ -21,6 +22,8 @@ class Highlights(NamedTuple):
     data_position: str | None
     own: dict[str, object]
     """By key, the first few of the user's own plain values: those in `extra`, and those at the top of the state."""
+    labels: dict[str, str]
+    """By key, words for the bookkeeping whose numbers would mislead, such as the Trainer's `loss`."""
 
     def rows(self, manifest: Manifest) -> Iterator[tuple[str, str]]:
         if rates := list(dict.fromkeys(self.learning_rates)):
@@ -55,8 +58,22 @@ def highlights_of(manifest: Manifest, previews: Previews) -> Highlights:
         parts = {key.removeprefix(f"{loader}."): previews[key] for key in keys}
         position = summary(parts.get(loader, parts), _WIDTH)
     others = optimizer_keys(manifest) | {loader, "lr_scheduler", "rng"}
+    if labels := _bookkeeping(manifest, previews):
+        others |= {*labels, *filter(_HOSTS_PARTS.fullmatch, manifest.values)}
     own = [key for key in manifest.values if key not in others and (key.startswith("extra.") or "." not in key)]
-    return Highlights(rates, position, {key: previews[key] for key in own[:_MOST_ROWS]})
+    return Highlights(
+        rates, position, {key: previews[key] for key in own[:_MOST_ROWS]}, labels | {"rng": "random state"}
+    )
+
+
+def _bookkeeping(manifest: Manifest, previews: Previews) -> dict[str, str]:
+    """The labels for a step of the Trainer or of Accelerate. A `loss` or `accelerator` of the user's own gets none."""
+    values = manifest.values
+    if "trainer" in values and "loss" in values and values["loss"].per_rank:
+        return {"loss": "the Trainer's running sum, not a metric"}
+    if "accelerator" in values and isinstance(own := previews["accelerator"], dict) and own.keys() == {"step"}:
+        return {"accelerator": "the counter of gradient accumulation"}
+    return {}
 
 
 def summary(value: object, width: int) -> str:

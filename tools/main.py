@@ -23,7 +23,6 @@ from ckpt.tools.arguments import parse
 from ckpt.tools.contents import describe_contents
 from ckpt.tools.folders import Wanted, is_run, local_dir_note, newest_of, refusal
 from ckpt.tools.keys import optimizer_keys
-from ckpt.tools.previews import outline
 from ckpt.tools.runs import collect_garbage, list_steps, roll_back, set_pin
 from ckpt.tools.terminal import DAMAGED_OR_DIFFERENT, GOOD, WRONG_CALL, QuietExit, Report, complain, line
 
@@ -99,9 +98,9 @@ def _list(arguments: argparse.Namespace) -> Report:
             raise refusal(storage, "checkpoint or run", error) from None
     checkpoint = _open(arguments.path, arguments, "checkpoint or run")  # Another tool's format.
 
-    def fetch(key: str) -> object:
+    def fetch(key: str) -> tuple[object, bytes]:
         encoded = checkpoint.encoded(key)
-        return outline(encoded.tree, encoded.raw)
+        return encoded.tree, encoded.raw
 
     numbered = [step for step in others if step.number is not None]
     notes = [f"The folder also holds steps, such as {newest_of(storage, numbered)}"] if numbered else []

@@ -10,7 +10,7 @@ import json
 import struct
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich.filesize import decimal
 
@@ -20,6 +20,7 @@ from ckpt.storage import Storage
 from ckpt.strategies.data_file import DataFile
 
 _MOST_BYTES, _MOST_READS, _MOST_DEPTH = 4 << 20, 100, 24
+_MOST_LOCAL_READS = 2000
 _STRUCT_CODES = {
     "float16": "e",
     "float32": "f",
@@ -35,12 +36,23 @@ _STRUCT_CODES = {
     "|b1": "?",
 }
 
-Fetch = Callable[[str], object]
-"""Gives the outline of the value with this key, as the first rank saved it."""
+Fetch = Callable[[str], tuple[object, bytes]]
+"""Gives the typed JSON and the raw bytes of the value with this key, as the first rank saved it."""
+
+
+class Form(NamedTuple):
+    """The form of a tensor that is stored as a value."""
+
+    dtype: str
+    shape: list[int]
+    nbytes: int
 
 
 class Remark(str):
     """Words that stand in the place of a value, such as "float32 [3]". They are printed without quotes."""
+
+
+_NOT_READ = Remark("(not read; try the command show)")
 
 
 class Previews:
@@ -50,6 +62,7 @@ class Previews:
         """`fetch` is for another tool's format. Without it, the values come from ckpt's own manifest and files."""
         self._manifest, self._storage, self._fetch = manifest, storage, fetch
         self._known: dict[str, object] = {}
+        self._forms: dict[str, Form] = {}
         self._reads = 0
         self._open: Callable[[StoredFile], DataFile] = cache(lambda file: DataFile(storage, file, manifest.block_bytes))
 
@@ -58,18 +71,32 @@ class Previews:
             self._known[key] = self._read(key)
         return self._known[key]
 
+    def per_rank_tensors(self) -> tuple[dict[str, Form], int]:
+        """The first rank's tensors among the values that are stored per rank, and how many of those were too many."""
+        keys = [key for key, entry in self._manifest.values.items() if entry.per_rank and entry.ranks and key != "rng"]
+        most = _MOST_LOCAL_READS if self._storage.is_local and self._fetch is None else _MOST_READS
+        self._known |= {key: self._stored(key) for key in keys[:most] if key not in self._known}
+        return {key: self._forms[key] for key in keys[:most] if key in self._forms}, len(keys[most:])
+
     def _read(self, key: str) -> object:
         if self._fetch is None and not self._manifest.values[key].ranks:
             return outline(self._manifest.values[key].tree)
         self._reads += 1
-        if self._reads <= _MOST_READS:
-            try:
-                return (self._fetch or self._from_file)(key)
-            except CorruptCheckpointError:
-                return Remark("(damaged; run verify)")
-            except (CheckpointError, OSError):
-                pass
-        return Remark("(not read; try the command show)")
+        return self._stored(key) if self._reads <= _MOST_READS else _NOT_READ
+
+    def _stored(self, key: str) -> object:
+        try:
+            return self._outline(key, *self._fetch(key)) if self._fetch else self._from_file(key)
+        except CorruptCheckpointError:
+            return Remark("(damaged; run verify)")
+        except (CheckpointError, OSError):
+            return _NOT_READ
+
+    def _outline(self, key: str, tree: Any, raw: bytes) -> object:
+        match tree:
+            case {"tensor": ["dense", str(dtype), list(shape), {"raw": [_, int(size)]}]} if 0 <= size <= len(raw):
+                self._forms[key] = Form(dtype, shape, size)
+        return outline(tree, raw)
 
     def _from_file(self, key: str) -> object:
         rank = self._manifest.values[key].holder_for(0)
@@ -78,7 +105,7 @@ class Previews:
                 return Remark(f"a value of {decimal(size)}")
             text, _, raw = file.read_whole(f"value:{key}").partition(b"\n")
             with contextlib.suppress(ValueError, RecursionError):
-                return outline(json.loads(text), raw)
+                return self._outline(key, json.loads(text), raw)
         raise CorruptCheckpointError(f"{self._storage.url} does not hold the value {key!r}.")
 
 

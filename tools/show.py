@@ -6,14 +6,17 @@ import difflib
 import json
 import math
 import pprint
+from collections import deque
 from collections.abc import Iterable
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
 from ckpt.core.box import Box, Shape
-from ckpt.core.errors import CheckpointError
+from ckpt.core.errors import CheckpointError, enumerate_some
+from ckpt.core.manifest import Manifest
 from ckpt.core.memory import DTYPE_NAME
 from ckpt.pipeline.progress import progress_bar
 from ckpt.pipeline.slabs import read_box, slabs, unread
@@ -23,7 +26,7 @@ from ckpt.tools.keys import keys_of
 from ckpt.tools.numbers import widened
 from ckpt.tools.terminal import Report, inert, line, table, terminal_width
 
-_PREVIEW, _MOST_KEYS = 256, 100
+_PREVIEW, _MOST_KEYS, _MOST_BYTES = 256, 100, 64
 
 
 def show(checkpoint: Checkpoint, key: str, index: str | None, rank: int) -> Report:
@@ -37,8 +40,26 @@ def show(checkpoint: Checkpoint, key: str, index: str | None, rank: int) -> Repo
         box = _box(index, entry.shape)
         with progress_bar(checkpoint, inert(key), box.numel * unread(checkpoint, key).dtype.itemsize):
             statistics = _statistics(slab.view() for slab in slabs(checkpoint, [unread(checkpoint, key, box)]))
-        return _tensor_report(key, entry.dtype, entry.shape, box, statistics, read_box(checkpoint, key, _corner(box)))
-    value = value_at(checkpoint, key, rank)
+        start = read_box(checkpoint, key, _corner(box))
+        report, notes = _tensor_report(key, entry.dtype, entry.shape, box, statistics, start), []
+    else:
+        report, notes = _value_report(key, value_at(checkpoint, key, rank), index), _whose(manifest, key, rank)
+    return Report(report.data | {"notes": notes}, [*report.view, *(line(note, "yellow") for note in notes)])
+
+
+def _whose(manifest: Manifest, key: str, rank: int) -> list[str]:
+    """Notes on the per-rank values that the key names, lies in or has below it."""
+    by_holder: dict[int, list[str]] = {}
+    for stored, entry in manifest.values.items() if manifest.world_size > 1 else ():
+        if entry.per_rank and entry.ranks and (f"{key}.".startswith(f"{stored}.") or stored.startswith(f"{key}.")):
+            by_holder.setdefault(entry.holder_for(rank), []).append(stored)
+    return [
+        f"{enumerate_some(keys)} differed between ranks. This is rank {holder}'s, and --rank chooses another."
+        for holder, keys in by_holder.items()
+    ]
+
+
+def _value_report(key: str, value: Any, index: str | None) -> Report:
     if isinstance(value, torch.Tensor) and value.dtype in DTYPE_NAME and not value.is_sparse:
         whole, box = Box.whole(value.shape), _box(index, tuple(value.shape))
         statistics = _statistics([value[box.slices(whole)]])
@@ -51,8 +72,32 @@ def show(checkpoint: Checkpoint, key: str, index: str | None, rank: int) -> Repo
         as_json = json.loads(json.dumps(value))
     except (TypeError, ValueError):
         as_json = repr(value)
-    text = pprint.pformat(value, width=min(terminal_width(), 100), sort_dicts=False)
+    text = pprint.pformat(_abbreviated(value), width=min(terminal_width(), 100), sort_dicts=False)
     return Report({"key": key, "value": as_json}, [line(row) for row in text.split("\n")])
+
+
+@dataclass(frozen=True)
+class _LongBytes:
+    size: int
+
+    def __repr__(self) -> str:
+        return f"<{self.size:,} bytes; --json prints them>"
+
+
+def _abbreviated(value: Any) -> Any:
+    """The value with long bytes, such as a generator's state, replaced by their size. It is changed in place."""
+    if isinstance(value, bytes | bytearray) and len(value) > _MOST_BYTES:
+        return _LongBytes(len(value))
+    if isinstance(value, tuple) and (type(value) is tuple or hasattr(value, "_make")):
+        return getattr(value, "_make", tuple)(map(_abbreviated, value))
+    if isinstance(value, dict | list | deque):
+        for index, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+            if (short := _abbreviated(item)) is not item:
+                value[index] = short
+    elif is_dataclass(value):
+        for name in (field.name for field in fields(value) if hasattr(value, field.name)):
+            object.__setattr__(value, name, _abbreviated(getattr(value, name)))
+    return value
 
 
 def value_at(checkpoint: Checkpoint, key: str, rank: int) -> Any:

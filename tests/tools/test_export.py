@@ -253,3 +253,15 @@ def test_export_reads_and_writes_s3(cli, s3_url, out):
     for name in remote.files():
         open_storage(out).put(name, remote.get(name))
     assert torch.equal(logits(pretrained(out)), logits(model))
+
+
+def test_an_adapter_that_differed_between_ranks_is_exported_with_a_note(cli, path, out):
+    def save():
+        base = tiny_qwen()
+        torch.manual_seed(dist.get_rank())
+        ckpt.save(ckpt.Trainable(peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"]))), path)
+
+    run_ranks(2, save)
+    outcome = cli("export", path, out)
+    assert outcome.code == 0
+    assert "lora_A.default.weight' differed between ranks. The export has the first rank's." in outcome.out

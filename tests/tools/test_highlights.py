@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -22,6 +23,7 @@ from ckpt.core.values import encode_value
 from ckpt.tools.highlights import summary
 from ckpt.tools.previews import brief, outline
 from tests.support.disk import data_files
+from tests.support.ranks import run_ranks
 from tests.support.runs import folder_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -150,6 +152,84 @@ def test_long_values_are_cut_and_show_prints_them_whole(cli, path):
 @dataclasses.dataclass
 class Settings:
     depth: int
+
+
+def test_show_abbreviates_long_bytes_except_in_json(cli, path):
+    long = bytes(5000)
+    value = {"seed": long, "deep": [(OrderedDict(a=deque([long])),)], "short": b"four"}
+    ckpt.save({"loader": value}, path)
+    text = cli("show", path, "loader").out
+    assert text.count("<5,000 bytes") == 2 and "b'four'" in text and len(text) < 400
+    assert cli("show", path, "loader", "--json").json["value"] == repr(value)
+
+
+@pytest.fixture(scope="module")
+def differing(tmp_path_factory):
+    """A checkpoint with one tensor that two ranks agree on, and three that they do not."""
+    folder = tmp_path_factory.mktemp("differing") / "saved"
+
+    def save():
+        rank = dist.get_rank()
+        model = {f"layers.{index}.mean": torch.full((4,), float(rank)) for index in range(2)}
+        model |= {"count": torch.tensor(rank), "weight": torch.ones(3)}
+        ckpt.save({"model": model, "place": ckpt.PerRank({"at": rank})}, folder)
+
+    run_ranks(2, save)
+    return folder
+
+
+def test_the_listing_counts_and_sizes_tensors_that_differed_between_ranks(cli, differing, monkeypatch):
+    text = cli(differing).out
+    assert "4 tensors (3 differed between ranks)" in text
+    assert re.fullmatch(r"float32 \[4\] +per rank +32 bytes", row(text, "layers.{0..1}.mean"))
+    assert row(text, "model") == "52 bytes"
+    values = cli(differing, "--json").json["values"]
+    assert values["model.count"] == {"per_rank": True, "dtype": "int64", "shape": [], "bytes": 8}
+    monkeypatch.setattr("ckpt.tools.previews._MOST_LOCAL_READS", 1)
+    assert "leave out any tensors among 3 more per-rank keys" in cli(differing).out
+
+
+@pytest.mark.parametrize("key", ["model.layers.0.mean[:2]", "model", "place", "place.at"])
+def test_show_says_whose_value_it_prints(cli, differing, key):
+    assert "differed between ranks. This is rank 0's" in cli("show", differing, key).out
+    (note,) = cli("show", differing, key, "--rank", 1, "--json").json["notes"]
+    assert "rank 1's" in note
+    assert "differed" not in cli("show", differing, "model.weight").out
+
+
+@pytest.mark.parametrize(
+    "own",
+    [
+        {"trainer": {"global_step": 60}, "loss": ckpt.PerRank((276.5, 0))},
+        {"accelerator": {"step": 276}, "lr_scheduler_1": {"last_epoch": 3}},
+    ],
+    ids=["Trainer", "Accelerate"],
+)
+def test_a_plug_ins_bookkeeping_is_not_among_the_highlights(cli, path, own):
+    own = own | {"scaler": {"scale": 2.0}}
+    ckpt.save({"w": torch.ones(2), "extra": {"tokens": 5}, **own}, path)
+    top, tree = cli(path).out.partition("\n")[2].split("\nkey ")
+    assert row(top, "extra.tokens") == "5" and "276" not in tree
+    assert all(name not in top and row(tree, name) for name in own)
+
+
+def test_a_loss_of_the_users_own_is_among_the_highlights(cli, path):
+    ckpt.save({"w": torch.ones(2), "loss": 0.25, "accelerator": "tpu"}, path)
+    top = cli(path).out.split("\nkey ")[0]
+    assert (row(top, "loss"), row(top, "accelerator")) == ("0.25", '"tpu"')
+
+
+def test_a_step_that_parameters_share_is_called_tied(cli, path):
+    step = torch.tensor(3.0)
+    ckpt.save({"optimizer": {"state": {name: {"step": step} for name in "ab"}}}, path)
+    assert re.fullmatch(r"2 float32 tensors \(1 tied\) +whole +4 bytes", row(cli(path).out, "optimizer.state.*.step"))
+
+
+def test_a_match_of_nothing_is_said(cli, path):
+    ckpt.save({"model": {"w": torch.ones(2)}}, path)
+    outcome, note = cli(path, "--match", "modle"), "No key matches 'modle'. The checkpoint holds 'model'."
+    assert outcome.code == 0 and outcome.out.splitlines()[-1] == note
+    assert cli(path, "--match", "modle", "--json").json["notes"] == [note]
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,8 @@ def folder_of(
     if record is not None:
         record.check_exportable()
     if record is not None and not merge:
-        return adapter_folder(model, record, files, dtype)
+        folder = adapter_folder(model, record, files, dtype)
+        return Folder(folder.weights, folder.files, [*notes, *folder.notes])
     if record is None:
         if merge:
             raise CheckpointError(f"{source.storage.url} holds no adapter to merge. Drop --merge.")
@@ -66,7 +67,9 @@ def folder_of(
             )
         settings = config()
     else:
-        base = base and _model_of(base, config, has_config=True)[0]
+        if base is not None:
+            base, of_base = _model_of(base, config, has_config=True)
+            notes += [f"In the base: {note}" for note in of_base]
         model, settings, more = with_base(
             model, base, record, config() if base or not is_folder else {}, None if is_folder else frozen
         )
