@@ -21,7 +21,7 @@ RUN_ELSEWHERE = {
 NOT_RUN = {
     "make demo": "tests/test_examples.py runs the demo",
     "make test": "it is this suite",
-    "make bench": "it takes 30 minutes",
+    "make bench": "it takes 35 minutes",
     ".venv/bin/python -m benchmarks.chart": "it needs the results of `make bench`",
     "pip install": "tests/packaging/check_install.py installs ckpt as a user does",
     "torchrun ": "the tutorial's test runs its own, and the other pages name the reader's script",
