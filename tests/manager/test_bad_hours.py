@@ -3,6 +3,7 @@
 import math
 import threading
 import time
+from unittest import mock
 
 import pytest
 import torch.distributed as dist
@@ -63,6 +64,7 @@ def test_a_rank_that_was_too_slow_once_breaks_nothing_later(path, tmp_path, kind
 
     stalled, local = [], tmp_path / str(dist.get_rank()) if kind == "upload" else None
     manager = CheckpointManager(stamped(0), root=path, local_dir=local, timeout=2, max_failures=3)
+    dist.barrier()  # On a busy machine, the ranks may get here further apart than the timeout.
     with watching(path, "create", stall), manager:
         for step in range(1, 5):
             manager.save(step)
@@ -95,11 +97,13 @@ def test_the_last_finite_step_outlives_retention_while_metrics_are_not_finite(pa
 def test_slow_retention_holds_up_no_save(path):
     proceed = threading.Event()
     held = before("delete", lambda names: names != ["manifest.json"] or proceed.wait(60))
+    brief = mock.patch("ckpt.manager.tiers.shared._TIME_FOR_RETENTION", 0.5)
 
-    with held, CheckpointManager(stamped(0), root=path, keep_last=1, timeout=2) as manager:
+    with held, brief, CheckpointManager(stamped(0), root=path, keep_last=1) as manager:
         for step in (1, 2, 3):
             manager.save(step)
         manager.wait()
+        assert dist.get_rank() or "step_00000001" in names(path)
         proceed.set()
     dist.barrier()
 
