@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from ckpt.core.box import Shape, boxes_of_range
 from ckpt.core.errors import LOAD_AN_EARLIER, CheckpointError, CorruptCheckpointError
+from ckpt.core.limits import checked_shape
 from ckpt.core.manifest import Manifest, Path, TensorEntry, ValueEntry
 from ckpt.core.memory import DTYPE_NAME
 from ckpt.storage import FileInfo, Storage
@@ -78,7 +79,7 @@ class ZeroCheckpoint(AssembledCheckpoint):
                 raise CorruptCheckpointError(message).advising(LOAD_AN_EARLIER)
             self._add_module(models)
             if partitions:
-                self._add_partitions(first["param_shapes"], partitions)
+                self._add_partitions(list(map(_checked_shapes, first["param_shapes"])), partitions)
             elif "param_groups" in (plain := first.get("optimizer") or {}):
                 for key, (path, item) in SavedState({"optimizer": plain}).leaves.items():
                     self._add(path, item, key)
@@ -118,10 +119,10 @@ class ZeroCheckpoint(AssembledCheckpoint):
         for name, item in models[0]["module"].items():
             if getattr(item, "shape", None) != (0,):
                 self._add(("model", name), item)
-        for name, shape in (models[0].get("frozen_param_shapes") or {}).items():
+        for name, shape in _checked_shapes(models[0].get("frozen_param_shapes") or {}).items():
             parts = [model["frozen_param_fragments"][name] for model in models]
-            if parts[0].shape != tuple(shape):
-                self._add(("model", name), _assembled(tuple(shape), parts, _cut_evenly(shape, len(parts), 0)))
+            if parts[0].shape != shape:
+                self._add(("model", name), _assembled(shape, parts, _cut_evenly(shape, len(parts), 0)))
 
     def _add_partitions(self, shapes: Sequence[Mapping[str, Shape]], ranks: Sequence[Any]) -> None:
         is_stage_3 = "fp32_flat_groups" in ranks[0]
@@ -134,10 +135,10 @@ class ZeroCheckpoint(AssembledCheckpoint):
             parts = [master[flat] for master in masters]
             places = _side_by_side(own, len(ranks)) if is_stage_3 else _in_a_row(own, padding, parts)
             for (name, shape), ranges in zip(own.items(), places, strict=True):
-                self._add(("model", name), _assembled(tuple(shape), parts, ranges))
+                self._add(("model", name), _assembled(shape, parts, ranges))
                 for field, item in inner[0]["state"].get(flat, {}).items():
                     if isinstance(item, StoredTensor) and item.shape:
-                        item = _assembled(tuple(shape), [rank["state"][flat][field] for rank in inner], ranges)
+                        item = _assembled(shape, [rank["state"][flat][field] for rank in inner], ranges)
                     self._add(("optimizer", "state", name, field), item)
         groups = [
             {**group, "params": [name for flat in group["params"] for name in shapes[flat]]}
@@ -170,6 +171,10 @@ def _opened(found: Found, pattern: re.Pattern[str]) -> list[Any]:
     matches = sorted(filter(None, map(pattern.fullmatch, found.files)), key=lambda match: int(match[1] or 0))
     with ThreadPoolExecutor(found.storage.read_threads) as pool:
         return list(pool.map(partial(open_tree, found), [match[0] for match in matches]))
+
+
+def _checked_shapes(shapes: Mapping[str, Any]) -> dict[str, Shape]:
+    return {name: checked_shape(shape) for name, shape in shapes.items()}
 
 
 def _in_a_row(

@@ -42,6 +42,8 @@ def test_only_checkpoint_errors_escape_the_parsers():
         ("manifest_pages", rb'"own":', rb'"\\ud800":'),
         ("delta_index", rb"(\[\d+),\d+,", rb"\1,1099511627776,"),
         ("trainer_pickles", rb'\["tensor 2", "tensor 2"\]', rb"[]"),
+        ("zero_2", rb'"w": \[2, 3\]', rb'"w": [2147483648, [0, 1099511627776]]'),
+        ("zero_3", rb'"frozen": \[4\]', rb'"frozen": [2147483648, [0, 1099511627776]]'),
         ("megatron_buckets", rb"\[131\]", rb"[]"),
         ("adapter_record", rb'"configs": {"default"', rb'"configs": {"other"'),
     ],
