@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent import futures
 from types import TracebackType
 
-from ckpt.core.buffers import copy_bytes, page_buffer
+from ckpt.core.buffers import copy_bytes, cut_up, page_buffer
 from ckpt.core.compat.threads import ThreadPool
 from ckpt.storage.objects.bodies import Pieces
 
@@ -30,7 +30,8 @@ class PartWriter:
         on_failure: Callable[[], object] = lambda: None,
     ) -> None:
         self._send, self._size, self._part_bytes, self._on_failure = send, size, min(part_bytes, size), on_failure
-        self._in_flight, self._unmade = in_flight, buffers
+        self._in_flight = in_flight
+        self._unmapped = min(buffers, -(-size // part_bytes)) * self._part_bytes
         self._pool = ThreadPool(in_flight, thread_name_prefix="ckpt-write")
         self._sent: dict[futures.Future[object], memoryview | None] = {}
         self._spare: list[memoryview] = []
@@ -76,11 +77,12 @@ class PartWriter:
             data = data[len(piece) :]
 
     def _copy(self, data: memoryview) -> None:
+        if self._unmapped:  # All buffers are one mapping, since a part need not be a whole number of huge pages.
+            memory, self._unmapped = memoryview(page_buffer(self._unmapped, self._is_lent)), 0
+            self._spare = [buffer for _, (buffer,) in cut_up([memory], self._part_bytes)]
         while self._buffer is None:
             if self._spare:
                 self._buffer = self._spare.pop()
-            elif self._unmade:
-                self._buffer, self._unmade = memoryview(page_buffer(self._part_bytes, self._is_lent)), self._unmade - 1
             else:
                 self._reap(None)
         copy_bytes(self._buffer[self._copied : self._copied + len(data)], data)

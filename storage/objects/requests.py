@@ -170,8 +170,10 @@ class Requests(Generic[C]):
         try:
             while running := [task for task in tries if not task.done()]:
                 await asyncio.wait(running, timeout=GRACE / 4, return_when=asyncio.FIRST_COMPLETED)
-                for task in tries:
+                for position, task in enumerate(tries):
                     if task.done() and task.exception() is None:
+                        if len(tries) > 1:
+                            pace.note_race(has_paid=position > 0)
                         return task.result()
                 has_room = len(tries) < _MOST_AT_ONCE and pace.twins <= self.transfers.concurrency // 4
                 if has_room and not newest.done() and pace.lags(tries[newest].progress):

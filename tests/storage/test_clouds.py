@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import ckpt
 from ckpt.core.errors import CheckpointError, StorageError
 from ckpt.storage import open_storage
-from ckpt.storage.objects import parts, writes
+from ckpt.storage.objects import pace, parts, writes
 from tests.support import clouds
 from tests.support.clouds import unfinished
 from tests.support.proxy import TRANSIENT_FAULTS
@@ -124,6 +124,25 @@ def test_a_request_that_lags_is_made_again_while_it_still_runs(cloud, caplog):
 
     assert not pending and "Try 1" not in caplog.text
     assert unfinished(cloud.server, cloud.url) == []
+
+
+def test_twins_that_lose_make_later_ones_wait_longer_but_never_for_good():
+    def lags_after(seconds):
+        return own.lags(pace.Progress(MIB, began=now - seconds))
+
+    own, now = pace.Pace(4), 100.0
+    for _ in range(3):
+        own.note(pace.Progress(MIB, MIB, began=now - 0.1, ended=now))
+
+    with mock.patch.object(pace, "time", mock.Mock(monotonic=lambda: now)):
+        assert lags_after(0.3)
+        own.note_race(has_paid=False)
+        assert not lags_after(0.3) and lags_after(0.6)
+        own.note_race(has_paid=True)
+        assert lags_after(0.3)
+        for _ in range(100):
+            own.note_race(has_paid=False)
+        assert not lags_after(1.9) and lags_after(2.1)
 
 
 def test_an_async_save_sends_straight_from_its_snapshot(s3_url):
