@@ -12,6 +12,7 @@ import pytest
 
 import ckpt
 from tests.promises.fuzz.harnesses import HARNESSES
+from tests.promises.fuzz.trainers import SLOW_TO_IMPORT
 from tests.support.stress import STRESS, trials
 from tests.support.torchrun import REPOSITORY
 
@@ -56,3 +57,11 @@ def test_inputs_that_a_short_run_seldom_reaches(tmp_path, name, good, bad):
 
     with contextlib.suppress(ckpt.CheckpointError):
         run(changed)
+
+
+@pytest.mark.parametrize("field", ["float32", "never_float16", "tied"])
+def test_a_stored_pattern_that_cannot_be_matched_is_named(tmp_path, field):
+    start, run = SLOW_TO_IMPORT["model_traits"](tmp_path / "step")
+
+    with pytest.raises(ckpt.CheckpointError, match=r"model_traits.json is malformed .*'norm\(' is no regular"):
+        run(json.dumps(json.loads(start) | {field: ["norm("]}).encode())

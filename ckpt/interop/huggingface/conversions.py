@@ -61,10 +61,22 @@ class Traits:
             conversions=used_conversions(model),
         )
 
+    def check_patterns(self) -> None:
+        """Raise ValueError for one that cannot be matched, as traits from a file may have."""
+        for pattern in (*map(_regex_of, (*self.float32, *self.never_float16)), *self.tied):
+            try:
+                re.compile(pattern)
+            except re.error as error:
+                raise ValueError(f"{pattern!r:.80} is no regular expression: {error}") from None
+
     def keeps_float32(self, name: str, dtype: torch.dtype) -> bool:
         """Whether a model in `dtype` holds this weight in float32 all the same."""
         patterns = (_ROUTER_BIAS, *self.float32, *(self.never_float16 if dtype == torch.float16 else ()))
-        return dtype.itemsize < 4 and any(re.search(pattern.replace("*", ".*"), name) for pattern in patterns)
+        return dtype.itemsize < 4 and any(re.search(_regex_of(pattern), name) for pattern in patterns)
+
+
+def _regex_of(pattern: str) -> str:
+    return pattern.replace("*", ".*")
 
 
 def used_conversions(model: Any) -> list[str] | None:

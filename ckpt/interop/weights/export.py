@@ -44,6 +44,9 @@ def folder_of(
         return _config(files.get(hub.CONFIG), source)
 
     record, traits = _stored(source, ADAPTERS, AdapterRecord), _stored(source, TRAITS, Traits)
+    if traits is not None:
+        with parsing(source.storage.describe(TRAITS)):
+            traits.check_patterns()
     model, notes = _model_of(source, config, has_config=record is not None or hub.CONFIG in files)
     frozen = {key.removeprefix(model_prefix(source.manifest)): own for key, own in source.manifest.hints.frozen.items()}
     if is_folder := record is None and hub.ADAPTER_CONFIG in files and bool(source.manifest.hints.layouts):

@@ -8,6 +8,7 @@ import argparse
 import json
 import re
 import warnings
+from dataclasses import asdict
 from types import SimpleNamespace
 
 import safetensors.torch
@@ -17,11 +18,14 @@ import torch.distributed.checkpoint as dcp
 import ckpt
 from ckpt.core.manifest import Manifest
 from ckpt.interop.huggingface.adapters.record import ADAPTERS
+from ckpt.interop.huggingface.conversions import Traits
+from ckpt.interop.huggingface.files import TRAITS, describe
 from ckpt.interop.megatron.state import buckets
 from ckpt.interop.megatron.state.meaning import meaning_in
 from ckpt.interop.weights.export import files_of, folder_of
 from ckpt.manager.foreign import TRACKER, foreign_steps, tracked_step
 from ckpt.storage import open_storage
+from ckpt.strategies.huggingface import FOLDER
 from ckpt.strategies.megatron.load import saved_arguments, saved_progress
 from ckpt.strategies.registry import open_checkpoint
 from tests.promises.fuzz.forgery import sealed
@@ -205,10 +209,39 @@ def adapter_config(folder):
     return reading(folder, json.dumps(_LORA | {"lora_alpha": 8}).encode(), config.write_bytes, read)
 
 
+def _export_with(name):
+    """The harness for one of the files that are stored with a transformers model."""
+
+    def make(folder):
+        import transformers
+
+        sizes = dict.fromkeys(["vocab_size", "hidden_size", "intermediate_size", "head_dim"], 4)
+        config = transformers.MixtralConfig(
+            num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1, tie_word_embeddings=True, **sizes
+        )
+        ckpt.save({"model": (model := transformers.MixtralForCausalLM(config))}, folder)
+        files = describe(model) | {TRAITS: json.dumps(asdict(Traits.of(model)) | {"float32": ["norm"]}).encode()}
+
+        def run(data):
+            source = open_checkpoint(open_storage(folder))
+            source.manifest = source.manifest.model_copy(update={"attachments": tuple(files)})
+            source.attachment = (files | {name: data}).get
+            folder_of(source, None, files_of(source), torch.float16, False, 1 << 30)
+
+        return files[name], run
+
+    return make
+
+
+SLOW_TO_IMPORT = {
+    "adapter_config": adapter_config,
+    "model_config": _export_with(f"{FOLDER}/config.json"),
+    "model_traits": _export_with(TRAITS),
+}
 HARNESSES = {
     "zero_2": _zero(2),
     "zero_3": _zero(3),
     **{f.__name__: f for f in (zero_tag, trainer_state, trainer_pickles, accelerate_pickles, per_rank_pickles)},
     **{f.__name__: f for f in (megatron_tracker, megatron_common_state, megatron_buckets, adapter_record)},
-    **({"adapter_config": adapter_config} if STRESS else {}),  # Importing PEFT takes longer than all the others run.
+    **(SLOW_TO_IMPORT if STRESS else {}),  # Importing transformers takes longer than all the others run.
 }
