@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from ckpt.core.errors import CheckpointError, Superseded
 from ckpt.core.manifest import MANIFEST, Manifest
@@ -57,12 +57,21 @@ class GuestAttempt(Attempt):
 class OwnerAttempt(GuestAttempt):
     """The attempt of the job that owns the run. It raises Superseded once that is no longer so."""
 
-    def __init__(self, owner: Owner, step: int, storage: Storage, attempt_id: str, has_fixed_names: bool) -> None:
+    def __init__(
+        self,
+        owner: Owner,
+        step: int,
+        storage: Storage,
+        attempt_id: str,
+        has_fixed_names: bool,
+        spare: Collection[int] = (),
+    ) -> None:
+        """`spare` are steps whose files are still needed, even if their commit never reached this folder."""
         super().__init__(owner.run, step, storage, attempt_id, has_fixed_names)
-        self._owner = owner
+        self._owner, self._spare = owner, spare
 
     def begin(self, fixed_names: Iterable[str] = ()) -> None:
-        self._owner.announce(self._step, needs_empty_folder=self._claim)
+        self._owner.announce(self._step, needs_empty_folder=self._claim, spare=self._spare)
         super().begin(tuple(fixed_names))
 
     def explain(self, error: BaseException) -> BaseException:

@@ -11,7 +11,8 @@ from __future__ import annotations
 import contextlib
 import logging
 import secrets
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Collection, Iterable
 
 from ckpt.core.errors import CheckpointError, StorageError, Superseded
 from ckpt.core.manifest import Manifest
@@ -30,6 +31,8 @@ class Owner:
     def __init__(self, run: RunFolder, history: History) -> None:
         self.run, self.history = run, history
         self._has_swept = False
+        self._deleting = threading.Lock()
+        """A save of a step that another thread is deleting waits here, or that thread could delete its manifest."""
 
     @classmethod
     def claim(
@@ -93,8 +96,8 @@ class Owner:
         self.history = self.run.journal.update(lambda old: change(self._owned(old)))
         return self.history
 
-    def announce(self, step: int, needs_empty_folder: bool) -> None:
-        """Before a save: record it, and sweep what dead attempts have left."""
+    def announce(self, step: int, needs_empty_folder: bool, spare: Collection[int] = ()) -> None:
+        """Before a save: record it, and sweep what dead attempts have left, except in the steps to `spare`."""
         history = self.check()
         dead = history.writing | {step}
         if step in history.pins:
@@ -103,9 +106,9 @@ class Owner:
         for number in dead & history.guarded.keys():
             self.run.mend(number)
         # Listed before the record is written, so that none of them can be a successor's.
-        leftovers = [self.run.leftovers(number, history, number in history.writing) for number in dead]
+        leftovers = [self.run.leftovers(number, history, number in history.writing) for number in dead - {*spare}]
         if not self._has_swept:  # A job from before the journal has announced nothing. It died just after the tip.
-            after = [number for number in self.run.numbers() if number > history.tip and number not in dead]
+            after = [number for number in self.run.numbers() if number > history.tip and number not in {*dead, *spare}]
             leftovers += [self.run.leftovers(number, history) for number in after[:_UNANNOUNCED]]
             self._has_swept = True
         stale = history.writing
@@ -140,8 +143,9 @@ class Owner:
 
     def retire(self, choose: Callable[[History], Iterable[Step]], *, settle: bool = False) -> None:
         """Delete the steps that `choose` picks in the newest record, and those whose deletion was cut short."""
-        history = self.update(lambda old: retiring(_settled(self.run, old) if settle else old, choose(old)))
-        self.run.finish_retiring(history, self.update)
+        with self._deleting:
+            history = self.update(lambda old: retiring(_settled(self.run, old) if settle else old, choose(old)))
+            self.run.finish_retiring(history, self.update)
 
     def _owned(self, history: History | None) -> History:
         history = history or self.history  # The folder has been deleted under the job, which goes on as before.

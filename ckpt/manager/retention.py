@@ -73,7 +73,7 @@ class Retention:
 
         try:
             run.prune_retired(owner.history)
-            steps = {} if self.keeps_all else self._survey(run, owner.history, newest)
+            steps = {} if self.keeps_all else self._survey(run, owner.history, newest, spare)
             if self.keep_best and (multiples := list(filter(self._is_multiple, steps))):
                 owner.update(remember)
             if steps or owner.history.retiring:
@@ -83,7 +83,7 @@ class Retention:
         except (OSError, CheckpointError) as error:
             log.warning("Could not delete old checkpoints in %s, and will try again: %s", run.storage.url, error)
 
-    def _survey(self, run: RunFolder, history: History, newest: int) -> dict[int, Step]:
+    def _survey(self, run: RunFolder, history: History, newest: int, spare: Collection[int]) -> dict[int, Step]:
         """The committed steps that the rules have to see. A long run has thousands that stay whatever they hold."""
         steps: dict[int, Step] = {}
         has_diverged = has_finite = False
@@ -94,7 +94,7 @@ class Retention:
                     steps[number], metrics = step, history.metrics_of(number, step.manifest)
                     has_diverged |= not is_finite(metrics)
                     has_finite |= bool(metrics) and is_finite(metrics)
-                elif step.state == "unfinished" and not run.folder(number).is_link():
+                elif step.state == "unfinished" and number not in spare and not run.folder(number).is_link():
                     run.leftovers(number, history).delete()
         return steps
 

@@ -21,9 +21,9 @@ from ckpt.manager.steps import RunFolder
 from ckpt.storage import open_storage
 from ckpt.strategies.folder import read_manifest
 from tests.support import two_node_job
-from tests.support.disk import data_files, disk_full, extents, flip_bit, watching
-from tests.support.ranks import run_ranks
-from tests.support.runs import stamp_of, stamped
+from tests.support.disk import age, before, data_files, disk_full, extents, flip_bit, watching
+from tests.support.ranks import Died, run_ranks
+from tests.support.runs import folder_of, resumed, save_steps, stamp_of, stamped
 from tests.support.states import assert_same, noise, own_slice
 from tests.support.torchrun import REPOSITORY
 from tests.support.training import Job, fsdp
@@ -72,8 +72,8 @@ def run(s3_url, tmp_path):
 
 
 def fetched_by(results, step, contents):
-    for resumed, state, _ in results:
-        assert resumed == step
+    for resumed_step, state, _ in results:
+        assert resumed_step == step
         assert_same(state, contents)
     return [item for _, _, fetched in results for item in fetched]
 
@@ -196,6 +196,73 @@ def test_a_stuck_bucket_stalls_no_save_and_gets_the_newest_and_the_lasting_steps
     for step in (4, 7):
         ckpt.load({"model": (model := stamped(0))}, f"{s3_url}/step_{step:08d}", select="model")
         assert stamp_of(model) == step
+
+
+def test_a_resumed_step_whose_commit_reached_only_one_node_stays_whole_until_it_is_uploaded(tmp_path):
+    root = tmp_path / "root"
+
+    def manager_of(model, **settings):
+        return CheckpointManager(model, root=root, local_dir=tmp_path / str(dist.get_rank()), keep_last=1, **settings)
+
+    def killed_in_the_commit():
+        def die(name, *_, **__):
+            if name == "manifest.json" and dist.get_rank() == 1:
+                while not (folder_of(tmp_path / "0", 1) / name).exists():
+                    time.sleep(0.01)
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        with before("put", die), pytest.raises(ckpt.CheckpointError), manager_of(stamped(1), timeout=2) as manager:
+            dist.barrier()
+            manager.save(1)
+
+    def go_on_while_the_upload_waits():
+        proceed, events = threading.Event(), []
+        manager = manager_of(model := stamped(0), on_event=events.append)
+        with watching(root, "create", lambda store, *_: store.url.startswith(str(root)) and proceed.wait(60)), manager:
+            assert (manager.resume(), stamp_of(model)) == (1, 1)
+            manager.save(2)
+            ckpt.save({}, tmp_path / "waits for the local commit")
+            proceed.set()
+        return [event.step for event in events if event.kind == "upload"]
+
+    assert run_ranks(2, killed_in_the_commit, may_die=[1])[1] == Died(-9)
+    age(folder_of(tmp_path / "1", 1).iterdir(), minutes=24 * 60)
+
+    assert run_ranks(2, go_on_while_the_upload_waits) == [[1, 2]] * 2
+    assert not folder_of(tmp_path / "1", 1).exists()
+
+
+@pytest.mark.parametrize("first", ["the deletion", "the save"])
+def test_deleting_an_abandoned_step_from_the_disk_does_not_cost_a_new_save_of_its_number(tmp_path, first):
+    settings = {"root": tmp_path / "root", "local_dir": tmp_path / "local", "keep_last": 5}
+    save_steps(steps=[1], **settings), save_steps(steps=[2, 3], **settings)
+    contested, may_upload, is_deleting = str(folder_of(tmp_path / "local", 3)), threading.Event(), threading.Event()
+
+    def create(store, *_):
+        if store.url.startswith(str(settings["root"])):
+            may_upload.wait(60)
+        elif store.url == contested and first == "the save":
+            may_upload.set()  # The disk is tidied after each upload.
+            is_deleting.wait(1)
+
+    def delete(store, names):
+        if store.url == contested and names == ["manifest.json"] and not is_deleting.is_set():
+            is_deleting.set()
+            time.sleep(1)  # In which a save that does not wait for the deletion is committed.
+
+    with CheckpointManager(model := stamped(0), **settings) as manager:
+        manager.rollback(1)
+        with watching(contested, "create", create), watching(contested, "delete", delete):
+            manager.save(2)
+            if first == "the deletion":
+                may_upload.set()
+                assert is_deleting.wait(60)
+            model.load_state_dict(stamped(33).state_dict())
+            manager.save(3)
+            manager.wait()
+
+    assert read_manifest(open_storage(contested)).lineage.generation == 3
+    assert resumed(settings["root"]) == (3, 33)
 
 
 def test_preemption_waits_for_the_upload(s3_url, tmp_path):

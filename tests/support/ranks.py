@@ -118,6 +118,7 @@ class _Launch:
             process.kill()
             process.join()
             pipe.close()
+        self._store = None  # A failure's traceback holds the launch, and a forked child that collects a server crashes.
 
 
 _shared = {}

@@ -116,7 +116,8 @@ class NodeTier(Tier):
                 return Attempt(storage, attempt_id, has_fixed_names)
             assert self._shared.owner is not None
             self._owner = self._owner or Owner.follow(self.local, self._shared.run, self._shared.owner.history)
-            return OwnerAttempt(self._owner, step, storage, attempt_id, has_fixed_names)
+            # A kill in the commit of the step that was resumed may have left this node with files but no manifest.
+            return OwnerAttempt(self._owner, step, storage, attempt_id, has_fixed_names, self._uploads.needed())
 
         name, root = f"step {step} in local_dir", self._shared.run.storage
         leaders, planned = tuple(self._cluster.nodes), None if self._is_measured else measure
@@ -272,4 +273,4 @@ class NodeTier(Tier):
                 # Until a step of this job's is safe, they may be all there is.
                 if self._newest_shared >= 0 or self._has_protected:
                     useless = list(filter(is_useless, self.local.steps(owner.history)))
-                    owner.retire(lambda _: useless)
+                    owner.retire(lambda now: [step for step in useless if step.number not in now.writing])
