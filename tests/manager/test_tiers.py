@@ -2,6 +2,7 @@
 
 import json
 import os
+import queue
 import shutil
 import signal
 import socket
@@ -20,8 +21,9 @@ from ckpt import CheckpointManager
 from ckpt.manager.steps import RunFolder
 from ckpt.storage import open_storage
 from ckpt.strategies.folder import read_manifest
+from ckpt.tools.main import main
 from tests.support import two_node_job
-from tests.support.disk import age, before, data_files, disk_full, extents, flip_bit, watching
+from tests.support.disk import age, before, data_files, disk_full, extents, flip_bit, full, watching
 from tests.support.ranks import Died, run_ranks
 from tests.support.runs import folder_of, resumed, save_steps, stamp_of, stamped
 from tests.support.states import assert_same, noise, own_slice
@@ -227,9 +229,63 @@ def test_a_resumed_step_whose_commit_reached_only_one_node_stays_whole_until_it_
 
     assert run_ranks(2, killed_in_the_commit, may_die=[1])[1] == Died(-9)
     age(folder_of(tmp_path / "1", 1).iterdir(), minutes=24 * 60)
+    assert main(["gc", str(tmp_path / "1"), "--delete"]) == 0
 
     assert run_ranks(2, go_on_while_the_upload_waits) == [[1, 2]] * 2
     assert not folder_of(tmp_path / "1", 1).exists()
+
+
+def save_with_losses(place, losses, failing=None, **settings):
+    """On each of two nodes. The save at the position `failing` is committed on the first node only."""
+
+    def refuse(store, name, *_):
+        if name == "manifest.json" and store.url.startswith(str(place / "1")) and position == failing:
+            disk_full()
+
+    tier, model = ckpt.LocalTier(place / str(dist.get_rank()), upload_every=1000), stamped(0)
+    manager = CheckpointManager(model, root=place / "root", local_dir=tier, keep_last=1, max_failures=2, **settings)
+    with watching(place, "put", refuse), watching(place, "publish", refuse), manager:
+        for position, (step, loss) in enumerate(losses):  # noqa: B007
+            manager.save(step, metrics={"loss": loss})
+            ckpt.save({}, place / "waits for the local commit")
+
+
+def test_a_save_that_only_one_node_has_committed_does_not_displace_the_best_step(tmp_path):
+    run_ranks(2, save_with_losses, tmp_path, [(1, 2.0), (2, 1.0), (3, 3.0)], 1, keep_best=1, best_metric="loss")
+
+    assert ckpt.Run(tmp_path / "root").steps() == [1, 3]
+
+
+def test_a_second_save_that_only_one_node_has_committed_does_not_cost_the_first(tmp_path):
+    run_ranks(2, save_with_losses, tmp_path, [(2, 1.0), (2, 1.0), (3, 1.0)], 1, keep_every=2)
+
+    assert ckpt.Run(tmp_path / "root").steps() == [2, 3]
+
+
+def test_a_resumed_step_that_is_to_be_kept_is_uploaded_even_if_the_first_node_lacks_it(tmp_path):
+    root = tmp_path / "root"
+
+    def manager_of(node, events):
+        tier = ckpt.LocalTier(tmp_path / node[dist.get_rank()], peer_copies=1, upload_every=1000)
+        settings = {"keep_last": 1, "keep_every": 2, "max_failures": 2, "on_event": events.put}
+        return CheckpointManager(stamped(0), root=root, local_dir=tier, **settings)
+
+    def until_killed():
+        manager_of("ab", events := queue.Queue()).save(2)
+        while events.get(timeout=60).kind != "protected":
+            pass
+
+    def go_on_after_a_failed_upload():
+        with manager_of("xb", queue.Queue()) as manager:
+            assert manager.resume() == 2
+            with full(root):
+                manager.save(3)
+                manager._session.tier()._uploads.join()
+
+    run_ranks(2, until_killed)
+    run_ranks(2, go_on_after_a_failed_upload)
+
+    assert ckpt.Run(root).steps() == [2, 3]
 
 
 @pytest.mark.parametrize("first", ["the deletion", "the save"])

@@ -16,7 +16,7 @@ from ckpt.distributed.coordinator import Coordinator
 from ckpt.distributed.store_client import StoreClient
 from ckpt.manager.attempts import OwnerAttempt
 from ckpt.manager.failures import Failures
-from ckpt.manager.history import History, Origin
+from ckpt.manager.history import History, Origin, without
 from ckpt.manager.owner import Owner
 from ckpt.manager.steps import RunFolder, Step
 from ckpt.manager.tiers.base import Damage, Found, OpenStep, Tier, name_on_nodes
@@ -89,6 +89,8 @@ class NodeTier(Tier):
         """The steps whose upload is not due yet: the newest, and those that are `_lasting`."""
         self._lasting: Sequence[int] = ()
         self._inherited: Sequence[int] = ()
+        self._unconfirmed: set[int] = set()
+        """The steps whose save has begun, and has not been committed on all nodes. This node may have done so."""
 
     def claim(self, ranks: Coordinator, seen: int | None, origin: Origin | None, is_rollback: bool) -> History:
         for queue in self._queues:
@@ -119,12 +121,13 @@ class NodeTier(Tier):
             # A kill in the commit of the step that was resumed may have left this node with files but no manifest.
             return OwnerAttempt(self._owner, step, storage, attempt_id, has_fixed_names, self._uploads.needed())
 
+        self._unconfirmed.add(step)
         name, root = f"step {step} in local_dir", self._shared.run.storage
         leaders, planned = tuple(self._cluster.nodes), None if self._is_measured else measure
         return SaveTarget(self.local.folder(step), name, root, leaders, new_attempt, planned)
 
     def check(self, step: int) -> None:
-        if self._copies and step in self._held:  # It may be the last that is protected, so it goes to the root first.
+        if step in self._held:  # The new save may replace it on some nodes and then fail, so it goes to the root first.
             self._release()
         for queue in self._queues:
             if step in queue.needed():  # Saving a step again deletes its files.
@@ -137,9 +140,10 @@ class NodeTier(Tier):
 
     def conclude(self, step: int) -> Sequence[int]:
         steps = {s.number: s.manifest.metrics for s in self.local.steps() if s.state == "committed" and s.manifest}
-        return sorted(self._shared.retention.lasting(steps))
+        return sorted(self._shared.retention.lasting(without(steps, self._unconfirmed - {step})))
 
     def committed(self, step: int, lasting: Sequence[int]) -> None:
+        self._unconfirmed.discard(step)
         source = self.local.folder(step)
         if self._owner is not None and step in self._owner.history.guarded:
             source = self.local.open(self.local.inspect(step, self._owner.history))
@@ -226,7 +230,8 @@ class NodeTier(Tier):
 
     def _upload_inherited(self) -> None:
         steps, self._not_uploaded = self._not_uploaded, []
-        self._inherited = [opened.step.number for opened in steps[:-1]]
+        metrics = {opened.step.number: own.metrics for opened in steps if (own := opened.step.manifest)}
+        self._inherited = [*(opened.step.number for opened in steps[:-1]), *self._shared.retention.lasting(metrics)]
         for opened in steps:
             self._uploads.offer(Offer(opened.step.number, opened.storage, is_first=False), self._inherited)
 
