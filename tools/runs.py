@@ -219,7 +219,7 @@ def collect_garbage(root: Storage, delete: bool) -> Report:
     if delete and found:
         run.finish_retiring(history := run.update(retire), run.update)
     # On a node's disk, the newest files may belong to a step whose manifest has reached only the other nodes.
-    swept = [number for number in own if number < history.tip] if IDENTITY in root.files() else own
+    swept = [number for number in own if number <= history.tip] if IDENTITY in root.files() else own
     for leftovers in (folder.leftovers(root), *(run.leftovers(number, history) for number in swept)):
         sizes = leftovers.storage.walk() if leftovers.names else {}
         dead = {leftovers.storage.describe(name): sizes[name].size for name in leftovers.names if name in sizes}

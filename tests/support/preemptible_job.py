@@ -41,6 +41,10 @@ def train(root, interrupt=lambda manager: None, on_preempted=lambda step: None):
 
 
 def main(folder, mode):
+    if mode == "die":
+        # torchrun's own port lies unbound until now, so another test may get it. The kernel hands out none this low.
+        restarts = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        os.environ["MASTER_PORT"] = str(20_000 + 2 * (os.getppid() % 5000) + restarts)
     dist.init_process_group("gloo")
     rank = dist.get_rank()
 
