@@ -37,7 +37,7 @@ class StoreLostError(MissingRankError):
     def because(cls, reason: str) -> StoreLostError:
         return cls(
             f"Lost the job's key-value store ({reason}). Its host, rank 0 or rank 0's torchrun agent, has died or is "
-            "stalled. Restart the job."
+            "stalled. Restart the job, with a longer timeout= if that host was only slow."
         )
 
 
