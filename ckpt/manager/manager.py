@@ -167,6 +167,7 @@ class CheckpointManager:
         strict: bool = True,
         rename: Rename = None,
         resize: str | Sequence[str] = (),
+        allow_pickle: bool = False,
     ) -> int:
         """Restore the newest good step under `root` into the manager's objects.
 
@@ -179,6 +180,7 @@ class CheckpointManager:
             strict: Refuse missing and unexpected keys, as for `ckpt.load`.
             rename: Maps saved keys to the state's, as a dict of patterns or a function.
             resize: Names or globs of tensors whose shape has changed. Their overlap is loaded, with a warning.
+            allow_pickle: Let a DCP or `torch.save` checkpoint name classes outside the allow-list. That runs its code.
 
         Returns:
             The number of steps that are done. For a new run that is 0, and nothing has been loaded.
@@ -188,7 +190,7 @@ class CheckpointManager:
             CheckpointError: If storage cannot be read, the step does not fit the objects, or `root` holds only another
                 tool's checkpoints and there is no `start_from`.
         """
-        options = LoadOptions(select=select, strict=strict, rename=rename, resize=resize)
+        options = LoadOptions(select=select, strict=strict, rename=rename, resize=resize, allow_pickle=allow_pickle)
 
         def start() -> int:
             assert start_from is not None

@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 from argparse import Namespace
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -230,6 +231,16 @@ def test_a_whole_module_needs_allow_pickle(file, is_zip):
         ckpt.read(file)
     ckpt.load({"model": (model := build())}, file, allow_pickle=True)
     assert_same(model.state_dict(), saved.state_dict())
+
+
+def test_a_resume_takes_the_allow_pickle_that_its_refusal_advises(file, path):
+    torch.save({"model": network().state_dict(), "extra": {"share": Fraction(1, 3)}}, file)
+    with ckpt.CheckpointManager(model := network(1), root=path, extra=(extra := {"share": Fraction(0)})) as manager:
+        with pytest.raises(ckpt.CheckpointError, match=r"fractions\.Fraction.*allow_pickle=True"):
+            manager.resume(file, select=["model", "extra"])
+        manager.resume(file, select=["model", "extra"], allow_pickle=True)
+    assert_same(model.state_dict(), network().state_dict())
+    assert extra == {"share": Fraction(1, 3)}
 
 
 def test_allow_pickle_gets_past_a_list_that_contains_itself(file):
