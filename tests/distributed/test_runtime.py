@@ -23,6 +23,7 @@ from tests.support.states import MIB, assert_same, mesh_of, noise, own_slice
 @pytest.mark.parametrize(("verb", "timeout"), [("save", 1), ("load", timedelta(seconds=1)), ("async_save", 1.0)])
 def test_a_rank_that_never_arrives_is_named_at_the_deadline(path, verb, timeout):
     def call():
+        dist.barrier()  # On a busy machine, the ranks may get here further apart than the timeout.
         if dist.get_rank() == 1:
             return
         with pytest.raises(ckpt.CheckpointError, match=r"ranks? \[?1\b"):
@@ -40,6 +41,7 @@ def test_a_rank_that_never_arrives_is_named_at_the_deadline(path, verb, timeout)
 @pytest.mark.parametrize("victim", [0, 2])
 def test_a_rank_that_dies_while_writing_is_named_and_nothing_is_committed(path, victim):
     def save():
+        dist.barrier()
         with (
             before("create", lambda *_: dist.get_rank() == victim and os.kill(os.getpid(), signal.SIGKILL)),
             pytest.raises(ckpt.CheckpointError, match=rf"ranks? \[?{victim}\b"),
