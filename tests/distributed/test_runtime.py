@@ -6,6 +6,7 @@ import signal
 import threading
 import weakref
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -36,6 +37,15 @@ def test_a_rank_that_never_arrives_is_named_at_the_deadline(path, verb, timeout)
     run_ranks(3, call)
 
     assert_same(ckpt.read(path), {"w": noise(3, seed=1)})
+
+
+@on_ranks(2, fresh=True)
+def test_a_store_that_accepts_no_connection_is_named_and_hangs_nobody(path):
+    with (
+        mock.patch.object(dist.PrefixStore, "clone", lambda _: threading.Event().wait()),
+        pytest.raises(ckpt.CheckpointError, match=r"Lost the job's key-value store.*longer timeout="),
+    ):
+        ckpt.save({"step": 1}, path, timeout=0.1)
 
 
 @pytest.mark.parametrize("victim", [0, 2])
