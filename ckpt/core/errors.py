@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+import re
+from collections.abc import Iterable, Iterator
 from typing import Self
 
 LOAD_AN_EARLIER = "Load an earlier checkpoint, or restore the file from a copy."
+_LOAD_KEYWORDS = r"\b(select|strict|rename|resize|allow_pickle)="
 
 
 class CheckpointError(Exception):
@@ -48,6 +51,10 @@ class CorruptCheckpointError(CheckpointError):
 
 class NoCheckpointError(CheckpointError):
     """Nothing was committed at a path."""
+
+
+class MismatchError(CheckpointError):
+    """The state has other keys or shapes than the checkpoint. The advice names keywords that only `load` takes."""
 
 
 class NoMemoryError(CheckpointError):
@@ -109,3 +116,14 @@ def enumerate_some(items: Iterable[object], limit: int = 8) -> str:
 def name_ranks(ranks: Iterable[int]) -> str:
     listed = list(ranks)
     return f"rank {listed[0]}" if len(listed) == 1 else f"ranks {enumerate_some(listed, 16)}"
+
+
+@contextlib.contextmanager
+def redirecting(way_out: str, settings: str = _LOAD_KEYWORDS) -> Iterator[None]:
+    """For a caller that lacks the `settings` which a pattern matches: add `way_out` to any error that advises one."""
+    try:
+        yield
+    except CheckpointError as error:
+        if re.search(settings, str(error)):
+            error.advising(f"{error.advice} {way_out}".lstrip())
+        raise

@@ -13,7 +13,7 @@ from typing import Any, Literal, NoReturn, Self
 
 import torch.distributed as dist
 
-from ckpt.core.errors import CheckpointError, Preempted, StorageError
+from ckpt.core.errors import CheckpointError, Preempted, StorageError, redirecting
 from ckpt.core.manifest import Lineage, Manifest
 from ckpt.distributed.context import DEFAULT_TIMEOUT, Context, Timeout, context_for, seconds
 from ckpt.manager.attachments import Attachments
@@ -49,6 +49,9 @@ log = logging.getLogger("ckpt")
 
 Select = str | Sequence[str] | None
 Metrics = Mapping[str, Any] | None
+
+_FOR_OWN_STEPS = "This is a step of the run itself, so pass the keyword to resume() without start_from."
+_FOR_A_ROLLBACK = "rollback() takes no such keyword. Pass it to load_checkpoint(), with the step's folder."
 
 
 class CheckpointManager:
@@ -203,7 +206,7 @@ class CheckpointManager:
         if start_from is None:
             is_own = self._session.resume(partial(self._restore, options), None)
         else:
-            is_own = self._session.resume(partial(self._restore, LoadOptions()), start)
+            is_own = self._session.resume(redirecting(_FOR_OWN_STEPS)(partial(self._restore, LoadOptions())), start)
         return self._moved(is_stored=is_own or start_from is None)
 
     def rollback(self, step: int) -> int:
@@ -220,7 +223,8 @@ class CheckpointManager:
             CheckpointError: If the run has no such step, or it cannot be loaded.
         """
         self._session.wait(is_final=False)
-        self._session.rollback(checked_step(step), partial(self._restore, LoadOptions()))
+        with redirecting(_FOR_A_ROLLBACK):
+            self._session.rollback(checked_step(step), partial(self._restore, LoadOptions()))
         return self._moved(is_stored=True)
 
     def step(self, metrics: Metrics = None) -> None:

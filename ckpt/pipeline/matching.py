@@ -12,7 +12,7 @@ import numpy as np
 
 from ckpt.core.box import Shape
 from ckpt.core.dtypes import ITEMSIZE
-from ckpt.core.errors import CheckpointError, enumerate_some
+from ckpt.core.errors import CheckpointError, MismatchError, enumerate_some
 from ckpt.distributed.coordinator import Coordinator
 from ckpt.pipeline.pretrained import Adapted
 from ckpt.state.load_walk import LoadWalk
@@ -90,7 +90,7 @@ def match(
             if not manifest.hints.frozen.keys().isdisjoint(report.missing):
                 objection = "It holds only what trained. Load the frozen base first, and pass ckpt.Trainable(model)."
             problem = "\n".join([_explain(url, shown, wrong_shapes, keys), *clues()])
-            raise CheckpointError(problem).advising(_advise(shown, bool(wrong_shapes), objection))
+            raise MismatchError(problem).advising(_advise(shown, bool(wrong_shapes), objection))
         return report, [key for key in unclaimed if key in adoptable]
 
     loaded = adapted.origins(walk.claimed.intersection(seen)) if adapted.views else walk.claimed

@@ -14,7 +14,7 @@ from ckpt.strategies.checkpoint import Checkpoint
 from ckpt.strategies.foreign import Found, PlainFile, parsing
 from ckpt.strategies.torch_dist.load import DcpCheckpoint
 from ckpt.strategies.torch_save.load import read_value
-from ckpt.strategies.torch_save.pickles import materialize, not_allowed, open_archive, refused_in
+from ckpt.strategies.torch_save.pickles import LEAVE_OUT, materialize, not_allowed, open_archive, refused_in
 from ckpt.strategies.torch_save.rebuilt import StandIn
 
 _METADATA_CLASSES = {
@@ -80,7 +80,7 @@ class CommonState:
             return materialize(self._entries[name])
         if not allow_pickle:
             refusal = not_allowed(f"{name!r} in {self._url}", refused)
-            raise CheckpointError(f"{refusal} To do without {name!r}, name the rest with select= (--match).")
+            raise CheckpointError(f"{refusal} {LEAVE_OUT}")
         return materialize(self._dict(open_archive(*self._archive, allow_pickle=True))[name])
 
     def arguments(self) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from ckpt.strategies.huggingface.load import PICKLED, companions_in, joined, wei
 from ckpt.strategies.torch_save.legacy import MAGIC, open_legacy
 from ckpt.strategies.torch_save.pickled_shards import Assembled, AssembledCheckpoint, Wrapper, assemble, stand_ins
 from ckpt.strategies.torch_save.pickles import (
+    LEAVE_OUT,
     VIEWS,
     Record,
     materialize,
@@ -36,7 +37,6 @@ from ckpt.strategies.torch_save.saved_state import SavedState
 from ckpt.strategies.torch_save.stored_tensor import StoredTensor
 
 _STEP_NAMES = ("global_step", "step")
-_LEAVE_OUT = "To do without it, name the rest with select= (--match)."
 
 
 class TorchSaveCheckpoint(AssembledCheckpoint):
@@ -87,12 +87,12 @@ class TorchSaveCheckpoint(AssembledCheckpoint):
         if any(isinstance(part, Wrapper) for part in parts_in(item)):
             raise CheckpointError(
                 f"{what} is one rank's part of a sharded tensor, or a tensor subclass. If each rank saved a file, pass "
-                f"their folder, or else load the file with torch and save the state with ckpt.save. {_LEAVE_OUT}"
+                f"their folder, or else load the file with torch and save the state with ckpt.save. {LEAVE_OUT}"
             )
         if (refused := refused_in(item)) is not None:
-            raise CheckpointError(f"{not_allowed(what, refused)} {_LEAVE_OUT}")
+            raise CheckpointError(f"{not_allowed(what, refused)} {LEAVE_OUT}")
         if any(isinstance(part, Record | StandIn) and not isinstance(part, Rebuilt) for part in parts_in(item)):
-            raise CheckpointError(f"{what} holds a bare storage or an object of torch.distributed. {_LEAVE_OUT}")
+            raise CheckpointError(f"{what} holds a bare storage or an object of torch.distributed. {LEAVE_OUT}")
         if key not in self._values_read:  # Any number of values may each make a copy of one storage.
             with parsing(what):
                 nbytes = self._bytes_in_values + sum(tensor.nbytes for tensor in tensors_in(item))

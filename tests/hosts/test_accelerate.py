@@ -11,6 +11,7 @@ import ckpt
 from ckpt.interop.huggingface import Accelerator
 from tests.hosts.jobs import Job, network, sigkill_before_commit_of
 from tests.hosts.jobs.accelerate import Counter
+from tests.support.disk import watching
 from tests.support.ranks import run_ranks
 
 STATEFUL = {"use_stateful_dataloader": True}
@@ -109,6 +110,31 @@ def test_a_given_folder_holds_several_models_and_registered_objects(path, saver)
     assert run_ranks(1, two_models, saver, path, "save") == run_ranks(1, two_models, Accelerator, path, "load")
     with pytest.raises(AssertionError, match="more registered objects"):
         run_ranks(1, two_models, Accelerator, path, "load", registered=0)
+
+
+def test_a_folder_on_a_disk_gets_the_storage_options(path):
+    def train():
+        accelerator = Accelerator(cpu=True, checkpointing={"storage_options": {"write_threads": 1}})
+        accelerator.prepare(network(False))
+        with watching(path, "create", lambda store, *_: threads.add(store._options.write_threads)):
+            accelerator.save_state(path)
+        return threads
+
+    threads = set()
+    assert run_ranks(1, train) == [{1}]
+
+
+def test_a_changed_model_is_told_where_the_advised_keyword_goes(path):
+    def train():
+        (accelerator := Accelerator(cpu=True)).prepare(saved := torch.nn.Embedding(4, 2))
+        accelerator.save_state(path)
+        (accelerator := Accelerator(cpu=True)).prepare(grown := torch.nn.Embedding(6, 2))
+        with pytest.raises(ckpt.CheckpointError, match=r"resize=.*pass it to ckpt\.load\(model, path\)"):
+            accelerator.load_state(path)
+        ckpt.load(grown, path, resize="*")
+        assert torch.equal(grown.weight[:4], saved.weight)
+
+    run_ranks(1, train)
 
 
 def test_a_changed_host_fails_at_construction(monkeypatch):

@@ -2,10 +2,12 @@
 
 import argparse
 import os
+import pickle
 import shutil
 import subprocess
 import sys
 import textwrap
+from fractions import Fraction
 
 import lightning
 import pytest
@@ -187,6 +189,21 @@ def test_a_stock_sharded_folder_resumes_under_ddp_and_with_a_plain_load(job):
     assert all(state["step"] == 5 for state in optimizer.state.values())
     shutil.copytree(job.folder, job.stock().folder)
     job.but(layout="ddp").run().assert_equals(job.stock().run(), tolerance=1e-5)
+
+
+class WithPickle(Module):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["share"] = Fraction(1, 3)
+
+
+def test_weights_only_applies_to_a_stock_sharded_folder(job):
+    job.but(layout="fsdp2", is_stock=True, steps=5, every=5, options={"module": WithPickle}).run()
+    trainer = lightning.Trainer(strategy=SingleDeviceStrategy("cpu"), enable_checkpointing=False, max_steps=6, **QUIET)
+    arguments = Module(), torch.utils.data.DataLoader(Samples(False), 6)
+    with pytest.raises(pickle.UnpicklingError, match="weights_only"):
+        trainer.fit(*arguments, ckpt_path=job.folder / "last.ckpt")
+    trainer.fit(*arguments, ckpt_path=job.folder / "last.ckpt", weights_only=False)
+    assert all(state["step"] == 6 for state in trainer.optimizers[0].state.values())
 
 
 def test_another_batch_size_is_said(job):

@@ -1,6 +1,7 @@
 """The real verl: its own managers write the inputs, and its engines build and call ours."""
 
 import inspect
+from fractions import Fraction
 from types import SimpleNamespace
 from unittest import mock
 
@@ -146,6 +147,29 @@ def test_lora_is_saved_alone_or_whole_by_either_manager(tmp_path):
 
                 assert resumed.train() == expected, folder
                 assert all("lora_" in name for name in ckpt.read(folder, select="model")["model"]) == is_alone
+
+
+@on_ranks(2)
+def test_allow_pickle_reaches_a_folder_of_verls_with_lora(tmp_path):
+    (job := Job(sharded_by_layer, 0, is_lora=True)).train()
+    job.manager(their_class("FSDP")).save_checkpoint(str(tmp_path))
+    file = tmp_path / f"extra_state_world_size_2_rank_{dist.get_rank()}.pt"
+    torch.save(torch.load(file, weights_only=False) | {"share": Fraction(1, 3)}, file)
+    dist.barrier()
+
+    expected, resumed = job.train(), Job(sharded_by_layer, 1, is_lora=True)
+    with pytest.raises(ckpt.CheckpointError, match="allow_pickle=True"):
+        resumed.manager().load_checkpoint(str(tmp_path))
+    resumed.manager().load_checkpoint(str(tmp_path), allow_pickle=True)
+    assert resumed.train() == expected
+
+
+def test_an_export_without_a_config_says_how_to_make_it_by_hand(tmp_path):
+    model = torch.nn.Linear(2, 2)
+    manager = ours.FSDPCheckpointManager(model, checkpoint_config={"save_contents": ["model", "hf_model"]})
+    with pytest.raises(ckpt.CheckpointError, match=r"--hf-config.*flag of `ckpt-inspect export`"):
+        manager.save_checkpoint(str(tmp_path))
+    assert_same(ckpt.read(tmp_path), {"model": dict(model.state_dict())})
 
 
 @on_ranks(2)

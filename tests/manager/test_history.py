@@ -186,6 +186,28 @@ def test_start_from_forks_a_run_and_is_used_only_while_the_root_is_empty(path, t
     assert files_under(tmp_path / "base") == stored
 
 
+@pytest.mark.filterwarnings("ignore:strict=False left keys out")
+@pytest.mark.parametrize("call", ["resume", "rollback"])
+def test_a_call_that_cannot_take_the_advised_keyword_says_where_it_goes(path, tmp_path, call):
+    train_to(tmp_path / "base", 1), train_to(path, 3)
+    model = stamped(0)
+    model.register_buffer("added", torch.zeros(1))
+
+    with CheckpointManager(model, root=path, every=1) as manager:
+        if call == "resume":
+            with pytest.raises(ckpt.CheckpointError, match=r"strict=False.*resume\(\) without start_from"):
+                manager.resume(tmp_path / "base", strict=False)
+            manager.resume(strict=False)
+        else:
+            with pytest.raises(ckpt.CheckpointError, match=r"strict=False.*load_checkpoint\(\), with the step's"):
+                manager.rollback(2)
+            manager.load_checkpoint(folder_of(path, 2), strict=False)
+        manager.step()
+
+    step = 3 if call == "resume" else 2
+    assert (stamp_of(model), ckpt.Run(path).steps()[-1]) == (step, step + 1)
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore:The checkpoint holds no random state")
 @pytest.mark.parametrize(
     ("older", "newest", "step"),

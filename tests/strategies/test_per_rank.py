@@ -15,6 +15,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, empty
 
 import ckpt
+from ckpt.interop.weights import stream_weights
 from ckpt.storage import open_storage
 from ckpt.strategies.registry import open_checkpoint
 from tests.support.disk import before
@@ -187,6 +188,13 @@ def test_an_unknown_class_needs_allow_pickle(path):
     with pytest.raises(ckpt.CheckpointError, match=r"rank_0\.pt holds a pickled 'fractions\.Fraction'.*allow_pickle"):
         ckpt.read(path)
     assert ckpt.read(path, allow_pickle=True)["extra"] == {"share": Fraction(1, 3)}
+
+
+def test_a_stream_of_weights_says_where_allow_pickle_goes(path):
+    save_files(path, model={"weight": noise(2)}, extra_state={"lr_scheduler": None, "share": Fraction(1, 3)})
+    with pytest.raises(ckpt.CheckpointError, match=r"allow_pickle.*keyword of ckpt\.read"):
+        dict(stream_weights(path))
+    assert_same(dict(stream_weights(ckpt.read(path, allow_pickle=True)["model"])), {"weight": noise(2)})
 
 
 def test_getattr_needs_allow_pickle(path):

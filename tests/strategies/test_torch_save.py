@@ -243,6 +243,14 @@ def test_a_resume_takes_the_allow_pickle_that_its_refusal_advises(file, path):
     assert extra == {"share": Fraction(1, 3)}
 
 
+def test_the_copy_that_a_refusal_advises_leaves_the_entry_behind(file, path, capsys):
+    torch.save({"model": network().state_dict(), "share": Fraction(1, 3)}, file)
+    assert main(["verify", file]) != 0
+    assert "convert --match" in " ".join("".join(capsys.readouterr()).split())
+    assert main(["convert", file, path, "--match", "model"]) == main(["verify", path]) == 0
+    assert_same(ckpt.read(path), {"model": dict(network().state_dict())})
+
+
 def test_allow_pickle_gets_past_a_list_that_contains_itself(file):
     (loop := []).append(loop)
     torch.save({"model": network().state_dict(), "loop": loop}, file)

@@ -34,6 +34,7 @@ from ckpt.strategies.folder import read_manifest
 log = logging.getLogger("ckpt")
 
 Checkpoint = dict[str, Any]
+LoadOwn = Callable[[Location], Checkpoint]
 
 
 class _Nothing(Checkpoint):
@@ -70,6 +71,7 @@ class Fit:
         self._source: Location | None = None
         """The checkpoint of which the optimizers, or the position, have yet to be loaded."""
         self._present: set[str] = set()
+        self._weights_only: bool | None = None
         self._is_last = self._is_placed = self._is_due = self._has_optimizers = self._is_set_up = False
         self.has_loaded_weights = False
         self._counted, self._pass_starts = 0, dict[int, list[Any]]()
@@ -78,8 +80,10 @@ class Fit:
 
     # Loading.
 
-    def load(self, path: Location, load_own: Callable[[Location], Checkpoint], is_new_version: bool) -> Checkpoint:
+    def load(self, path: Location, load_own: LoadOwn, is_new_version: bool, weights_only: bool | None) -> Checkpoint:
         """Load a checkpoint, and return what Lightning is to restore. `load_own` reads a file that Lightning wrote."""
+        if weights_only is not None:  # `restore_again` does not pass it on.
+            self._weights_only = weights_only
         self._is_last, self._source, self._loaded = (
             path == internals.LAST,
             None,
@@ -152,7 +156,7 @@ class Fit:
             {*found, *([] if newest is None else [files.Candidate(newest, manager.run.storage.url)])}, reverse=True
         )
 
-    def _load_path(self, url: str, load_own: Callable[[Location], Checkpoint]) -> None:
+    def _load_path(self, url: str, load_own: LoadOwn) -> None:
         manager, source = self._manager, self._manager.open(url)
         manager.wait()
         has_run = manager.has_root and self._is_fitting
@@ -191,7 +195,7 @@ class Fit:
 
         if rest.loaded is None and files.METADATA not in folder.files():
             raise CheckpointError(f"{folder.url} was not saved by Lightning. Load it with ckpt.load, before the fit.")
-        self._loaded = rest.loaded or load_pickle(folder.describe(files.METADATA), "cpu")
+        self._loaded = rest.loaded or load_pickle(folder.describe(files.METADATA), "cpu", self._weights_only)
         self._loaded["state_dict"] = weights.loaded if is_for_hook else dict(Stages([strategy.model]).state_dict())
         self._loaded |= {"optimizer_states": []} if has_optimizers else {}
         self.has_loaded_weights = not is_for_hook

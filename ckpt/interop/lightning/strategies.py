@@ -95,7 +95,7 @@ class _Checkpointing(_Base):
 
     def load_checkpoint(self, checkpoint_path: Location, weights_only: bool | None = None) -> Checkpoint:
         load_own = partial(super().load_checkpoint, weights_only=weights_only)
-        return self._current().load(checkpoint_path, load_own, self._is_new_version)
+        return self._current().load(checkpoint_path, load_own, self._is_new_version, weights_only)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         if not (self._current().has_loaded_own and self._current().has_loaded_weights):

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from ckpt.core.errors import CheckpointError
+from ckpt.core.errors import CheckpointError, MismatchError
 from ckpt.core.memory import TORCH_DTYPE
 from ckpt.distributed.context import DEFAULT_TIMEOUT, Timeout
 from ckpt.distributed.coordinator import Coordinator
@@ -19,6 +19,7 @@ from ckpt.interop.megatron.state.masters import Masters
 from ckpt.interop.megatron.state.model import finish_gathering
 from ckpt.interop.megatron.stored import as_published
 from ckpt.interop.weights.maps import with_huggingface_names
+from ckpt.interop.weights.sources import open_stored
 from ckpt.pipeline.load import LoadOptions, Opener, load_state
 from ckpt.pipeline.slabs import model_prefix, same_tensor
 from ckpt.state.handler import Handled, Restore
@@ -27,8 +28,6 @@ from ckpt.state.load_context import LoadContext
 from ckpt.storage import Location, StorageOptions
 from ckpt.strategies import CheckpointLoadStrategy
 from ckpt.strategies.checkpoint import Checkpoint
-from ckpt.strategies.registry import open_checkpoint
-from ckpt.strategies.source import open_source
 
 _VALUE_HEADS = ("lm_head", "reward_head")
 
@@ -98,7 +97,7 @@ class _WeightsHandler:
         def open_weights(ranks: Coordinator) -> Checkpoint:
             if source is None or isinstance(source, Mapping):
                 return self._meet(MergedStateDict(source or {}, ranks), (), ranks)
-            stored = open_checkpoint(open_source(source, storage_options, ranks.timeout), ranks)
+            stored = open_stored(source, storage_options, ranks)
             return self._meet(*with_huggingface_names(stored, lambda: self._config), ranks)
 
         # With a state dict the checkpoint does its own exchange.
@@ -106,9 +105,8 @@ class _WeightsHandler:
         options = LoadOptions(strategy=strategy, timeout=timeout)
         try:
             load_state({"model": Handled(None, self)}, Opener("Hugging Face weights", open_weights), options)
-        except CheckpointError as error:
-            if type(error) is CheckpointError and error.advice:  # It names keywords that only `load` takes.
-                error.advising("Build the model from the config of these weights, and pass that config.")
+        except MismatchError as error:
+            error.advising("Build the model from the config of these weights, and pass that config.")
             raise
 
     def _meet(self, checkpoint: Checkpoint, notes: Sequence[str], ranks: Coordinator) -> Checkpoint:

@@ -227,12 +227,13 @@ class LoadStrategy:
         raise CheckpointError("ckpt never changes a committed checkpoint. Save a new one without those tensors.")
 
     def _open(self, checkpoint_dir: Location) -> Checkpoint:
-        return open_checkpoint(open_storage(checkpoint_dir), allow_pickle=self._options.allow_pickle)
+        storage = open_storage(checkpoint_dir, None, seconds(self._options.timeout))
+        return open_checkpoint(storage, allow_pickle=self._options.allow_pickle)
 
     def _check(self, leaves: tuple[Any, ...], checkpoint_dir: Location) -> Manifest:
         """The manifest, if it has these leaves and fits common.pt. Otherwise this raises on all ranks."""
         with context_for(self._options.group).ranks("load", self._options.timeout) as ranks:
-            storage = open_storage(checkpoint_dir)
+            storage = open_storage(checkpoint_dir, None, ranks.timeout)
             _check_finalized(storage)
             checkpoint = open_checkpoint(storage, ranks, self._options.allow_pickle)
             manifest = checkpoint.manifest

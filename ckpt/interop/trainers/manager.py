@@ -12,7 +12,7 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from ckpt.core.errors import CheckpointError, Preempted, enumerate_some
+from ckpt.core.errors import CheckpointError, Preempted, enumerate_some, redirecting
 from ckpt.core.manifest import MANIFEST, Manifest
 from ckpt.distributed.background import BackgroundTask
 from ckpt.interop.trainers.names import HostFolder
@@ -47,6 +47,10 @@ _SETTINGS = [
     for name, parameter in inspect.signature(CheckpointManager).parameters.items()
     if parameter.kind is parameter.KEYWORD_ONLY and name != "dataloader"
 ]
+_OUTSIDE_THE_HOST = (
+    "If the trainer has no such setting, pass it to ckpt.load(model, path) before the training, and start a new run "
+    "from those weights."
+)
 
 
 def checked_settings(settings: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -137,9 +141,7 @@ class HostedManager(CheckpointManager):
         return self._stored_step
 
     def open(self, location: Location) -> Storage:
-        """Open a location. A URL gets the run's `storage_options`, which a local path does not take."""
-        is_local = not isinstance(location, Storage) and "://" not in os.fspath(location)
-        return open_storage(location, None if is_local else self._save_options.storage_options, self._timeout)
+        return open_storage(location, self._save_options.storage_options, self._timeout)
 
     def state(self) -> State:
         return self._state()
@@ -149,9 +151,10 @@ class HostedManager(CheckpointManager):
         with self._context.ranks(what, self._timeout) as ranks:
             return ranks.finish("looking", None, lambda _: work())
 
+    @redirecting(_OUTSIDE_THE_HOST)
     def parts_in(self, path: Location, allow_pickle: bool = False) -> set[str]:
         """The top-level names in a checkpoint."""
-        source = open_source(path, None if self.open(path).is_local else self._save_options.storage_options)
+        source = open_source(path, self._save_options.storage_options, self._timeout)
 
         def names() -> set[str]:
             manifest = open_checkpoint(source, None, allow_pickle).manifest
@@ -160,6 +163,7 @@ class HostedManager(CheckpointManager):
         self._context.wait()
         return set(self.on_rank_0(f"look into {source.storage.url}", names))
 
+    @redirecting(_OUTSIDE_THE_HOST)
     def load(self, state: State, path: Location, **options: Any) -> Manifest:
         """Load a checkpoint into `state`, leaving out the top-level parts that `state` lacks."""
         storage = self.open(path) if isinstance(path, Storage) or "://" in os.fspath(path) else path

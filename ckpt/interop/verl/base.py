@@ -92,7 +92,7 @@ class VerlManager(CheckpointManager):
         where = local_path if path is None else path
         if where is not None and options.get("select") is None:
             present = list(self._state())
-            if not (parts := self._parts_to_load(present, where)):
+            if not (parts := self._parts_to_load(present, where, options.get("allow_pickle", False))):
                 return None
             options["select"] = None if parts == present else parts
         return super().load_checkpoint(where, **options)
@@ -113,7 +113,7 @@ class VerlManager(CheckpointManager):
         """Those of the state's parts that a list such as `save_contents` asks for."""
         return [part for part in present if self._SLOTS.get(part, "extra") in contents]
 
-    def _parts_to_load(self, present: Collection[str], where: Location) -> list[str]:
+    def _parts_to_load(self, present: Collection[str], where: Location, allow_pickle: bool) -> list[str]:
         return self._parts_in(present, self.checkpoint_load_contents)
 
     def _state_to_save(self, is_last: bool) -> dict[str, Any]:

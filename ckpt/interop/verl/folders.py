@@ -8,7 +8,7 @@ import posixpath
 import warnings
 from collections.abc import Sequence
 
-from ckpt.core.errors import CheckpointError, CheckpointWarning, NoCheckpointError
+from ckpt.core.errors import CheckpointError, CheckpointWarning, NoCheckpointError, redirecting
 from ckpt.distributed.coordinator import Coordinator
 from ckpt.interop.huggingface.adapters.record import ADAPTERS
 from ckpt.interop.huggingface.folder import write_weights
@@ -20,6 +20,10 @@ from ckpt.strategies.registry import open_checkpoint
 
 _APART = "hf_model"
 _SHARD_BYTES = 5 * 10**9
+_EXPORT_BY_HAND = (
+    "That is a flag of `ckpt-inspect export`. The checkpoint is committed, so export it with that command, and leave "
+    "hf_model out of save_contents."
+)
 
 log = logging.getLogger("ckpt")
 
@@ -29,7 +33,8 @@ def export_into(storage: Storage, inner: str, merge: bool, ranks: Coordinator) -
     source = open_checkpoint(storage, ranks)
     committed = source.manifest.attachments
     merge &= ADAPTERS in committed and not source.manifest.hints.frozen
-    export = folder_of(source, None, files_of(source), None, merge, _SHARD_BYTES)
+    with redirecting(_EXPORT_BY_HAND, r" --\w"):
+        export = folder_of(source, None, files_of(source), None, merge, _SHARD_BYTES)
     notes = list(export.notes)
     name, config = f"{inner}/{CONFIG}", export.files.get(CONFIG)
     if config and name in committed and _meaning(config) != _meaning(source.attachment(name)):

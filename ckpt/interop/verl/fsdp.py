@@ -61,17 +61,18 @@ class FSDPCheckpointManager(VerlManager):
         state = super()._state_to_save(is_last)
         return state | {"model": self.model} if "model" in state and not self._setting("save_lora_only") else state
 
-    def _parts_to_load(self, present: Collection[str], where: Location) -> list[str]:
+    def _parts_to_load(self, present: Collection[str], where: Location, allow_pickle: bool) -> list[str]:
         """Selects only the adapters if verl saved those alone, since its folder does not record what it left out."""
 
         def adapters_alone() -> list[str]:
             if MANIFEST in (storage := self._open(where)).files():
                 return []
-            keys = [key for key in open_checkpoint(storage).manifest.tensors if key.startswith("model.")]
+            tensors = open_checkpoint(storage, None, allow_pickle).manifest.tensors
+            keys = [key for key in tensors if key.startswith("model.")]
             globs = [glob for glob in _ADAPTERS if fnmatch.filter(keys, glob)]
             return globs if all(any(fnmatch.fnmatch(key, glob) for glob in globs) for key in keys) else []
 
-        parts = super()._parts_to_load(present, where)
+        parts = super()._parts_to_load(present, where, allow_pickle)
         if "model" not in parts or self.checkpoint_config is None or not self._has_adapters():
             return parts
         with self._context.ranks("look at the checkpoint", self._timeout) as ranks:

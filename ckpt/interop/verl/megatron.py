@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ckpt.core.errors import CheckpointError
+from ckpt.core.errors import CheckpointError, redirecting
 from ckpt.core.manifest import MANIFEST, Lineage
 from ckpt.interop.verl.base import VerlManager
 from ckpt.manager.manager import CheckpointManager, Metrics
@@ -116,13 +116,14 @@ class MegatronCheckpointManager(VerlManager):
         with self._context.ranks("look at the checkpoint", self._timeout) as ranks:
             is_ours = not ranks.broadcast("listing", is_theirs)
         if is_ours:
-            return super().load_checkpoint(local_path)
+            with redirecting("verl's call takes no such keyword. Pass it to ckpt.load, before the training."):
+                return super().load_checkpoint(local_path)
         theirs = importlib.import_module("verl.utils.checkpoint.megatron_checkpoint_manager").MegatronCheckpointManager
         only_loading = {"checkpoint_config": {"load_contents": self.checkpoint_load_contents, "save_contents": []}}
         theirs(**self._arguments | only_loading).load_checkpoint(self._open(local_path).url)
         return None
 
-    def _parts_to_load(self, present: Collection[str], where: Location) -> list[str]:
+    def _parts_to_load(self, present: Collection[str], where: Location, allow_pickle: bool) -> list[str]:
         parts = self._parts_in(present, [slot.removeprefix("hf_") for slot in self.checkpoint_load_contents])
         return [
             part for part in parts if part != "lr_scheduler" or self._arguments["use_checkpoint_opt_param_scheduler"]

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
 from ckpt.core.compat.tensors import TorchShardedTensor
-from ckpt.core.errors import CheckpointError, CorruptCheckpointError, NoCheckpointError
+from ckpt.core.errors import CheckpointError, CorruptCheckpointError, MismatchError, NoCheckpointError
 from ckpt.core.shard import ShardedTensor
 from ckpt.distributed.context import DEFAULT_TIMEOUT, Context, Timeout, context_for, seconds
 from ckpt.distributed.coordinator import Coordinator
@@ -93,9 +93,8 @@ class WeightFollower:
                     if isinstance(error, CorruptCheckpointError):
                         error.advising(_IF_DAMAGED)
                     raise
-            except CheckpointError as error:
-                if type(error) is CheckpointError and error.advice:  # It names keywords that only `load` takes.
-                    error.advising(_IF_UNFIT)
+            except MismatchError as error:
+                error.advising(_IF_UNFIT)
                 raise
 
 

@@ -15,7 +15,7 @@ from torch import nn
 
 from ckpt.core.box import Box, Shape
 from ckpt.core.compat.tensors import without_wrappers
-from ckpt.core.errors import CheckpointError, CheckpointWarning, enumerate_some
+from ckpt.core.errors import CheckpointError, CheckpointWarning, enumerate_some, redirecting
 from ckpt.core.memory import TORCH_DTYPE
 from ckpt.distributed.coordinator import Coordinator
 from ckpt.interop.huggingface.architecture import Architecture
@@ -32,7 +32,7 @@ from ckpt.pipeline.slabs import model_prefix, unread
 from ckpt.planning.metadata import RankMetadata
 from ckpt.state.handlers.modules import Stages
 from ckpt.state.tensors import LocalTensor, TensorDescriber, find_ties, is_tensor
-from ckpt.storage import StorageOptions
+from ckpt.storage import Location, StorageOptions
 from ckpt.strategies.base import folder_argument
 from ckpt.strategies.checkpoint import Checkpoint
 from ckpt.strategies.foreign import parsing
@@ -113,10 +113,16 @@ class WeightSource(ABC):
     def _stream(self, cast: Cast, bucket_bytes: int) -> Stream: ...
 
 
+def open_stored(path: Location, storage_options: StorageOptions, ranks: Coordinator) -> Checkpoint:
+    """Open a checkpoint for a call that takes a state dict in its place, and none of the keywords of a load."""
+    with redirecting("That is a keyword of ckpt.read. Read the weights with it, and pass their dict as the source."):
+        return open_checkpoint(open_source(path, storage_options, ranks.timeout), ranks)
+
+
 def open_weights(source: Any, config: Any, ranks: Coordinator, storage_options: StorageOptions) -> WeightSource:
     if isinstance(source, str | os.PathLike):
         ranks.context.wait()
-        return StoredWeights(open_checkpoint(open_source(source, storage_options, ranks.timeout), ranks), config, ranks)
+        return StoredWeights(open_stored(source, storage_options, ranks), config, ranks)
     with gc_paused():
         if isinstance(source, Mapping):
             return _Live(
