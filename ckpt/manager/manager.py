@@ -19,7 +19,14 @@ from ckpt.distributed.context import DEFAULT_TIMEOUT, Context, Timeout, context_
 from ckpt.manager.attachments import Attachments
 from ckpt.manager.failures import Failures
 from ckpt.manager.metrics import check_metric_types, checked_metadata, checked_metrics, warn_of_metrics
-from ckpt.manager.parts import parts_left_out, sample_of_weights, training_state, warn_of_casts, warn_of_resizing
+from ckpt.manager.parts import (
+    parts_left_out,
+    sample_of_weights,
+    training_state,
+    warn_of_casts,
+    warn_of_no_step,
+    warn_of_resizing,
+)
 from ckpt.manager.reservation import Reservation
 from ckpt.manager.retention import Retention
 from ckpt.manager.run import checked_step
@@ -199,7 +206,11 @@ class CheckpointManager:
             assert start_from is not None
             source = open_argument("start_from", start_from, self._save_options.storage_options, self._timeout)
             step = load_step_of(start_from, source, partial(self._restore, options), self._context, self._timeout)
-            return step if Selection(select).covers("optimizer") else 0
+            if not Selection(select).covers("optimizer"):
+                return 0
+            if step is None and "optimizer" in self._state():
+                warn_of_no_step(source.url)
+            return step or 0
 
         self._trigger.shield_workers()
         self._session.wait(is_final=False)
@@ -475,7 +486,8 @@ class CheckpointManager:
         """Load a step for a resume. Returns its manifest, and whether all of it was read, and thereby verified."""
         report, manifest, _ = self._load(self._state(), path, options, is_resume=True)
         is_plain = options.select is None and options.rename is None
-        left_out = parts_left_out(manifest, self._state(), log_them=is_plain and self._context.rank == 0)
+        log_them = options.select is None and self._context.rank == 0
+        left_out = parts_left_out(manifest, self._state(), options.rename, log_them)
         warn_of_resizing(report)
         return manifest, is_plain and not (left_out or report.unexpected or report.resized)
 

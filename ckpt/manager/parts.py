@@ -17,9 +17,11 @@ from ckpt.state.handler import Handled
 from ckpt.state.handlers.dataloader import position_of
 from ckpt.state.handlers.parameters import PARTITIONERS
 from ckpt.state.handlers.rng import RngHandler
+from ckpt.state.renaming import Rename, renamer
 from ckpt.state.saved import SavedTree
 from ckpt.state.tree import is_stateful, parts_of
 from ckpt.strategies.megatron.load import is_of_megatron
+from ckpt.strategies.torch_save import STEP_NAMES
 
 log = logging.getLogger("ckpt")
 
@@ -46,12 +48,25 @@ def training_state(model: Any, optimizer: Any, lr_scheduler: Any, extra: Any, da
     return {name: part for name, part in state.items() if part is not None}
 
 
-def parts_left_out(manifest: Manifest, state: dict[str, Any], log_them: bool) -> list[str]:
+def parts_left_out(manifest: Manifest, state: dict[str, Any], rename: Rename, log_them: bool) -> list[str]:
     """The parts that a checkpoint has, and the manager was not given."""
-    left_out = sorted({str(path[0]) for path in SavedTree(manifest).key_at} - state.keys())
-    if left_out and log_them and not is_of_megatron(manifest):  # Its keys are not by parts.
-        log.warning("Not restored, since this manager was not given it: %s.", enumerate_some(left_out))
+    others = {key: str(path[0]) for path, key in SavedTree(manifest).key_at.items() if path[0] not in state}
+    new_name = renamer(rename or {})
+    taken = {part for key, part in others.items() if new_name(key).partition(".")[0] in state}
+    left_out = sorted({*others.values()} - taken)
+    unused = [name for name in left_out if name not in STEP_NAMES or manifest.step is None]
+    if unused and log_them and not is_of_megatron(manifest):  # Its keys are not by parts.
+        log.warning("Not restored, since this manager was not given it: %s.", enumerate_some(unused))
     return left_out
+
+
+def warn_of_no_step(url: str) -> None:
+    warnings.warn(
+        f"{url} does not say which step it is, so the count starts at 0, although the optimizer has been restored. To "
+        "go on from another number, pass it to save() once, and begin the loop there.",
+        CheckpointWarning,
+        stacklevel=4,
+    )
 
 
 def warn_of_casts(report: LoadReport) -> None:

@@ -23,8 +23,8 @@ def load_step_of(
     load: Callable[[Location], tuple[Manifest, bool]],
     context: Context,
     timeout: float,
-) -> int:
-    """Load a checkpoint, or the newest step of another run, and return the number of that step."""
+) -> int | None:
+    """Load a checkpoint, or the newest step of another run, and return the number of that step if it has one."""
     other = RunFolder(source)
 
     def look() -> tuple[bool, str | None]:
@@ -47,7 +47,7 @@ def load_step_of(
     if not is_run:
         chosen = source.child(inner) if inner else source
         manifest = load(chosen if inner else location)[0]
-        return manifest.step if manifest.step is not None else number_in(chosen.url) or 0
+        return manifest.step if manifest.step is not None else number_in(chosen.url)
     tier = SharedTier(other, Retention(), context.rank, Baseline(), timeout)
     if (step := Resumer(other, tier, context, timeout).load_newest(load).step) is None:
         raise NoCheckpointError(f"start_from={source.url!r} is a run with no committed step. Check the path.")

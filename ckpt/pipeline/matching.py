@@ -13,6 +13,7 @@ import numpy as np
 from ckpt.core.box import Shape
 from ckpt.core.dtypes import ITEMSIZE
 from ckpt.core.errors import CheckpointError, MismatchError, enumerate_some
+from ckpt.core.manifest import Manifest
 from ckpt.distributed.coordinator import Coordinator
 from ckpt.pipeline.pretrained import Adapted
 from ckpt.state.load_walk import LoadWalk
@@ -84,13 +85,15 @@ def match(
         )
         wrong_shapes = {key: shapes for f in findings for key, shapes in f.wrong_shapes.items()}
         keys_differ = report.missing or report.unexpected
-        objection = "" if caller_judges else _objection(report, claimed, keys, adapted)
+        others = _other_parts(report, claimed, keys)
+        objection = "" if caller_judges else _objection(report, claimed, keys, adapted, others)
         if wrong_shapes or objection or (strict and keys_differ):
             shown = report if strict or objection else LoadReport()
             if not manifest.hints.frozen.keys().isdisjoint(report.missing):
                 objection = "It holds only what trained. Load the frozen base first, and pass ckpt.Trainable(model)."
-            problem = "\n".join([_explain(url, shown, wrong_shapes, keys), *clues()])
-            raise MismatchError(problem).advising(_advise(shown, bool(wrong_shapes), objection))
+            lines = [_explain(url, shown, wrong_shapes, manifest), *clues()]
+            lines += [f"The checkpoint also holds {enumerate_some(others)}."] if others and shown.missing else []
+            raise MismatchError("\n".join(lines)).advising(_advise(shown, bool(wrong_shapes), objection, others))
         return report, [key for key in unclaimed if key in adoptable]
 
     loaded = adapted.origins(walk.claimed.intersection(seen)) if adapted.views else walk.claimed
@@ -131,10 +134,22 @@ def _is_late_addition(key: str, walk: LoadWalk) -> bool:
     return key.endswith(".num_batches_tracked") and not walk.checkpoint.has_checksums
 
 
-def _objection(report: LoadReport, claimed: set[str], keys: list[str], adapted: Adapted) -> str:
+def _other_parts(report: LoadReport, claimed: set[str], keys: list[str]) -> list[str]:
+    """If a whole part of the state is missing, the saved parts that were not selected. It may be one of those."""
+
+    def parts(some: Iterable[str]) -> dict[str, None]:
+        return dict.fromkeys(key.partition(".")[0] for key in some)
+
+    if not report.missing or parts(report.missing).keys() <= parts(keys).keys():
+        return []
+    known = parts([*claimed, *report.unexpected])
+    return [part for part in parts(keys) if part not in known]
+
+
+def _objection(report: LoadReport, claimed: set[str], keys: list[str], adapted: Adapted, others: list[str]) -> str:
     """Why not even `strict=False` can give a right model, if that is so."""
     is_missing, is_loaded = (any(key.startswith("model.") for key in some) for some in (report.missing, claimed))
-    if report.missing and (not claimed or (is_missing and not is_loaded and report.unexpected)):
+    if report.missing and (not claimed or (is_missing and not is_loaded and (report.unexpected or others))):
         return f"No key{' of the model' * bool(claimed)} matches. Check the path, or map the names with rename=."
     widened = {key: saved for key, (saved, here) in report.casts.items() if ITEMSIZE[saved] == 1 < ITEMSIZE[here]}
     left = {*report.unexpected, *(key for key in keys if "scale" in key and key not in claimed)} if widened else ()
@@ -145,15 +160,17 @@ def _objection(report: LoadReport, claimed: set[str], keys: list[str], adapted: 
     return ""
 
 
-def _explain(url: str, report: LoadReport, wrong_shapes: Mapping[str, tuple[Shape, Shape]], keys: list[str]) -> str:
-    lines = [f"The state does not match {url}. Nothing was loaded."]
+def _explain(url: str, report: LoadReport, wrong_shapes: Mapping[str, tuple[Shape, Shape]], saved: Manifest) -> str:
+    lines, keys = [f"The state does not match {url}. Nothing was loaded."], [*saved.tensors, *saved.values]
     if wrong_shapes:
-        shown = [f"{key!r} is {saved} there and {here} here" for key, (saved, here) in list(wrong_shapes.items())[:8]]
+        shown = [f"{key!r} is {there} there and {here} here" for key, (there, here) in list(wrong_shapes.items())[:8]]
         lines.append(f"Wrong shape ({len(wrong_shapes)}): {'; '.join(shown)}.")
     if report.missing:
         lines.append(f"Missing from the checkpoint ({len(report.missing)}): {enumerate_some(report.missing)}.")
         for key in report.missing[:3]:
-            if key in report.unexpected:
+            if key in report.unexpected and key in saved.values:
+                lines.append(f"  {key!r} is one value there, such as an object pickled whole. ckpt.read returns it.")
+            elif key in report.unexpected:
                 lines.append(f"  {key!r} is a sharded tensor there and a plain value here. Put a tensor in its place.")
             elif near := difflib.get_close_matches(key, (report.unexpected or keys)[:2000], n=1):
                 lines.append(f"  For {key!r}, did you mean {near[0]!r}?")
@@ -162,14 +179,14 @@ def _explain(url: str, report: LoadReport, wrong_shapes: Mapping[str, tuple[Shap
     return "\n".join(lines)
 
 
-def _advise(report: LoadReport, has_wrong_shapes: bool, objection: str) -> str:
+def _advise(report: LoadReport, has_wrong_shapes: bool, objection: str, others: list[str]) -> str:
     """The way out, by the keywords of `load`. A caller that does not take those replaces it."""
     lines = ["Check the model's configuration, or name the tensors of another shape in resize=."] * has_wrong_shapes
     if any(re.search(r"state\.\d+\.\w+$", key) for key in report.unexpected):
         lines.append("A new optimizer's state_dict() has no tensors to fill. Pass the optimizer itself, also to save.")
     elif objection:
         lines.append(objection)
-    elif report.missing and report.unexpected:  # Probably the same things, under other names.
+    elif report.missing and (report.unexpected or others):  # Probably the same things, under other names.
         lines.append(
             "If these are the same things, map their names with rename=. To load only a part, name it with select=."
         )

@@ -17,6 +17,7 @@ from ckpt.core.memory import DTYPE_NAME
 from ckpt.strategies.foreign import Found, PlainFile, parsing
 from ckpt.strategies.huggingface import FOLDER, HINTS
 from ckpt.strategies.huggingface.load import PICKLED, companions_in, joined, weight_files
+from ckpt.strategies.torch_save import STEP_NAMES
 from ckpt.strategies.torch_save.legacy import MAGIC, open_legacy
 from ckpt.strategies.torch_save.pickled_shards import Assembled, AssembledCheckpoint, Wrapper, assemble, stand_ins
 from ckpt.strategies.torch_save.pickles import (
@@ -35,8 +36,6 @@ from ckpt.strategies.torch_save.pickles import (
 from ckpt.strategies.torch_save.rebuilt import Rebuilt, StandIn
 from ckpt.strategies.torch_save.saved_state import SavedState
 from ckpt.strategies.torch_save.stored_tensor import StoredTensor
-
-_STEP_NAMES = ("global_step", "step")
 
 
 class TorchSaveCheckpoint(AssembledCheckpoint):
@@ -63,7 +62,7 @@ class TorchSaveCheckpoint(AssembledCheckpoint):
                 dtype, shape, pieces = self._tensors[key] = tensor
                 first = first_names.setdefault(tuple(pieces.items()), key) if pieces else key
                 tensors[key] = TensorEntry(path, DTYPE_NAME[dtype], shape, 0, None if first == key else first)
-        steps = (_count(self._state.leaves[name][1]) for name in _STEP_NAMES if name in self._state.leaves)
+        steps = (_count(self._state.leaves[name][1]) for name in STEP_NAMES if name in self._state.leaves)
         # Any other file may lie among things that have nothing to do with it.
         is_pretrained = PICKLED.names.fullmatch(self._names[0]) is not None
         companions = companions_in(found.storage, found.storage.files()) if is_pretrained else []

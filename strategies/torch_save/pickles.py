@@ -39,7 +39,9 @@ from ckpt.strategies.torch_save.stored_tensor import StoredTensor
 Allowed = Mapping[tuple[str, str], object]
 """What to hand a pickle that asks for a module's name."""
 
-LEAVE_OUT = "To do without it, name the rest with select=, or copy the rest with `ckpt-inspect convert --match`."
+LEAVE_OUT = (
+    "To do without that whole entry, name the others with select=, or copy them with `ckpt-inspect convert --match`."
+)
 
 VIEWS = 64
 """How many times over the tensors that are read whole may cover their storages."""

@@ -243,6 +243,59 @@ def test_a_resume_takes_the_allow_pickle_that_its_refusal_advises(file, path):
     assert extra == {"share": Fraction(1, 3)}
 
 
+def trained():
+    optimizer = torch.optim.Adam((model := nn.Linear(2, 2)).parameters())
+    model(torch.ones(2)).sum().backward(), optimizer.step()
+    return model, optimizer
+
+
+@pytest.mark.filterwarnings("ignore:The checkpoint holds no random state")
+@pytest.mark.parametrize(
+    ("names", "rename"),
+    [
+        (("state_dict", "optimizer"), {"state_dict": "model"}),
+        (("model", "optimizer_state_dict"), {"optimizer_state_dict": "optimizer"}),
+    ],
+)
+def test_a_part_under_another_name_is_named_and_the_advised_rename_resumes(file, path, caplog, names, rename):
+    model, optimizer = trained()
+    torch.save({names[0]: model.state_dict(), names[1]: optimizer.state_dict(), "step": 5, "best": 0.5}, file)
+
+    with ckpt.CheckpointManager(*(ours := trained()), root=path) as manager:
+        with pytest.raises(ckpt.CheckpointError, match=rf"also holds '{next(iter(rename))}'.*rename=") as caught:
+            manager.resume(file)
+        assert "strict=False" not in str(caught.value)
+        if "state_dict" in rename:
+            with pytest.raises(ckpt.CheckpointError, match="No key of the model matches"):
+                manager.resume(file, strict=False)
+        assert manager.resume(file, rename=rename) == 5
+
+    assert_same([part.state_dict() for part in ours], [model.state_dict(), optimizer.state_dict()])
+    assert "Not restored, since this manager was not given it: 'best'." in caplog.messages
+
+
+@pytest.mark.filterwarnings("ignore:The checkpoint holds no random state")
+def test_an_optimizer_that_resumes_at_an_unknown_step_is_said(file, path):
+    model, optimizer = trained()
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "iter_num": 5}, file)
+
+    with ckpt.CheckpointManager(*trained(), root=path, every=1) as manager:
+        with pytest.warns(ckpt.CheckpointWarning, match=r"does not say which step it is.*save\(\)"):
+            assert manager.resume(file) == 0
+        manager.save(5)
+        manager.step()
+
+    assert ckpt.Run(path).steps() == [5, 6]
+
+
+def test_an_optimizer_that_was_pickled_whole_is_read_as_the_refusal_says(file):
+    torch.save(dict(zip(("model", "optimizer"), saved := trained(), strict=True)), file)
+    model, optimizer = trained()
+    with pytest.raises(ckpt.CheckpointError, match=r"'optimizer' is one value there.*ckpt\.read"):
+        ckpt.load({"model": model, "optimizer": optimizer}, file, allow_pickle=True)
+    assert_same(ckpt.read(file, allow_pickle=True)["optimizer"].state_dict(), saved[1].state_dict())
+
+
 def test_the_copy_that_a_refusal_advises_leaves_the_entry_behind(file, path, capsys):
     torch.save({"model": network().state_dict(), "share": Fraction(1, 3)}, file)
     assert main(["verify", file]) != 0

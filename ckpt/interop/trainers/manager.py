@@ -210,9 +210,8 @@ class HostedManager(CheckpointManager):
 
     def start_from(self, location: Location, load: Load) -> int:
         """Load a checkpoint, or the newest step of any run, and return its step. This run does not move."""
-        return load_step_of(
-            location, self.open(location), lambda path: (load(path), False), self._context, self._timeout
-        )
+        source = self.open(location)
+        return load_step_of(location, source, lambda path: (load(path), False), self._context, self._timeout) or 0
 
     def is_in_run(self, location: Location) -> bool:
         """Whether a path is the run, or one of its steps under any name."""

@@ -26,7 +26,7 @@ def refuse_adapters(names: Collection[str]) -> None:
         adapter = [name for name in names if _ADAPTER.search(name)][-1]
         raise CheckpointError(
             f"The model has LoRA or other adapters that are not merged, such as {adapter!r}, and they would be "
-            "dropped. Call merge_and_unload() on the model, and save or pass that."
+            "dropped. Call merge_and_unload() on a copy of the model, since it removes them, and save or pass that."
         )
 
 
