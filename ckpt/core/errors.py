@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Self
 
 LOAD_AN_EARLIER = "Load an earlier checkpoint, or restore the file from a copy."
-_LOAD_KEYWORDS = r"\b(select|strict|rename|resize|allow_pickle)="
+_LOAD_KEYWORDS = r" (select|rename|resize)=(?![\w'])|[Pp]ass (strict|allow_pickle)="
 
 
 class CheckpointError(Exception):

@@ -58,7 +58,7 @@ Select = str | Sequence[str] | None
 Metrics = Mapping[str, Any] | None
 
 _FOR_OWN_STEPS = "This is a step of the run itself, so pass the keyword to resume() without start_from."
-_FOR_A_ROLLBACK = "rollback() takes no such keyword. Pass it to load_checkpoint(), with the step's folder."
+_FOR_A_ROLLBACK = "rollback() takes no such keyword. Pass it to resume() in a new root, with this step as start_from."
 
 
 class CheckpointManager:

@@ -49,11 +49,12 @@ def training_state(model: Any, optimizer: Any, lr_scheduler: Any, extra: Any, da
 
 
 def parts_left_out(manifest: Manifest, state: dict[str, Any], rename: Rename, log_them: bool) -> list[str]:
-    """The parts that a checkpoint has, and the manager was not given."""
+    """The parts that a checkpoint has, and the manager was not given. Of one that is partly renamed, the other keys."""
     others = {key: str(path[0]) for path, key in SavedTree(manifest).key_at.items() if path[0] not in state}
     new_name = renamer(rename or {})
-    taken = {part for key, part in others.items() if new_name(key).partition(".")[0] in state}
-    left_out = sorted({*others.values()} - taken)
+    taken = {key: part for key, part in others.items() if new_name(key).partition(".")[0] in state}
+    partly = set(taken.values())
+    left_out = sorted({key if part in partly else part for key, part in others.items() if key not in taken})
     unused = [name for name in left_out if name not in STEP_NAMES or manifest.step is None]
     if unused and log_them and not is_of_megatron(manifest):  # Its keys are not by parts.
         log.warning("Not restored, since this manager was not given it: %s.", enumerate_some(unused))
@@ -62,8 +63,8 @@ def parts_left_out(manifest: Manifest, state: dict[str, Any], rename: Rename, lo
 
 def warn_of_no_step(url: str) -> None:
     warnings.warn(
-        f"{url} does not say which step it is, so the count starts at 0, although the optimizer has been restored. To "
-        "go on from another number, pass it to save() once, and begin the loop there.",
+        f"{url} does not say which step it is, so the count starts at 0. To go on from another number, pass that to "
+        "save() if resume() has returned 0, and begin the loop there.",
         CheckpointWarning,
         stacklevel=4,
     )

@@ -85,15 +85,17 @@ def match(
         )
         wrong_shapes = {key: shapes for f in findings for key, shapes in f.wrong_shapes.items()}
         keys_differ = report.missing or report.unexpected
-        others = _other_parts(report, claimed, keys)
-        objection = "" if caller_judges else _objection(report, claimed, keys, adapted, others)
+        alike = _lookalikes(report, claimed, keys)
+        objection = "" if caller_judges else _objection(report, claimed, keys, adapted, "model" in alike)
+        if selection.names and report.unexpected and not (report.missing or claimed or adoptable or caller_judges):
+            objection = "The state has nothing under the selected names. Pass it as a dict, such as {'model': model}."
         if wrong_shapes or objection or (strict and keys_differ):
             shown = report if strict or objection else LoadReport()
             if not manifest.hints.frozen.keys().isdisjoint(report.missing):
                 objection = "It holds only what trained. Load the frozen base first, and pass ckpt.Trainable(model)."
             lines = [_explain(url, shown, wrong_shapes, manifest), *clues()]
-            lines += [f"The checkpoint also holds {enumerate_some(others)}."] if others and shown.missing else []
-            raise MismatchError("\n".join(lines)).advising(_advise(shown, bool(wrong_shapes), objection, others))
+            lines += [f"For {part!r}, did you mean {other!r}?" for part, other in alike.items() if shown.missing]
+            raise MismatchError("\n".join(lines)).advising(_advise(shown, bool(wrong_shapes), objection, bool(alike)))
         return report, [key for key in unclaimed if key in adoptable]
 
     loaded = adapted.origins(walk.claimed.intersection(seen)) if adapted.views else walk.claimed
@@ -134,22 +136,30 @@ def _is_late_addition(key: str, walk: LoadWalk) -> bool:
     return key.endswith(".num_batches_tracked") and not walk.checkpoint.has_checksums
 
 
-def _other_parts(report: LoadReport, claimed: set[str], keys: list[str]) -> list[str]:
-    """If a whole part of the state is missing, the saved parts that were not selected. It may be one of those."""
+def _lookalikes(report: LoadReport, claimed: set[str], keys: list[str]) -> dict[str, str]:
+    """For each part of the state that is missing as a whole, a saved part that was not selected and resembles it."""
 
-    def parts(some: Iterable[str]) -> dict[str, None]:
-        return dict.fromkeys(key.partition(".")[0] for key in some)
+    def parts(some: Iterable[str]) -> dict[str, set[str]]:
+        names: dict[str, set[str]] = {}
+        for key in some:
+            names.setdefault(key.partition(".")[0], set()).add(key.rpartition(".")[2])
+        return names
 
-    if not report.missing or parts(report.missing).keys() <= parts(keys).keys():
-        return []
-    known = parts([*claimed, *report.unexpected])
-    return [part for part in parts(keys) if part not in known]
+    if not (missing := parts(report.missing)):
+        return {}
+    saved, known = parts(keys), parts([*claimed, *report.unexpected])
+    others, found = [part for part in saved if part not in known], {}
+    for part in (part for part in missing if part not in saved):
+        by_content = (other for other in others if saved[other] & missing[part])
+        if alike := [*difflib.get_close_matches(part, others, n=1, cutoff=0.5), *by_content]:
+            found[part] = alike[0]
+    return found
 
 
-def _objection(report: LoadReport, claimed: set[str], keys: list[str], adapted: Adapted, others: list[str]) -> str:
+def _objection(report: LoadReport, claimed: set[str], keys: list[str], adapted: Adapted, is_elsewhere: bool) -> str:
     """Why not even `strict=False` can give a right model, if that is so."""
     is_missing, is_loaded = (any(key.startswith("model.") for key in some) for some in (report.missing, claimed))
-    if report.missing and (not claimed or (is_missing and not is_loaded and (report.unexpected or others))):
+    if report.missing and (not claimed or (is_missing and not is_loaded and (report.unexpected or is_elsewhere))):
         return f"No key{' of the model' * bool(claimed)} matches. Check the path, or map the names with rename=."
     widened = {key: saved for key, (saved, here) in report.casts.items() if ITEMSIZE[saved] == 1 < ITEMSIZE[here]}
     left = {*report.unexpected, *(key for key in keys if "scale" in key and key not in claimed)} if widened else ()
@@ -179,14 +189,14 @@ def _explain(url: str, report: LoadReport, wrong_shapes: Mapping[str, tuple[Shap
     return "\n".join(lines)
 
 
-def _advise(report: LoadReport, has_wrong_shapes: bool, objection: str, others: list[str]) -> str:
+def _advise(report: LoadReport, has_wrong_shapes: bool, objection: str, has_lookalikes: bool) -> str:
     """The way out, by the keywords of `load`. A caller that does not take those replaces it."""
     lines = ["Check the model's configuration, or name the tensors of another shape in resize=."] * has_wrong_shapes
     if any(re.search(r"state\.\d+\.\w+$", key) for key in report.unexpected):
         lines.append("A new optimizer's state_dict() has no tensors to fill. Pass the optimizer itself, also to save.")
     elif objection:
         lines.append(objection)
-    elif report.missing and (report.unexpected or others):  # Probably the same things, under other names.
+    elif report.missing and (report.unexpected or has_lookalikes):  # Probably the same things, under other names.
         lines.append(
             "If these are the same things, map their names with rename=. To load only a part, name it with select=."
         )

@@ -126,12 +126,13 @@ def test_a_folder_on_a_disk_gets_the_storage_options(path):
 
 def test_a_changed_model_is_told_where_the_advised_keyword_goes(path):
     def train():
-        (accelerator := Accelerator(cpu=True)).prepare(saved := torch.nn.Embedding(4, 2))
+        saved = torch.nn.Embedding(4, 2)
+        (accelerator := Accelerator(cpu=True)).prepare(saved, torch.optim.AdamW(saved.parameters()))
         accelerator.save_state(path)
         (accelerator := Accelerator(cpu=True)).prepare(grown := torch.nn.Embedding(6, 2))
-        with pytest.raises(ckpt.CheckpointError, match=r"resize=.*pass it to ckpt\.load\(model, path\)"):
+        with pytest.raises(ckpt.CheckpointError, match=r"resize=.*pass it to ckpt\.load\("):
             accelerator.load_state(path)
-        ckpt.load(grown, path, resize="*")
+        ckpt.load({"model": grown}, path, select="model", resize="*")
         assert torch.equal(grown.weight[:4], saved.weight)
 
     run_ranks(1, train)

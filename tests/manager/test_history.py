@@ -193,19 +193,23 @@ def test_a_call_that_cannot_take_the_advised_keyword_says_where_it_goes(path, tm
     model = stamped(0)
     model.register_buffer("added", torch.zeros(1))
 
-    with CheckpointManager(model, root=path, every=1) as manager:
+    with CheckpointManager(model, root=path) as manager:
         if call == "resume":
             with pytest.raises(ckpt.CheckpointError, match=r"strict=False.*resume\(\) without start_from"):
                 manager.resume(tmp_path / "base", strict=False)
-            manager.resume(strict=False)
+            assert manager.resume(strict=False) == stamp_of(model) == 3
         else:
-            with pytest.raises(ckpt.CheckpointError, match=r"strict=False.*load_checkpoint\(\), with the step's"):
+            with pytest.raises(ckpt.CheckpointError, match=r"strict=False.*new root, with this step as start_from"):
                 manager.rollback(2)
-            manager.load_checkpoint(folder_of(path, 2), strict=False)
-        manager.step()
+            fork = CheckpointManager(model, root=tmp_path / "fork")
+            assert fork.resume(folder_of(path, 2), strict=False) == stamp_of(model) == 2
 
-    step = 3 if call == "resume" else 2
-    assert (stamp_of(model), ckpt.Run(path).steps()[-1]) == (step, step + 1)
+
+def test_a_path_that_looks_like_a_keyword_adds_no_advice(tmp_path):
+    train_to(root := tmp_path / "lr=1,resize=224", 1)
+    with CheckpointManager(stamped(0), root=root) as manager, pytest.raises(ckpt.CheckpointError) as caught:
+        manager.rollback(77)
+    assert "no step 77" in str(caught.value) and "no such keyword" not in str(caught.value)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore:The checkpoint holds no random state")

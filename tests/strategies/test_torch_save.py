@@ -262,7 +262,7 @@ def test_a_part_under_another_name_is_named_and_the_advised_rename_resumes(file,
     torch.save({names[0]: model.state_dict(), names[1]: optimizer.state_dict(), "step": 5, "best": 0.5}, file)
 
     with ckpt.CheckpointManager(*(ours := trained()), root=path) as manager:
-        with pytest.raises(ckpt.CheckpointError, match=rf"also holds '{next(iter(rename))}'.*rename=") as caught:
+        with pytest.raises(ckpt.CheckpointError, match=rf"did you mean '{next(iter(rename))}'.*rename=") as caught:
             manager.resume(file)
         assert "strict=False" not in str(caught.value)
         if "state_dict" in rename:
@@ -272,6 +272,27 @@ def test_a_part_under_another_name_is_named_and_the_advised_rename_resumes(file,
 
     assert_same([part.state_dict() for part in ours], [model.state_dict(), optimizer.state_dict()])
     assert "Not restored, since this manager was not given it: 'best'." in caplog.messages
+
+
+@pytest.mark.filterwarnings("ignore:The checkpoint holds no random state", "ignore:strict=False left keys out")
+def test_a_file_that_holds_no_model_under_any_name_loads_in_part(file):
+    torch.save({"optimizer": (saved := trained()[1].state_dict()), "step": 3, "epoch": 1}, file)
+    optimizer = torch.optim.Adam((model := nn.Linear(2, 2)).parameters())
+    ckpt.CheckpointManager(model, optimizer).load_checkpoint(file, strict=False)
+    assert_same(optimizer.state_dict(), saved)
+
+
+def test_a_selection_that_the_state_has_no_place_for_is_refused_even_if_not_strict(file):
+    torch.save({"model": network().state_dict(), "epoch": 1}, file)
+    with pytest.raises(ckpt.CheckpointError, match="nothing under the selected names"):
+        ckpt.load(nn.Sequential(network()), file, select="model", rename={"model": "model.0"}, strict=False)
+
+
+@pytest.mark.filterwarnings("ignore:The checkpoint holds no random state")
+def test_what_a_rename_leaves_of_a_part_is_logged(file, path, caplog):
+    torch.save({"state_dict": nn.ModuleDict({"net": network(), "head": nn.Linear(1, 1, False)}).state_dict()}, file)
+    ckpt.CheckpointManager(network(), root=path).resume(file, rename={"state_dict.net": "model"})
+    assert "Not restored, since this manager was not given it: 'state_dict.head.weight'." in caplog.messages
 
 
 @pytest.mark.filterwarnings("ignore:The checkpoint holds no random state")

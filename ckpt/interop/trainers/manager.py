@@ -48,8 +48,8 @@ _SETTINGS = [
     if parameter.kind is parameter.KEYWORD_ONLY and name != "dataloader"
 ]
 _OUTSIDE_THE_HOST = (
-    "If the trainer has no such setting, pass it to ckpt.load(model, path) before the training, and start a new run "
-    "from those weights."
+    "If the trainer has no such setting, pass it to ckpt.load({'model': model}, path, select='model') before the "
+    "training, and start a new run from those weights."
 )
 
 
