@@ -194,3 +194,24 @@ def test_a_modules_extra_state_is_restored(path):
     ckpt.load({"model": target}, path)
 
     assert_same(target.calibration, {"range": (0.0, 6.0)})
+
+
+def test_a_module_that_leaves_weights_out_of_its_state_dict_loads_the_rest_and_names_them(path):
+    class WithoutBias(nn.Linear):
+        def state_dict(self, **options):
+            return {"weight": super().state_dict(**options)["weight"]}
+
+    ckpt.save({"model": (saved := WithoutBias(2, 2))}, path)
+    with pytest.warns(ckpt.CheckpointWarning, match=r"own state_dict\(\) leaves out 'bias'"):
+        ckpt.load({"model": (model := WithoutBias(2, 2))}, path)
+    assert torch.equal(model.weight, saved.weight)
+
+
+def test_a_module_that_does_not_take_its_own_state_dict_back_is_refused(path):
+    class Halving(nn.Linear):
+        def state_dict(self, **options):
+            return {"half": super().state_dict(**options)["weight"] / 2}
+
+    ckpt.save({"model": Halving(2, 2, bias=False)}, path)
+    with pytest.raises(ckpt.CheckpointError, match="Unexpected key"):
+        ckpt.load({"model": Halving(2, 2, bias=False)}, path)

@@ -121,7 +121,7 @@ class Stages:
                 if base:  # A quantized layer may not take back the items that it gives.
                     module.load_state_dict({name: state[name] for name in state if bare(name) not in base}, False)
                 else:
-                    module.load_state_dict(state)
+                    _load_own_state(module, state, context)
             if self._trainable is not None:
                 rebase(self._trainable, base, self._filled(context))
             if context.is_selected:
@@ -263,6 +263,19 @@ def bare_namer(module: nn.Module, wrappers: dict[str, nn.Module] | None = None) 
         return name
 
     return bare if parents else without_wrappers
+
+
+def _load_own_state(module: Any, state: dict[str, Any], context: LoadContext) -> None:
+    """Give a module its state dict back, although that may leave some of its tensors out, such as frozen ones."""
+    try:
+        module.load_state_dict(state)
+    except RuntimeError:
+        missing, unexpected = module.load_state_dict(state, False) or ((), ())
+        if unexpected or not missing:
+            raise
+        context.warn(
+            f"The module's own state_dict() leaves out {enumerate_some(missing)}, so they have kept their values."
+        )
 
 
 def _marked(name: str, item: Any, resizing: set[str]) -> Any:

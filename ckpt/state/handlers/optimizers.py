@@ -24,6 +24,7 @@ from ckpt.state.load_context import LoadContext
 from ckpt.state.tree import Branch, Whole
 
 _MEMBERSHIP = ("params", "param_names")
+_PRUNED = "_orig"  # What torch.nn.utils.prune adds to the name of a parameter.
 _SCHEDULER_SETTINGS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}
 GroupOrigin = tuple[int, int, int]
 """The rank that saved a parameter group, at which position, among how many."""
@@ -187,12 +188,12 @@ class _Optimizers:
                 raise CheckpointError(
                     f"The optimizer has a parameter of shape {tuple(parameter.shape)} that no module in the state "
                     "holds, so it has no name. Put the model in the same state, and build the optimizer after "
-                    "wrapping or moving the model."
+                    "wrapping or moving the model. For a manager or a trainer, put a loose parameter in extra."
                 )
             if (name := params[0].name) in seen:
                 raise CheckpointError(
                     f"The optimizer has two parameters named {name!r}, or one twice. Give the modules "
-                    "different names in the state, and each optimizer its own."
+                    "different names in the state, and each optimizer its own, such as a name in a manager's extra."
                 )
             seen.add(name)
 
@@ -208,6 +209,10 @@ class _Optimizers:
                 found = dict.fromkeys(group["params"], _SavedGroup(group, (rank, position, len(groups)))) | found
             if not (unknown := [param for param in unknown if found.keys().isdisjoint(param.keys)]):
                 return found
+        for param in unknown:  # It may have been pruned then, and made plain again since.
+            param.keys.update({name + _PRUNED: key for name, key in param.keys.items() if name + _PRUNED in found})
+        if not (unknown := [param for param in unknown if found.keys().isdisjoint(param.keys)]):
+            return found
         listed = enumerate_some(param.name for param in unknown)
         if len(unknown) == total:
             raise CheckpointError(
