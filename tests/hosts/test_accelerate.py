@@ -1,5 +1,6 @@
 """An Accelerator keeps its settings. The stock one's unbroken run is the oracle."""
 
+import itertools
 import os
 import signal
 
@@ -134,6 +135,48 @@ def test_a_changed_model_is_told_where_the_advised_keyword_goes(path):
             accelerator.load_state(path)
         ckpt.load({"model": grown}, path, select="model", resize="*")
         assert torch.equal(grown.weight[:4], saved.weight)
+
+    run_ranks(1, train)
+
+
+def test_only_the_trainings_own_pass_goes_on_after_a_load(path):
+    def prepared(has_optimizer):
+        accelerator, model = Accelerator(cpu=True), torch.nn.Linear(1, 1)
+        rows = [torch.utils.data.DataLoader(torch.ones(4, 1)) for _ in range(2)]
+        return accelerator, *accelerator.prepare(model, *rows, *[torch.optim.Adam(model.parameters())] * has_optimizer)
+
+    def batches_after_a_load(has_optimizer):
+        accelerator, _, training, validation, *_ = prepared(has_optimizer)
+        accelerator.load_state(path)
+        return len(list(training)), len(list(validation))
+
+    def train():
+        accelerator, model, training, validation, _ = prepared(True)
+        for _ in validation:
+            break
+        for rows in itertools.islice(training, 3):
+            accelerator.backward(model(rows).sum())
+        accelerator.save_state(path)
+        return batches_after_a_load(True), batches_after_a_load(False)
+
+    assert run_ranks(1, train) == [((1, 4), (4, 4))]
+
+
+def test_a_loose_parameter_resumes_from_extra_as_its_refusal_advises(path):
+    def prepared(is_in_extra):
+        model, scale = torch.nn.Linear(1, 1), torch.nn.Parameter(torch.rand(()))
+        accelerator = Accelerator(cpu=True, checkpointing={"extra": {"scale": scale}} if is_in_extra else None)
+        return accelerator, scale, *accelerator.prepare(model, torch.optim.Adam([*model.parameters(), scale]))
+
+    def train():
+        with pytest.raises(ckpt.CheckpointError, match="put a loose parameter in extra"):
+            prepared(False)[0].save_state(path)
+        accelerator, saved, model, optimizer = prepared(True)
+        accelerator.backward(model(saved[None]).sum()), optimizer.step()
+        accelerator.save_state(path)
+        accelerator, scale, _, resumed = prepared(True)
+        accelerator.load_state(path)
+        assert scale == saved and resumed.state[scale]["exp_avg"] == optimizer.state[saved]["exp_avg"]
 
     run_ranks(1, train)
 

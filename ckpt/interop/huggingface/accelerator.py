@@ -44,6 +44,7 @@ _LISTS = ("_models", "_optimizers", "_schedulers", "_dataloaders", "_custom_obje
 _HOOKS = ("_save_model_state_pre_hook", "_load_model_state_pre_hook")
 _HOOKS_FOLDER = "hooks"
 _PATIENCE = 15.0
+_WHOLE_PASS = "For a whole pass, call accelerator.skip_first_batches(dataloader, 0)."
 _ON_ALL_RANKS = "save_state waits for all ranks, since each writes a share. Remove any `if is_main_process` around it."
 
 
@@ -84,7 +85,7 @@ class Accelerator(accelerate.Accelerator):
                 with `automatic_checkpoint_naming`, the run's step `save_iteration` is saved in the background.
 
         Returns:
-            The checkpoint's folder, or its URL.
+            The checkpoint's folder, or its URL. The folder of a background save may not exist yet.
 
         Raises:
             Preempted: After SIGTERM, SIGUSR1 or the `time_limit`, once this save is committed.
@@ -219,6 +220,8 @@ class Accelerator(accelerate.Accelerator):
         own, folder, models = Slot(), manager.open(path), list(self._models)
         state = self._complete(manager.state(), False, own)
         present = manager.parts_in(path, allow_pickle=True)  # Accelerate too unpickles its registered objects.
+        if "optimizer" in present and not self._optimizers:  # An evaluation, whose loaders are not the training's.
+            state = {name: part for name, part in state.items() if not name.startswith("dataloader")}
         if surplus := [name for name in present if name.startswith("registered") and name not in state]:
             raise CheckpointError(
                 f"{folder.url} holds {len(surplus)} more registered objects than this Accelerator has. Nothing was "
@@ -262,7 +265,7 @@ class _Position:
         passes = self.passes
         if passes.resumed_at is not None and not passes.is_asked_for:  # The program trains on a copy that skips.
             passes.forget_restored(self._loader)
-        self._trains |= not passes.is_over
+        self._trains |= not passes.is_over and passes.iterator() is not None
         if self._restored_at and passes.taken > self._restored_at + self._accelerator.gradient_accumulation_steps:
             warnings.warn(
                 "load_state has restored the dataloader's position, and the program has skipped batches beyond that. "
@@ -283,8 +286,8 @@ class _Position:
 
         if saved["taken"] and self._trains and passes.is_over:
             context.warn(
-                f"The dataloader's next pass begins after batch {saved['taken']}, where the checkpoint was saved. For "
-                "a whole pass, call accelerator.skip_first_batches(dataloader, 0)."
+                f"The dataloader's next pass begins after batch {saved['taken']}, where the checkpoint was saved. "
+                + _WHOLE_PASS
             )
 
         def restore_all() -> None:
@@ -293,7 +296,7 @@ class _Position:
                 taken, rest = divmod(saved["taken"] * before, batch) if before and batch else (saved["taken"], 1)
                 passes.go_on_after(taken, saved)
                 if rest or not passes.keeps_order(loader, saved):
-                    context.warn(loaders.inexact(before, batch))
+                    context.warn(f"{loaders.inexact(before, batch)} {_WHOLE_PASS}")
             self._trains, self._restored_at = bool(saved["taken"]), passes.resumed_at or 0
 
         return restore_all

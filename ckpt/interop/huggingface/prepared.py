@@ -7,8 +7,9 @@ batches early and discards them, with the random state in which the second was t
 from __future__ import annotations
 
 import functools
+import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -40,6 +41,8 @@ class Passes:
         self.taken, self.is_over = 0, True
         """How many batches of the latest pass the training has got, and whether that pass has none left."""
         self._iteration = loader.iteration
+        self.iterator: Callable[[], object] = lambda: None
+        """The latest pass's iterator, or None once the program has dropped it, as by leaving its loop."""
         self._start: list[Any] = []
         self._before_last: list[Any] = []
         self._own_states: deque[Any] = deque(maxlen=_DISCARDED + 1)
@@ -217,8 +220,9 @@ def _watched(base: Any) -> type:
     class Watched(base):
         def __iter__(self) -> Iterator[Any]:
             passes: Passes = vars(self)[_ATTRIBUTE]
-            passes.is_asked_for = True
-            return passes.iterate(self, super().__iter__())
+            batches = passes.iterate(self, super().__iter__())
+            passes.is_asked_for, passes.iterator = True, weakref.ref(batches)
+            return batches
 
         def __reduce__(self) -> Any:
             kept = {name: item for name, item in vars(self).items() if name != _ATTRIBUTE}

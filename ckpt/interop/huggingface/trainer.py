@@ -198,7 +198,7 @@ class TrainerMixin(_Base):
     def _load(self, path: Location) -> Manifest:
         training, own, unlogged = self._run(), Slot(), Slot()
         state = self._with_own(training.manager.state(), Handled(None, own), Handled(None, unlogged))
-        present = training.manager.parts_in(path)
+        present, url = training.manager.parts_in(path), training.manager.open(path).url
         left_out = [name for name in ("optimizer", "lr_scheduler") if name not in present]
         optional = {*left_out, "scaler", "loss", "dataloader", "extra"} - present
         if self.args.ignore_data_skip:
@@ -206,7 +206,7 @@ class TrainerMixin(_Base):
         state = {name: part for name, part in state.items() if name not in optional}
         manifest = training.manager.load(state | {"rng": state.pop("rng")}, path)
         if left_out:
-            message = f"{path} holds no {' and no '.join(left_out)}, as with save_only_model, so that starts afresh."
+            message = f"{url} holds no {' and no '.join(left_out)}, as with save_only_model, so that starts afresh."
             warnings.warn(message, CheckpointWarning, stacklevel=2)
 
         fields = {field.name for field in dataclasses.fields(TrainerState)}
@@ -218,7 +218,7 @@ class TrainerMixin(_Base):
         training.random_state, training.unlogged = get_rng_state(), unlogged.loaded
         if "dataloader" not in present and manifest.world_size != self.args.world_size and self.state.global_step:
             warnings.warn(
-                f"{path} was saved on {manifest.world_size} ranks. Unless a step has as many samples as it had then, "
+                f"{url} was saved on {manifest.world_size} ranks. Unless a step has as many samples as it had then, "
                 "the dataloader cannot keep its position, and some samples of this epoch are repeated or skipped.",
                 CheckpointWarning,
                 stacklevel=2,
