@@ -13,13 +13,13 @@ import lightning
 import pytest
 import torch
 import transformers
-from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
+from lightning.pytorch.callbacks import ModelCheckpoint, ModelPruning, WeightAveraging
 from lightning.pytorch.loops import training_epoch_loop
 
 import ckpt
 from ckpt.interop.lightning import SingleDeviceStrategy
 from ckpt.tools.main import main
-from tests.hosts.jobs import Job, Samples, sigkill_before_commit_of, sigterm_at
+from tests.hosts.jobs import Job, Samples, loss_of, sigkill_before_commit_of, sigterm_at
 from tests.hosts.jobs.lightning import Module
 from tests.hosts.jobs.trainer import model_of, texts
 
@@ -204,6 +204,71 @@ def test_weights_only_applies_to_a_stock_sharded_folder(job):
         trainer.fit(*arguments, ckpt_path=job.folder / "last.ckpt")
     trainer.fit(*arguments, ckpt_path=job.folder / "last.ckpt", weights_only=False)
     assert all(state["step"] == 6 for state in trainer.optimizers[0].state.values())
+
+
+class TwoOptimizers(Module):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.automatic_optimization = False
+
+    def training_step(self, rows):
+        for optimizer in self.optimizers():
+            optimizer.zero_grad(), self.manual_backward(loss_of(self.net(rows))), optimizer.step()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters()), torch.optim.RMSprop(self.net[0].parameters())
+
+
+class WithoutItsFrozenLayer(Module):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.net[0].requires_grad_(False)
+        self.strict_loading = False
+
+    def state_dict(self, *args, **kwargs):
+        return {name: item for name, item in super().state_dict(*args, **kwargs).items() if "net.0" not in name}
+
+
+class Resetting(Module):
+    def on_load_checkpoint(self, checkpoint):
+        checkpoint["optimizer_states"] = []
+
+
+def resumed_after_an_epoch(folder, strategy, kind, callbacks):
+    for epochs, path in (1, None), (2, folder / "last.ckpt"):
+        torch.manual_seed(0)
+        saving = ModelCheckpoint(folder, save_last=True)
+        trainer = lightning.Trainer(
+            strategy=strategy("cpu"), max_epochs=epochs, limit_val_batches=0, callbacks=[saving, *callbacks()], **QUIET
+        )
+        trainer.fit(module := kind(False), torch.utils.data.DataLoader(Samples(False), 6), ckpt_path=path)
+    return dict(module.named_parameters())
+
+
+@pytest.mark.filterwarnings("ignore:The module's own state_dict")
+@pytest.mark.parametrize(
+    ("kind", "callbacks"),
+    [
+        (TwoOptimizers, list),
+        (WithoutItsFrozenLayer, list),
+        (Resetting, list),
+        (Module, lambda: [ModelPruning("l1_unstructured", amount=0.2, parameter_names=["weight"])]),
+    ],
+    ids=["shared parameter", "own state dict", "reset", "pruning"],
+)
+def test_an_unusual_module_resumes_as_with_the_stock_strategy(tmp_path, kind, callbacks):
+    ours = resumed_after_an_epoch(tmp_path / "ours", SingleDeviceStrategy, kind, callbacks)
+    stock = resumed_after_an_epoch(tmp_path, lightning.pytorch.strategies.SingleDeviceStrategy, kind, callbacks)
+    torch.testing.assert_close(ours, stock, rtol=0, atol=0)
+
+
+def test_a_hook_that_edits_the_optimizers_states_is_told_where_to_do_that(tmp_path):
+    class Editing(Module):
+        def on_load_checkpoint(self, checkpoint):
+            checkpoint["optimizer_states"][0]["param_groups"][0]["lr"] = 0
+
+    with pytest.raises(ckpt.CheckpointError, match="on_train_start"):
+        resumed_after_an_epoch(tmp_path, SingleDeviceStrategy, Editing, list)
 
 
 def test_another_batch_size_is_said(job):

@@ -44,6 +44,12 @@ class _Nothing(Checkpoint):
         return False
 
 
+class _Manager(HostedManager):
+    def _state(self) -> State:
+        """Lightning's optimizers are no pipeline stages, and two of them may train the same parameter."""
+        return super()._state() | numbered("optimizer", self.optimizer or ())
+
+
 class Fit:
     """Saves and loads for one call of a Trainer.
 
@@ -63,7 +69,7 @@ class Fit:
                 name: settings[name] for name in settings.keys() & {"storage_options", "timeout", "backend", "extra"}
             }
         self._settings = settings
-        self._manager = HostedManager(Objects(strategy.model), settings, self._complete, may_share=True)
+        self._manager = _Manager(Objects(strategy.model), settings, self._complete, may_share=True)
         self._janitor = files.Janitor(strategy.checkpoint_io.remove_checkpoint)
         self._loops: internals.Loops | None = None
         self.last_position = last_position
@@ -114,9 +120,18 @@ class Fit:
         """Whether the last load was ckpt's, and not Lightning's."""
         return self._source is not None
 
-    def load_optimizers(self) -> None:
-        """Load the optimizers, which Lightning makes last. If those of "last" are damaged, restore all once more."""
+    def load_optimizers(self, checkpoint: Mapping[str, Any], load_own: Callable[[Mapping[str, Any]], None]) -> None:
+        """Load the optimizers, which Lightning makes last. If those of "last" are damaged, restore all once more.
+
+        `load_own` is Lightning's method, for states that a hook has put in the place of the saved ones.
+        """
         assert self._source is not None
+        if not isinstance(checkpoint["optimizer_states"], contents.Withheld):
+            if self._has_optimizers:
+                warnings.warn(contents.WITHHELD, CheckpointWarning, stacklevel=2)
+            else:
+                load_own(checkpoint)
+            return
         if self._has_optimizers:
             return
         try:
@@ -197,7 +212,7 @@ class Fit:
             raise CheckpointError(f"{folder.url} was not saved by Lightning. Load it with ckpt.load, before the fit.")
         self._loaded = rest.loaded or load_pickle(folder.describe(files.METADATA), "cpu", self._weights_only)
         self._loaded["state_dict"] = weights.loaded if is_for_hook else dict(Stages([strategy.model]).state_dict())
-        self._loaded |= {"optimizer_states": []} if has_optimizers else {}
+        self._loaded |= {"optimizer_states": contents.Withheld()} if has_optimizers else {}
         self.has_loaded_weights = not is_for_hook
         internals.set_ckpt_path(self._trainer, folder.url)
         return manifest

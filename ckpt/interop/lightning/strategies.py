@@ -103,7 +103,7 @@ class _Checkpointing(_Base):
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         if self._current().has_loaded_own:
-            self._current().load_optimizers()
+            self._current().load_optimizers(checkpoint, super().load_optimizer_state_dict)
         else:
             super().load_optimizer_state_dict(checkpoint)
 
