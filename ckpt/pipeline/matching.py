@@ -88,7 +88,7 @@ def match(
         alike = _lookalikes(report, claimed, keys)
         objection = "" if caller_judges else _objection(report, claimed, keys, adapted, "model" in alike)
         if selection.names and report.unexpected and not (report.missing or claimed or adoptable or caller_judges):
-            objection = "The state has nothing under the selected names. Pass it as a dict, such as {'model': model}."
+            objection = "The state has nothing under the selected names. Pass a dict that has your objects under them."
         if wrong_shapes or objection or (strict and keys_differ):
             shown = report if strict or objection else LoadReport()
             if not manifest.hints.frozen.keys().isdisjoint(report.missing):

@@ -154,9 +154,14 @@ def test_only_the_trainings_own_pass_goes_on_after_a_load(path):
         accelerator, model, training, validation, _ = prepared(True)
         for _ in validation:
             break
-        for rows in itertools.islice(training, 3):
+        batches, _ = iter(training), next(iter(training))
+        for rows in itertools.islice(batches, 3):
             accelerator.backward(model(rows).sum())
         accelerator.save_state(path)
+        accelerator, model, *_ = prepared(False)
+        accelerator.load_state(path)
+        with pytest.warns(ckpt.CheckpointWarning, match="begun at their first batch"):
+            accelerator.backward(model(rows).sum())
         return batches_after_a_load(True), batches_after_a_load(False)
 
     assert run_ranks(1, train) == [((1, 4), (4, 4))]

@@ -234,6 +234,12 @@ class Resetting(Module):
         checkpoint["optimizer_states"] = []
 
 
+class Checking(Module):
+    def on_load_checkpoint(self, checkpoint):
+        states = checkpoint["optimizer_states"]
+        checkpoint["optimizer_states"] = list(states) if len(states) == 1 else []
+
+
 def resumed_after_an_epoch(folder, strategy, kind, callbacks):
     for epochs, path in (1, None), (2, folder / "last.ckpt"):
         torch.manual_seed(0)
@@ -252,9 +258,10 @@ def resumed_after_an_epoch(folder, strategy, kind, callbacks):
         (TwoOptimizers, list),
         (WithoutItsFrozenLayer, list),
         (Resetting, list),
+        (Checking, list),
         (Module, lambda: [ModelPruning("l1_unstructured", amount=0.2, parameter_names=["weight"])]),
     ],
-    ids=["shared parameter", "own state dict", "reset", "pruning"],
+    ids=["shared parameter", "own state dict", "reset", "check", "pruning"],
 )
 def test_an_unusual_module_resumes_as_with_the_stock_strategy(tmp_path, kind, callbacks):
     ours = resumed_after_an_epoch(tmp_path / "ours", SingleDeviceStrategy, kind, callbacks)

@@ -209,3 +209,14 @@ def test_a_frozen_parameter_has_no_state_and_starts_afresh_once_thawed(path):
         thawed.train(1)
 
         assert [thawed.optimizer.state[weight]["step"] for weight in thawed.model.parameters()] == [1, 3]
+
+
+def test_a_parameter_does_not_take_the_state_of_another_whose_name_looks_pruned(path):
+    model = nn.ParameterDict({"w": torch.ones(2), "w_orig": torch.ones(2)})
+    model["w_orig"].sum().backward(), (saved := optim.Adam([model["w_orig"]])).step()
+    ckpt.save({"model": model, "optimizer": saved}, path)
+
+    with pytest.warns(ckpt.CheckpointWarning, match="did not train 'w'"):
+        ckpt.load({"model": model, "optimizer": (optimizer := optim.Adam(model.parameters()))}, path)
+
+    assert model["w"] not in optimizer.state and optimizer.state[model["w_orig"]]["step"] == 1

@@ -213,5 +213,5 @@ def test_a_module_that_does_not_take_its_own_state_dict_back_is_refused(path):
             return {"half": super().state_dict(**options)["weight"] / 2}
 
     ckpt.save({"model": Halving(2, 2, bias=False)}, path)
-    with pytest.raises(ckpt.CheckpointError, match="Unexpected key"):
+    with pytest.raises(ckpt.CheckpointError, match="does not take 'half'"):
         ckpt.load({"model": Halving(2, 2, bias=False)}, path)

@@ -44,6 +44,10 @@ _LISTS = ("_models", "_optimizers", "_schedulers", "_dataloaders", "_custom_obje
 _HOOKS = ("_save_model_state_pre_hook", "_load_model_state_pre_hook")
 _HOOKS_FOLDER = "hooks"
 _PATIENCE = 15.0
+_NO_POSITIONS = (
+    "load_state was called before an optimizer was prepared, as in an evaluation, so the dataloaders have begun at "
+    "their first batch. To go on in mid-epoch, prepare the optimizer first, or call accelerator.skip_first_batches."
+)
 _WHOLE_PASS = "For a whole pass, call accelerator.skip_first_batches(dataloader, 0)."
 _ON_ALL_RANKS = "save_state waits for all ranks, since each writes a share. Remove any `if is_main_process` around it."
 
@@ -74,6 +78,7 @@ class Accelerator(accelerate.Accelerator):
             )
         self._manager: HostedManager | None = None
         self._positions: dict[int, _Position] = {}
+        self._seems_to_evaluate = False
         super().__init__(*args, **kwargs)
         _HOST.require_attributes(self, (*_LISTS, *_HOOKS))
 
@@ -166,6 +171,9 @@ class Accelerator(accelerate.Accelerator):
 
     def backward(self, loss: Any, **kwargs: Any) -> None:
         """Run Accelerate's backward pass, and note which loaders the training takes its batches from."""
+        if self._seems_to_evaluate:
+            self._seems_to_evaluate = False
+            warnings.warn(_NO_POSITIONS, CheckpointWarning, stacklevel=2)
         for position in self._positions.values():
             position.note_training()
         super().backward(loss, **kwargs)
@@ -220,7 +228,8 @@ class Accelerator(accelerate.Accelerator):
         own, folder, models = Slot(), manager.open(path), list(self._models)
         state = self._complete(manager.state(), False, own)
         present = manager.parts_in(path, allow_pickle=True)  # Accelerate too unpickles its registered objects.
-        if "optimizer" in present and not self._optimizers:  # An evaluation, whose loaders are not the training's.
+        self._seems_to_evaluate = "optimizer" in present and not self._optimizers and bool(self._positions)
+        if self._seems_to_evaluate:  # Its loaders are not the training's.
             state = {name: part for name, part in state.items() if not name.startswith("dataloader")}
         if surplus := [name for name in present if name.startswith("registered") and name not in state]:
             raise CheckpointError(
@@ -265,7 +274,7 @@ class _Position:
         passes = self.passes
         if passes.resumed_at is not None and not passes.is_asked_for:  # The program trains on a copy that skips.
             passes.forget_restored(self._loader)
-        self._trains |= not passes.is_over and passes.iterator() is not None
+        self._trains |= not passes.is_over and passes.under_way > 0
         if self._restored_at and passes.taken > self._restored_at + self._accelerator.gradient_accumulation_steps:
             warnings.warn(
                 "load_state has restored the dataloader's position, and the program has skipped batches beyond that. "

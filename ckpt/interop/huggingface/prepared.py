@@ -7,9 +7,8 @@ batches early and discards them, with the random state in which the second was t
 from __future__ import annotations
 
 import functools
-import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -40,9 +39,9 @@ class Passes:
     def __init__(self, loader: Any, born: list[Any] | None) -> None:
         self.taken, self.is_over = 0, True
         """How many batches of the latest pass the training has got, and whether that pass has none left."""
+        self.under_way = 0
+        """How many passes have begun, and have neither ended nor been dropped, as by leaving their loop."""
         self._iteration = loader.iteration
-        self.iterator: Callable[[], object] = lambda: None
-        """The latest pass's iterator, or None once the program has dropped it, as by leaving its loop."""
         self._start: list[Any] = []
         self._before_last: list[Any] = []
         self._own_states: deque[Any] = deque(maxlen=_DISCARDED + 1)
@@ -148,8 +147,12 @@ class Passes:
         if resumed is not None:
             with undoing_global_draws():
                 self._catch_up(loader, batches, resumed)
-        while (batch := self._take(loader, batches)) is not _END:
-            yield batch
+        self.under_way += 1
+        try:
+            while (batch := self._take(loader, batches)) is not _END:
+                yield batch
+        finally:
+            self.under_way -= 1
 
     def _take(self, loader: Any, batches: Iterator[Any]) -> Any:
         self._before_last = states_of(GLOBAL_GENERATORS)
@@ -220,9 +223,8 @@ def _watched(base: Any) -> type:
     class Watched(base):
         def __iter__(self) -> Iterator[Any]:
             passes: Passes = vars(self)[_ATTRIBUTE]
-            batches = passes.iterate(self, super().__iter__())
-            passes.is_asked_for, passes.iterator = True, weakref.ref(batches)
-            return batches
+            passes.is_asked_for = True
+            return passes.iterate(self, super().__iter__())
 
         def __reduce__(self) -> Any:
             kept = {name: item for name, item in vars(self).items() if name != _ATTRIBUTE}

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import torch
 
-from ckpt.core.errors import CheckpointError, CheckpointWarning
+from ckpt.core.errors import CheckpointError
 from ckpt.core.values import encode_value
 from ckpt.manager.metrics import checked_metadata
 from ckpt.state.handler import Handled, Restore
@@ -21,20 +20,18 @@ from ckpt.state.tree import Branch, Whole, leaves_of
 _HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 _NOT_STORED = ("state_dict", "optimizer_states", "hparams_type", "datamodule_hparams_type")
 WITHHELD = (
-    "ckpt loads the optimizers in place, so on_load_checkpoint cannot see or edit optimizer_states. Change the "
-    "optimizers themselves, in on_train_start."
+    "ckpt loads the optimizers in place, so on_load_checkpoint cannot see or edit their states. Change the optimizers "
+    "themselves, in on_train_start."
 )
 
 
-class Withheld(list[Any]):
-    """Stands for `optimizer_states` in a loaded checkpoint, and tells a hook that looks into it what to do instead."""
+class Withheld:
+    """Stands for an optimizer's state in a loaded checkpoint, and tells a hook that looks into it what to do."""
 
-    def __iter__(self) -> Iterator[Any]:
-        warnings.warn(WITHHELD, CheckpointWarning, stacklevel=2)
-        return super().__iter__()
-
-    def __getitem__(self, index: Any) -> NoReturn:
+    def __getitem__(self, *_: object) -> NoReturn:
         raise CheckpointError(WITHHELD)
+
+    __setitem__ = __delitem__ = __getitem__
 
 
 class Tree:

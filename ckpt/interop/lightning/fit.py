@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import re
 import signal
 import warnings
 from collections.abc import Callable, Mapping
@@ -126,12 +127,12 @@ class Fit:
         `load_own` is Lightning's method, for states that a hook has put in the place of the saved ones.
         """
         assert self._source is not None
-        if not isinstance(checkpoint["optimizer_states"], contents.Withheld):
-            if self._has_optimizers:
-                warnings.warn(contents.WITHHELD, CheckpointWarning, stacklevel=2)
-            else:
-                load_own(checkpoint)
+        kept = sum(isinstance(state, contents.Withheld) for state in checkpoint["optimizer_states"])
+        if not (kept or self._has_optimizers):
+            load_own(checkpoint)
             return
+        if kept != len(self._withheld()):
+            raise CheckpointError(contents.WITHHELD)
         if self._has_optimizers:
             return
         try:
@@ -200,7 +201,7 @@ class Fit:
         state: State = {self._model_name(): Handled(None, weights) if is_for_hook else strategy.model}
         state |= {"trainer": Handled(None, rest)} if "trainer" in self._present else {}
         state |= {name: part for name, part in manager.state().items() if name == "extra" and name in self._present}
-        has_optimizers = not self._present.isdisjoint(("optimizer", "optimizer_0"))
+        has_optimizers = bool(withheld := self._withheld())
         self._has_optimizers = has_optimizers and self._is_fitting and bool(strategy.optimizers) and self._is_set_up
         if self._has_optimizers and not is_for_hook:
             state |= self._optimizers()
@@ -212,10 +213,13 @@ class Fit:
             raise CheckpointError(f"{folder.url} was not saved by Lightning. Load it with ckpt.load, before the fit.")
         self._loaded = rest.loaded or load_pickle(folder.describe(files.METADATA), "cpu", self._weights_only)
         self._loaded["state_dict"] = weights.loaded if is_for_hook else dict(Stages([strategy.model]).state_dict())
-        self._loaded |= {"optimizer_states": contents.Withheld()} if has_optimizers else {}
+        self._loaded |= {"optimizer_states": withheld} if has_optimizers else {}
         self.has_loaded_weights = not is_for_hook
         internals.set_ckpt_path(self._trainer, folder.url)
         return manifest
+
+    def _withheld(self) -> list[contents.Withheld]:
+        return [contents.Withheld() for name in self._present if re.fullmatch(r"optimizer(_\d+)?", name)]
 
     def _model_name(self) -> str:
         return "state_dict" if "state_dict" in self._present else "model"

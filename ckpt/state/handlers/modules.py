@@ -120,8 +120,10 @@ class Stages:
                 state.update({name: loaded[bare(name)] for name in state if bare(name) not in base})
                 if base:  # A quantized layer may not take back the items that it gives.
                     module.load_state_dict({name: state[name] for name in state if bare(name) not in base}, False)
+                elif _may_leave_out(module):
+                    _load_in_part(module, state, context)
                 else:
-                    _load_own_state(module, state, context)
+                    module.load_state_dict(state)
             if self._trainable is not None:
                 rebase(self._trainable, base, self._filled(context))
             if context.is_selected:
@@ -265,17 +267,21 @@ def bare_namer(module: nn.Module, wrappers: dict[str, nn.Module] | None = None) 
     return bare if parents else without_wrappers
 
 
-def _load_own_state(module: Any, state: dict[str, Any], context: LoadContext) -> None:
-    """Give a module its state dict back, although that may leave some of its tensors out, such as frozen ones."""
-    try:
-        module.load_state_dict(state)
-    except RuntimeError:
-        missing, unexpected = module.load_state_dict(state, False) or ((), ())
-        if unexpected or not missing:
-            raise
-        context.warn(
-            f"The module's own state_dict() leaves out {enumerate_some(missing)}, so they have kept their values."
-        )
+def _may_leave_out(module: nn.Module | Partitioned) -> bool:
+    """Whether a module has a `state_dict` of its own, which may omit frozen weights, and can load without them."""
+    return (
+        isinstance(module, nn.Module)
+        and any(type(child).state_dict is not nn.Module.state_dict for child in module.modules())
+        and "strict" in inspect.signature(module.load_state_dict).parameters
+    )
+
+
+def _load_in_part(module: Any, state: dict[str, Any], context: LoadContext) -> None:
+    result = module.load_state_dict(state, strict=False)
+    if unexpected := getattr(result, "unexpected_keys", None):
+        raise ValueError(f"load_state_dict() does not take {enumerate_some(unexpected)}, which state_dict() gives")
+    if missing := getattr(result, "missing_keys", None):
+        context.warn(f"The module's own state_dict() leaves out {enumerate_some(missing)}, so they keep their values.")
 
 
 def _marked(name: str, item: Any, resizing: set[str]) -> Any:

@@ -209,8 +209,9 @@ class _Optimizers:
                 found = dict.fromkeys(group["params"], _SavedGroup(group, (rank, position, len(groups)))) | found
             if not (unknown := [param for param in unknown if found.keys().isdisjoint(param.keys)]):
                 return found
+        gone = found.keys() - self._models.by_name().keys()
         for param in unknown:  # It may have been pruned then, and made plain again since.
-            param.keys.update({name + _PRUNED: key for name, key in param.keys.items() if name + _PRUNED in found})
+            param.keys.update({name + _PRUNED: key for name, key in param.keys.items() if name + _PRUNED in gone})
         if not (unknown := [param for param in unknown if found.keys().isdisjoint(param.keys)]):
             return found
         listed = enumerate_some(param.name for param in unknown)
