@@ -82,7 +82,7 @@ def test_a_job_that_only_resumes_writes_nothing_and_fences_nobody(path):
 @pytest.mark.parametrize("by", ["manager", "command"])
 def test_a_rollback_holds_although_nothing_is_saved_after_it(path, tmp_path, capsys, by, local):
     options = {"local_dir": tmp_path / "local"} if local else {}
-    train_to(path, 5, **options)
+    train_to(path, 5, keep_every=1, **options)  # A slow upload passes over steps that need not be kept.
     if by == "command":
         assert main(["rollback", path, "2"]) == 0
     else:
@@ -336,7 +336,7 @@ def test_a_run_and_a_local_tier_of_the_last_release_resume_and_go_on(tmp_path, c
     assert resumed(root) == (2, 2)
     assert resumed(root, local_dir=local, close=False) == (3, 3)
 
-    train_to(root, 4, local_dir=local)
+    train_to(root, 4, local_dir=local, keep_every=1)  # Or a slow upload could pass over step 3.
     assert (resumed(root), ckpt.Run(root).steps()) == ((4, 4), [1, 2, 3, 4])
 
     assert main(["rollback", root, "1"]) == 0

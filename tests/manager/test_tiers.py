@@ -47,6 +47,7 @@ def train(root, disks, steps):
         for step in range(manager.resume(), steps):
             job.train(step)
             manager.step()
+            manager.wait()  # Or a slow upload would pass over a step.
     return job.contents()
 
 
@@ -218,9 +219,15 @@ def test_a_resumed_step_whose_commit_reached_only_one_node_stays_whole_until_it_
             manager.save(1)
 
     def go_on_while_the_upload_waits():
-        proceed, events = threading.Event(), []
+        def create(store, *_):
+            if store.url.startswith(str(root)):
+                has_begun.set(), proceed.wait(60)
+            else:
+                assert has_begun.wait(60)  # An upload that has not begun by the next commit is passed over.
+
+        has_begun, proceed, events = threading.Event(), threading.Event(), []
         manager = manager_of(model := stamped(0), on_event=events.append)
-        with watching(root, "create", lambda store, *_: store.url.startswith(str(root)) and proceed.wait(60)), manager:
+        with watching(root, "create", create), manager:
             assert (manager.resume(), stamp_of(model)) == (1, 1)
             manager.save(2)
             ckpt.save({}, tmp_path / "waits for the local commit")
