@@ -131,7 +131,10 @@ def roll_back(root: Storage, number: int) -> Report:
         run, secrets.token_hex(8), None, history.origin_of(number, step.manifest), is_rollback=True
     ).history
     abandoned = [step.number for step in run.steps(history) if step.state == "abandoned"]
-    summary = f"The run goes on from step {number}. A job that is still training it will stop at its next save."
+    summary = (
+        f"The run goes on from step {number}. A job that is still training it will stop at its next save, or with a "
+        "local_dir at its next upload."
+    )
     view = [line(summary), *([line(f"Abandoned: {enumerate_some(abandoned, 20)}.")] if abandoned else [])]
     return Report({"path": run.storage.url, "resume": number, "abandoned": abandoned}, view)
 

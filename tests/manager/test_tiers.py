@@ -25,7 +25,7 @@ from ckpt.tools.main import main
 from tests.support import two_node_job
 from tests.support.disk import age, before, data_files, disk_full, extents, flip_bit, full, watching
 from tests.support.ranks import Died, run_ranks
-from tests.support.runs import folder_of, resumed, save_steps, stamp_of, stamped
+from tests.support.runs import folder_of, resumed, save_steps, stamp_of, stamped, train_to
 from tests.support.states import assert_same, noise, own_slice
 from tests.support.torchrun import REPOSITORY
 from tests.support.training import Job, fsdp
@@ -240,6 +240,43 @@ def test_a_resumed_step_whose_commit_reached_only_one_node_stays_whole_until_it_
 
     assert run_ranks(2, go_on_while_the_upload_waits) == [[1, 2]] * 2
     assert not folder_of(tmp_path / "1", 1).exists()
+
+
+def train_and_die(root, node, steps):
+    """One job on one node, which ends without `close()`, and so leaves its steps on the disk only."""
+    tier = ckpt.LocalTier(root.parent / node, upload_every=1000)
+    manager = CheckpointManager(model := stamped(0), root=root, local_dir=tier, every=2)
+    for step in range(manager.resume(), steps):
+        model.load_state_dict(stamped(step + 1).state_dict())
+        manager.step()
+    ckpt.save({}, root.parent / "waits for the local commit")
+
+
+@pytest.mark.parametrize("uploaded", [2, 0])
+def test_steps_that_a_job_on_other_nodes_has_abandoned_are_named_and_a_rollback_finds_them(tmp_path, uploaded):
+    train_to(root := tmp_path / "root", uploaded, every=2)
+    run_ranks(1, train_and_die, root, "a", 6)
+    run_ranks(1, train_and_die, root, "b", uploaded + 1)
+
+    with CheckpointManager(model := stamped(0), root=root, local_dir=tmp_path / "a") as manager:
+        with pytest.warns(ckpt.CheckpointWarning, match=r"steps .*4, 6.*call rollback\(\)"):
+            assert manager.resume() == uploaded
+        assert manager.rollback(6) == stamp_of(model) == 6
+
+
+def test_a_resume_says_that_the_step_which_the_last_job_began_from_is_gone(tmp_path):
+    train_to(root := tmp_path / "root", 2, every=2)
+    run_ranks(1, train_and_die, root, "a", 4)
+
+    def dies_before_its_upload():
+        with before("create", lambda *_: os.kill(os.getpid(), signal.SIGKILL)):
+            train_and_die(root, "a", 5)
+            threading.Event().wait()
+
+    run_ranks(1, dies_before_its_upload, may_die=[0])
+
+    with pytest.warns(ckpt.CheckpointWarning, match="went on from step 4, which neither"):
+        assert resumed(root, local_dir=tmp_path / "b") == (2, 2)
 
 
 def save_with_losses(place, losses, failing=None, **settings):

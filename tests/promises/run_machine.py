@@ -213,6 +213,7 @@ class RunMachine(RuleBasedStateMachine):
         with warnings.catch_warnings():
             warnings.simplefilter("error", ckpt.CheckpointWarning)
             warnings.filterwarnings("ignore", ".* the run starts again|.* holds only abandoned steps")
+            warnings.filterwarnings("ignore", ".* local_dir holds the later steps|The last job went on from")
             return ckpt.CheckpointManager(model, root=self.root, local_dir=local_dir).resume(), stamp_of(model)
 
     def read_directly(self, state):

@@ -79,6 +79,6 @@ def _identity(storage: Storage, run: Storage) -> str:
     if not is_ours:
         raise CheckpointError(
             f"local_dir {storage.url} belongs to the run {their_root}. Give each run its own. If this is that run, "
-            f"which has moved, delete {storage.describe(IDENTITY)}."
+            f"which has moved, delete {storage.describe(IDENTITY)}, and that file on every other node."
         )
     return name

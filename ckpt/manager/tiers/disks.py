@@ -12,7 +12,7 @@ from ckpt.core.errors import CheckpointWarning, CorruptCheckpointError, enumerat
 from ckpt.core.manifest import MANIFEST, Manifest
 from ckpt.distributed.board import Board
 from ckpt.distributed.coordinator import Coordinator
-from ckpt.manager.history import History
+from ckpt.manager.history import Base, History
 from ckpt.manager.steps import RunFolder, Step
 from ckpt.manager.tiered_storage import Excerpt, TieredStorage
 from ckpt.manager.tiers.base import Found, OpenStep, name_on_nodes, with_files
@@ -38,15 +38,8 @@ class Disks:
         def choose(by_rank: list[list[Step]]) -> Found:
             on_nodes = [step for steps in by_rank for step in steps]
             found = self._shared.choose(partial(self._candidates, on_nodes, number), tried)
-            unused = sorted({step.number for step in on_nodes if step.manifest})
-            if found.step is None and unused and not tried and number is None:
-                warnings.warn(
-                    f"local_dir holds the steps {enumerate_some(unused)}, but {self._shared.run.storage.url} does not "
-                    "have them in its history, so the run starts again. If the root is only unmounted or has been "
-                    "moved, stop the job and mend that.",
-                    CheckpointWarning,
-                    stacklevel=2,
-                )
+            if not tried and number is None and (loss := self._loss(found, on_nodes)):
+                warnings.warn(loss, CheckpointWarning, stacklevel=2)
             return Found(found.step and with_files(found.step), found.history)
 
         return ranks.decide("listing", list(map(with_files, self._local_steps())), choose)
@@ -91,6 +84,31 @@ class Disks:
     def close(self) -> None:
         """Drop what the nodes have shown each other, once the step that was opened has been loaded."""
         self._board.clear()
+
+    def _loss(self, found: Found, on_nodes: Sequence[Step]) -> str:
+        """What a resume from this step leaves behind, if the user may not know of it."""
+        run, history = self._shared.run, found.history
+        if found.step is None:
+            if not (unused := sorted({step.number for step in on_nodes if step.manifest})):
+                return ""
+            return (
+                f"local_dir holds the steps {enumerate_some(unused)}, but {run.storage.url} does not have them in its "
+                "history, so the run starts again. If the root is only unmounted or has been moved, stop the job and "
+                "mend that. If a job on other nodes has started the run again, call rollback() with one of them."
+            )
+        later = {step.number for step in on_nodes if step.state == "committed" and step.number > found.step.number}
+        if later and (only_here := sorted(later.difference(run.numbers()))):
+            return (
+                f"The run goes on from step {found.step.number}. local_dir holds the later steps "
+                f"{enumerate_some(only_here)}, which were never uploaded, and which a rollback or a job on other nodes "
+                "has abandoned. They may be deleted now. To go on from one of them, stop the job and call rollback()."
+            )
+        if (base := history.bases.get(history.generation, Base()).step) > found.step.number:
+            return (
+                f"The last job went on from step {base}, which neither the root nor these nodes have, so the run goes "
+                f"on from step {found.step.number}."
+            )
+        return ""
 
     def _open_uploaded(self, step: Step, local: Storage, ranks: Coordinator) -> OpenStep:
         """Open a step that the root has too. Only on rank 0 does `step` list its files."""
